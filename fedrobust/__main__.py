@@ -1,0 +1,3 @@
+from fedrobust.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""A bank from any number of images, in bounded memory."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust.bank.coreset import farthest_first, projection
+
+_BYTES_IN_MEMORY = 2**28
+
+
+class _RowsOnDisk:
+    """Maps its file only for the moment of a read, so that pages do not pile up in the process."""
+
+    def __init__(self, path: Path, shape: tuple[int, int]) -> None:
+        self._path, self._shape = path, shape
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        return np.asarray(np.memmap(self._path, np.float32, "r", shape=self._shape)[index])
+
+
+def build_bank(
+    patches: Iterable[np.ndarray],
+    reread: Callable[[int], np.ndarray],
+    k: int,
+    seed: int,
+    *,
+    start: np.ndarray | None = None,
+    radius: float | None = None,
+    scratch: Path | None = None,
+    advance: Callable[[int], None] = lambda steps: None,
+) -> np.ndarray:
+    """Up to `k` patch rows in farthest-first order, chosen on a random projection.
+
+    Args:
+        patches: Each image's `[rows, d]` features. Only their projection is kept, on disk if large.
+        reread: Gives the features of image `i` again, to fetch the chosen rows.
+        start: A bank to continue from.
+        radius: Stop when no patch is farther than this from the bank, in the projection.
+    """
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder) / "projected"
+        offsets = [0]
+        with path.open("wb") as file:
+            for image in patches:
+                if len(offsets) == 1:
+                    matrix = projection(image.shape[1], seed)
+                file.write((image @ matrix).data)
+                offsets.append(offsets[-1] + len(image))
+        shape = (offsets[-1], matrix.shape[1])
+        small = path.stat().st_size <= _BYTES_IN_MEMORY
+        rows = np.fromfile(path, np.float32).reshape(shape) if small else _RowsOnDisk(path, shape)
+        picks = farthest_first(rows, k, None if start is None else start @ matrix, radius, advance)
+    bank = np.empty((len(picks), len(matrix)), np.float32)
+    owners = np.searchsorted(offsets, picks, side="right") - 1
+    for owner in np.unique(owners):
+        bank[owners == owner] = reread(int(owner))[picks[owners == owner] - offsets[owner]]
+    return bank

@@ -1,0 +1,50 @@
+"""The `fedrobust` command. A subcommand's module is imported only when it is chosen."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from fedrobust import __version__
+from fedrobust.errors import FedRobustError
+
+COMMANDS = {
+    "simulate": "train a federated detector and compare it with pooling and with going alone",
+    "predict": "score images with a saved model",
+    "evaluate": "AUC-sPRO and AUC-ROC of a folder of anomaly maps",
+    "study": "run a grid of settings over one start of Ray, resumably",
+    "exclude": "take sites out of a finished model",
+}
+
+
+def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    """Run `fedrobust.commands.<name>`. Bad input ends with one line on standard error, and exit code 1."""
+    from fedrobust.progress import show_progress
+
+    module = importlib.import_module(f"fedrobust.commands.{name}")
+    parser = argparse.ArgumentParser(prog, description=module.__doc__)
+    module.add_arguments(parser)
+    arguments = parser.parse_args(argv)
+    show_progress()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        module.run(arguments)
+    except FedRobustError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser("fedrobust", description="Federated PatchCore on Flower and Ray.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+    run_command(name, argv[1:], f"fedrobust {name}")

@@ -1,0 +1,1 @@
+"""Reading images, masks and data set folders, and sharing images out among sites."""

@@ -1,0 +1,136 @@
+"""MVTec AD, MVTec LOCO and AutoVI folders, checked before any long work starts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedrobust.data.images import Photo, by_id, images_below, list_images, subfolders
+from fedrobust.data.masks import Annotations
+from fedrobust.errors import require
+from fedrobust.evaluation.truth import GOOD, GroundTruth
+from fedrobust.parallel import read_ahead
+from fedrobust.progress import log, stage
+from fedrobust.schema import unknown
+
+AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
+AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A test image. `truth` is None if it is good, or defective with no usable mask."""
+
+    photo: Photo
+    folder: str
+    truth: GroundTruth | None = None
+
+    @property
+    def defective(self) -> bool:
+        return self.folder != GOOD
+
+
+@dataclass(frozen=True)
+class Category:
+    """One kind of part. `sites` is set where each real site has a folder: its share of the images."""
+
+    name: str
+    train: list[Photo]
+    test: list[Sample]
+    synthetic: bool = False
+    sites: list["Category"] = field(default_factory=list)
+
+
+def _is_category(folder: Path) -> bool:
+    return any((folder / name).is_dir() for name in ("train", "test"))
+
+
+def find_categories(root: Path, wanted: Sequence[str] = ()) -> dict[str, Path]:
+    """Category folders by name. `root` holds them, or is one."""
+    require(root.is_dir(), f"data.root: {root} is not a folder")
+    if _is_category(root):
+        found = {Path(os.path.abspath(root)).name: root}  # noqa: PTH100 (a link keeps its own name)
+    else:
+        found = {folder.name: folder for folder in subfolders(root) if _is_category(folder)}
+    require(found, f"data.root: {root} holds no category; expected <category>/train/good/ with images")
+    for name in wanted:
+        require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
+    return {name: found[name] for name in wanted or found}
+
+
+def _list_tests(folder: Path, annotations: Annotations) -> list[tuple[Path, str, Path | None]]:
+    loose = list_images(folder / "test")
+    require(not loose, f"{folder / 'test'}: its images must be in test/good or test/<defect>, not beside them")
+    has_masks = bool(images_below(annotations.root))
+    listed = []
+    for kind in subfolders(folder / "test"):
+        require(
+            kind.name == GOOD or kind.name.lower() != GOOD,
+            f"{kind}: would count as a kind of defect; rename it to {GOOD!r}",
+        )
+        for nested in subfolders(kind):
+            require(not images_below(nested), f"{nested}: test images must lie directly in {kind}")
+        files = by_id(list_images(kind))
+        masks = annotations.pair(kind.name, files)[0] if has_masks and kind.name != GOOD else {}
+        listed += [(path, kind.name, masks.get(name)) for name, path in files.items()]
+    return listed
+
+
+def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
+    """Decodes every image and mask once, so that a bad file is named now and not an hour in."""
+    annotations = Annotations.of(folder)
+    train_paths = images_below(folder / "train" / GOOD)
+    require(train_paths, f"{folder / 'train' / GOOD}: 0 training images; each site needs at least 1")
+    tests = _list_tests(folder, annotations)
+
+    def check(entry: tuple[Path, str, Path | None]) -> Sample:
+        path, kind, mask = entry
+        photo = Photo.checked(path)
+        if mask is None:
+            return Sample(photo, kind)
+        truth = annotations.read(mask)
+        require(
+            truth.shape[::-1] == photo.size,
+            f"{path}: is {photo.size[0]} x {photo.size[1]}, but its mask {mask} is {truth.shape[1]} x {truth.shape[0]}",
+        )
+        if not truth.defects:
+            log.warning("%s: its mask %s is empty, so it counts for image metrics only", path, mask)
+        return Sample(photo, kind, truth if truth.defects else None)
+
+    entries = [(path, GOOD, None) for path in train_paths] + tests
+    samples = []
+    with stage(f"{name}: checking images", len(entries)) as advance:
+        for sample in read_ahead(check, entries, min(os.cpu_count() or 1, 8)):
+            samples.append(sample)
+            advance(1)
+    train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
+    trained_on = {photo.sha256 for photo in train}
+    if copies := [sample.photo.path for sample in test if sample.photo.sha256 in trained_on]:
+        log.warning(
+            "%s: %d test images are copies of training images, which distorts every figure (first: %s)",
+            *(name, len(copies), copies[0]),
+        )
+    return Category(name, train, test, synthetic)
+
+
+def load_site_folders(root: Path, wanted: Sequence[str] = ()) -> list[Category]:
+    """`<root>/<site>/<category>/train/good`, or `<root>/<site>/train/good` for one category, `default`."""
+    require(root.is_dir(), f"data.root: {root} is not a folder")
+    require(not _is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
+    found: dict[str, dict[str, Path]] = {}
+    for site in subfolders(root):
+        for name, folder in ({"default": site} if _is_category(site) else find_categories(site)).items():
+            found.setdefault(name, {})[site.name] = folder
+    require(found, f"data.root: {root} holds no site; expected <site>/<category>/train/good/ with images")
+    categories = []
+    for name in wanted or found:
+        require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
+        sites = [
+            load_category(site.name, found[name][site.name])
+            if site.name in found[name]
+            else Category(site.name, [], [])
+            for site in subfolders(root)
+        ]
+        train = [photo for site in sites for photo in site.train]
+        categories.append(Category(name, train, [s for site in sites for s in site.test], sites=sites))
+    return categories

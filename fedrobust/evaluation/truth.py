@@ -1,0 +1,57 @@
+"""Where an image's defects are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedrobust.files import digest
+
+GOOD = "good"
+_LARGEST_LABEL = 31
+
+
+def solid(mask: np.ndarray) -> np.ndarray:
+    """A mask as booleans. Small whole numbers are class labels; otherwise soft edges are cut at half height."""
+    peak = mask.max()
+    return mask > (0 if mask.dtype.kind != "f" and peak <= _LARGEST_LABEL else peak / 2)
+
+
+@dataclass(frozen=True)
+class Defect:
+    """One channel: its pixels within its bounding box, and how many of them count as finding all of it."""
+
+    box: tuple[slice, slice]
+    mask: np.ndarray
+    saturation_area: int
+
+    @classmethod
+    def of(cls, mask: np.ndarray, saturation_area: int) -> "Defect":
+        rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+        box = (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1))
+        return cls(box, mask[box].copy(), saturation_area)
+
+
+@dataclass(frozen=True)
+class GroundTruth:
+    shape: tuple[int, ...]
+    defects: list[Defect]
+
+    @classmethod
+    def of_regions(cls, mask: np.ndarray) -> "GroundTruth":
+        """Each 8-connected region is a defect that saturates at its full area."""
+        from scipy import ndimage
+
+        labels, _ = ndimage.label(mask, np.ones((3, 3)))
+        regions = [(box, labels[box] == n) for n, box in enumerate(ndimage.find_objects(labels), 1)]
+        return cls(mask.shape, [Defect(box, region, int(region.sum())) for box, region in regions])
+
+    def union(self) -> np.ndarray:
+        mask = np.zeros(self.shape, bool)
+        for defect in self.defects:
+            mask[defect.box] |= defect.mask
+        return mask
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.shape, *(x for d in self.defects for x in (d.box, d.mask, d.saturation_area)))

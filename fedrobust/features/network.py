@@ -1,0 +1,113 @@
+"""The backbones, as modules from normalised images `[n, 3, H, W]` to patches `[n, h, w, d]`."""
+
+from pathlib import Path
+
+import timm
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedrobust.errors import FedRobustError, require
+from fedrobust.features.spec import DINO, FeatureSpec
+from fedrobust.schema import unknown
+
+_STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
+_DINO_NAMES = {
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.cls_token": "cls_token",
+    "encoder.layer": "blocks",
+    "attention.attention": "attn",
+    "attention.output.dense": "attn.proj",
+    "layer_scale": "ls",
+    "lambda1": "gamma",
+    "layernorm": "norm",
+}
+
+
+class CnnPatches(nn.Module):
+    """PatchCore features (Roth et al., 2022): each layer averaged locally, joined on the finest grid."""
+
+    def __init__(self, spec: FeatureSpec) -> None:
+        super().__init__()
+        self.window = spec.neighborhood_size
+        try:
+            with torch.device("meta"):
+                stages = timm.create_model(spec.backbone, features_only=True).feature_info
+        except (RuntimeError, AssertionError) as error:
+            raise FedRobustError(f"model.backbone: {error}; use {DINO} or a timm CNN") from error
+        require(len(set(stages.reduction())) > 1, f"model.backbone: {spec.backbone} is not a CNN")
+        index = dict(zip(stages.module_name(), stages.out_indices, strict=True))
+        by_stride = dict(zip(stages.reduction(), stages.out_indices, strict=True))
+        index = {name: by_stride[stride] for name, stride in _STRIDES.items() if stride in by_stride} | index
+        for layer in spec.layers:
+            require(layer in index, f"model.layers: for {spec.backbone}, {unknown('layer', layer, index)}")
+        wanted = tuple(sorted({index[layer] for layer in spec.layers}))
+        self.body = timm.create_model(spec.backbone, features_only=True, out_indices=wanted)
+
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        # timm's feature wrapper flattens some containers, turning `stages.0` into `stages_0`.
+        flat = {name.replace(".", "_"): value for name, value in weights.items()}
+        return {name: flat[key] for name in self.body.state_dict() if (key := name.replace(".", "_")) in flat}
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = [
+            functional.avg_pool2d(layer, self.window, 1, self.window // 2, count_include_pad=False)
+            for layer in self.body(images.contiguous(memory_format=torch.channels_last))
+        ]
+        maps[1:] = [functional.interpolate(m, maps[0].shape[2:], mode="bilinear") for m in maps[1:]]
+        return torch.cat(maps, 1).permute(0, 2, 3, 1)
+
+
+class DinoPatches(nn.Module):
+    """DINOv2's last-layer patch tokens, at unit length."""
+
+    def __init__(self, spec: FeatureSpec) -> None:
+        super().__init__()
+        self.body = timm.create_model(
+            "vit_small_patch14_dinov2", img_size=spec.size[::-1], num_classes=0, weight_init="skip"
+        )
+        self.grid = self.body.patch_embed.grid_size
+
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From the names in Meta's release to timm's."""
+        renamed = {}
+        for name, value in weights.items():
+            for theirs, ours in _DINO_NAMES.items():
+                name = name.replace(theirs, ours)
+            renamed[name] = value
+        for name in [name for name in renamed if ".query." in name]:
+            parts = [renamed.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+            renamed[name.replace("query", "qkv")] = torch.cat(parts)
+        renamed["pos_embed"] = resample_abs_pos_embed(renamed["pos_embed"], list(self.grid))
+        return {name: renamed[name] for name in self.body.state_dict()}
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.body.forward_features(images)[:, 1:]
+        return functional.normalize(tokens, dim=2).unflatten(1, self.grid)
+
+
+def _untrained(spec: FeatureSpec) -> CnnPatches | DinoPatches:
+    return DinoPatches(spec) if spec.backbone == DINO else CnnPatches(spec)
+
+
+def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:
+    network = _untrained(spec)
+    try:
+        network.body.load_state_dict(network.rename(load_file(weights)))
+    except SafetensorError as error:
+        raise FedRobustError(f"{weights}: not a safetensors file ({error}); pickles are not read") from error
+    except (RuntimeError, KeyError) as error:
+        raise FedRobustError(f"{weights}: these are not weights of {spec.backbone}") from error
+    network.eval().requires_grad_(False)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def patch_shape(spec: FeatureSpec) -> tuple[int, int, int]:
+    """(grid height, grid width, features), which needs no weights."""
+    with torch.inference_mode():
+        _, height, width, dim = _untrained(spec).eval()(torch.zeros(1, 3, *spec.size[::-1])).shape
+    return height, width, dim

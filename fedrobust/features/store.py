@@ -1,0 +1,99 @@
+"""Patch features and banks of photos, each computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust import __version__
+from fedrobust.bank.build import build_bank
+from fedrobust.bank.search import Search
+from fedrobust.data.images import Photo
+from fedrobust.features.cache import ArrayCache
+from fedrobust.features.embedder import Embedder
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.files import digest
+from fedrobust.parallel import read_ahead
+from fedrobust.progress import Advance, check_cancelled
+
+_embedder = lru_cache(maxsize=2)(Embedder)
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """Plain settings, so that it can be handed to a worker process."""
+
+    spec: FeatureSpec
+    weights: Path
+    cache: ArrayCache
+    search: Search
+    device: str = "cpu"
+    batch_size: int = 32
+    decode_threads: int = 1
+
+    @cached_property
+    def _prefix(self) -> str:
+        return digest(__version__, self.spec)
+
+    def key(self, *parts: object) -> str:
+        return digest(self._prefix, *parts)
+
+    @property
+    def embedder(self) -> Embedder:
+        return _embedder(self.spec, self.weights, self.device, self.batch_size)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        """(grid height, grid width, features). Measured on a blank image, which also tries the weights."""
+
+        def blank() -> np.ndarray:
+            return next(self.embedder.embed([np.zeros((*self.spec.size[::-1], 3), np.float32)]))
+
+        height, width, dim = self.cache.fetch(self.key("blank"), blank).shape
+        return height, width, dim
+
+    def patches(self, photos: Sequence[Photo], keep: bool = True) -> Iterator[np.ndarray]:
+        """Each photo's `[h * w, d]` rows. With `keep` false, new ones are not written to the cache."""
+        keys = [self.key(photo.key) for photo in photos]
+        missing = {i: photo for i, photo in enumerate(photos) if not self.cache.path(keys[i]).exists()}
+        fresh = self._embed(list(missing.values()))
+        for i, key in enumerate(keys):
+            check_cancelled()
+            rows = None if i in missing else self.cache.get(key)
+            if rows is None:
+                rows = next(fresh if i in missing else self._embed([photos[i]]))
+                if keep:
+                    self.cache.put(key, rows)
+            yield rows
+
+    def _embed(self, photos: list[Photo]) -> Iterator[np.ndarray]:
+        prepared = read_ahead(lambda photo: self.embedder.prepare(photo.read()), photos, self.decode_threads)
+        return (grid.reshape(-1, grid.shape[2]) for grid in self.embedder.embed(prepared))
+
+    def bank(
+        self,
+        photos: Sequence[Photo],
+        k: int,
+        seed: int,
+        start: np.ndarray | None = None,
+        radius: float | None = None,
+        advance: Advance = check_cancelled,
+    ) -> np.ndarray:
+        """The coreset of these photos' patches: see `build_bank`."""
+
+        def build() -> np.ndarray:
+            return build_bank(
+                self.patches(photos),
+                lambda i: next(self.patches([photos[i]])),
+                k,
+                seed,
+                start=start,
+                radius=radius,
+                scratch=self.cache.folder,
+                advance=advance,
+            )
+
+        self.cache.folder.mkdir(parents=True, exist_ok=True)
+        return self.cache.fetch(self.key("bank", [p.key for p in photos], k, seed, start, radius), build)

@@ -1,0 +1,47 @@
+"""Finding a backbone's pretrained weights. Their download is the product's only use of the network."""
+
+from pathlib import Path
+
+import fedrobust.offline  # noqa: F401
+from fedrobust.errors import FedRobustError, require
+from fedrobust.features.spec import DINO
+from fedrobust.progress import log
+
+
+def _repository(backbone: str) -> str:
+    if backbone == DINO:
+        return "facebook/dinov2-small"
+    import timm
+
+    try:
+        config = timm.models.get_pretrained_cfg(backbone)
+    except RuntimeError:  # a known architecture with an unknown tag
+        config = None
+    require(
+        config and config.hf_hub_id,
+        f"model.backbone: no pretrained {backbone!r}; valid choices: {DINO}, "
+        "or a timm CNN such as resnet18, resnet50 or wide_resnet50_2",
+    )
+    return str(config.hf_hub_id)
+
+
+def find_weights(backbone: str, local: Path | None) -> Path:
+    """The user's file, else the cached download (with no network call), else a new download."""
+    if local:
+        require(local.is_file(), f"model.weights: {local} is not a file")
+        return local.absolute()
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    repository = _repository(backbone)
+    cached = try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(cached, str):
+        return Path(cached)
+    log.info("Downloading the weights of %s from huggingface.co/%s", backbone, repository)
+    try:
+        return Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the hub client passes on several HTTP libraries' errors
+        raise FedRobustError(
+            f"the weights of {backbone} are not cached and could not be downloaded ({type(error).__name__}). "
+            f"Fetch model.safetensors from https://huggingface.co/{repository} and give its path as "
+            "model.weights (for predict: --weights)"
+        ) from error

@@ -1,0 +1,9 @@
+"""Sizes past which input is refused at once. docs/data.md lists them."""
+
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_INPUT_SIDE = 4096
+MAX_SITES = 10_000
+MAX_BANK_ROWS = 2_000_000
+MAX_IMAGES_PER_SITE = 10_000_000
+# Features are of order 1 to 1,000. Below this bound their squared distances cannot overflow float32.
+MAX_FEATURE_VALUE = 1e12

@@ -1,0 +1,123 @@
+"""The table of merging rules. A new one is a function and a line here, or a plug-in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedrobust import plugins
+from fedrobust.bank import merge
+from fedrobust.bank.memory import MemoryBank
+from fedrobust.bank.search import Search
+from fedrobust.errors import FedRobustError, require
+from fedrobust.robustness import quorum, vector_rules
+from fedrobust.schema import unknown
+
+
+@dataclass(frozen=True)
+class RuleInputs:
+    """What a rule may ask for by naming a parameter after it. Nothing here tells of an attack."""
+
+    sites: Sequence[int]  # whose each bank is
+    weights: Sequence[float]  # the image counts that the sites claim, or ones
+    f: int
+    enrolled: int  # sites that were asked, whether or not they are still in
+    bank_size: int
+    seed: int
+    search: Search
+    latest: Sequence[np.ndarray] = ()  # the rows of this round alone
+    previous: MemoryBank | None = None  # the shared bank of the round before
+    weighted_by_samples: bool = True
+    oversample_factor: float = 2.0
+
+
+@dataclass(frozen=True)
+class Defence:
+    function: plugins.Function
+    aligned: bool = False  # takes a stack of matched rows, not the banks
+    sites_needed: Callable[[int], int] | None = None  # for f attackers; None: it withstands none
+    one_round: bool = False  # later rounds upload only what others lack, which no quorum could confirm
+    own_bank: bool = False
+
+
+def _majority(f: int) -> int:
+    return 2 * f + 1
+
+
+DEFENCES = {
+    "federated_coreset": Defence(merge.federated_coreset),
+    "simple_concatenate": Defence(merge.simple_concatenate),
+    "diversity_preserving": Defence(merge.diversity_preserving),
+    "fedavg": Defence(vector_rules.mean, True),
+    "coordinate_median": Defence(vector_rules.coordinate_median, True, _majority),
+    "trimmed_mean": Defence(vector_rules.trimmed_mean, True, _majority),
+    "krum": Defence(vector_rules.krum, True, lambda f: 2 * f + 3),
+    "multi_krum": Defence(vector_rules.multi_krum, True, lambda f: 2 * f + 3),
+    "bulyan": Defence(vector_rules.bulyan, True, lambda f: 4 * f + 3),
+    "geometric_median": Defence(vector_rules.geometric_median, True, _majority),
+    "centered_clipping": Defence(vector_rules.centered_clipping, True, _majority),
+    "quorum": Defence(quorum.quorum, False, lambda f: max(2, _majority(f)), one_round=True),
+    "quorum_scoring": Defence(quorum.quorum_scoring, False, _majority, one_round=True),
+    "robust": Defence(quorum.quorum_scoring, False, _majority, one_round=True, own_bank=True),
+}
+
+
+def find_defence(name: str) -> Defence:
+    if ":" in name:
+        return Defence(plugins.import_function(name), sites_needed=_majority)
+    require(name in DEFENCES, unknown("strategy", name, [*DEFENCES, "package.module:function"]))
+    return DEFENCES[name]
+
+
+def check_sites(name: str, sites: int, f: int) -> None:
+    needed = find_defence(name).sites_needed
+    if needed and sites < needed(f):
+        raise FedRobustError(
+            f"aggregation.strategy: {name} needs at least {needed(f)} sites to withstand f = {f} "
+            f"(aggregation.num_byzantine), and there are {sites}"
+        )
+
+
+def _affordable(name: str, inputs: RuleInputs) -> RuleInputs:
+    """Sites that were dropped or flagged count among the f, where the rule would otherwise be short."""
+    defence, f, present = find_defence(name), inputs.f, len(inputs.sites)
+    if defence.function is quorum.quorum_scoring:  # an absent site is simply infinitely far
+        return inputs
+    while (
+        defence.sites_needed and present < defence.sites_needed(f) and f > max(0, inputs.f - inputs.enrolled + present)
+    ):
+        f -= 1
+    check_sites(name, present, f)
+    return replace(inputs, f=f)
+
+
+def vector_rule(
+    name: str, inputs: RuleInputs, params: Mapping[str, Any], mixing: bool
+) -> Callable[[np.ndarray], np.ndarray]:
+    """An aligned rule, as a function of the `[sites, anchors, d]` stack alone."""
+    inputs, function = _affordable(name, inputs), find_defence(name).function
+
+    def rule(stack: np.ndarray) -> np.ndarray:
+        stack = vector_rules.mix_neighbours(stack, inputs.f) if mixing else stack
+        return plugins.call(function, stack, inputs, params)
+
+    return rule
+
+
+def merge_banks(
+    name: str, banks: Sequence[np.ndarray], inputs: RuleInputs, params: Mapping[str, Any], mixing: bool = False
+) -> MemoryBank:
+    defence = find_defence(name)
+    if defence.aligned:
+        rule = vector_rule(name, inputs, params, mixing)
+        return MemoryBank.of(merge.merge_aligned(banks, rule, inputs.bank_size, inputs.seed, inputs.search))
+    result = plugins.call(defence.function, list(banks), _affordable(name, inputs), params)
+    rows = result.rows if isinstance(result, MemoryBank) else np.asarray(result)
+    require(
+        rows.shape[1:] == banks[0].shape[1:] and len(rows) and np.isfinite(rows).all(),
+        f"aggregation.strategy: {name} must return finite rows of shape [n, {banks[0].shape[1]}], "
+        f"not an array of shape {list(rows.shape)}",
+    )
+    bank = result if isinstance(result, MemoryBank) else MemoryBank.of(rows)
+    return bank if bank.quorum is not None else bank.take(merge.spread(bank.rows, inputs.bank_size, inputs.seed))

@@ -1,0 +1,78 @@
+"""Defences made for banks: a patch is normal only if more sites vouch for it than can be lying."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedrobust.bank.memory import MemoryBank
+from fedrobust.bank.merge import simple_concatenate, thin
+from fedrobust.bank.search import Search, nearest_distances
+
+PANEL_SITES = 24
+_PANEL_ROWS = 1024
+
+
+def default_f(sites: int) -> int:
+    """Attackers to withstand when the config names no number: just under a third of the sites."""
+    return (sites - 1) // 3
+
+
+def support(
+    queries: Sequence[np.ndarray], banks: Sequence[np.ndarray], f: int, seed: int, search: Search
+) -> list[np.ndarray]:
+    """For each row of `queries[i]`, its distance to the f-th nearest bank other than `banks[i]`.
+
+    Past `PANEL_SITES` sites a seeded panel stands in for all, with f in proportion, so the cost is linear.
+    """
+    n = len(banks)
+    panel = np.sort(np.random.default_rng(seed).permutation(n)[:PANEL_SITES])
+    rank = min(max(1, math.ceil(f * len(panel) / n)), len(panel) - 1) - 1
+    pool = MemoryBank.joined(queries, range(n))
+    distances = np.array([nearest_distances(pool.rows, thin(banks[j], _PANEL_ROWS, seed), search) for j in panel])
+    distances[panel[:, None] == pool.sites] = np.inf
+    return np.split(np.partition(distances, rank, 0)[rank], np.cumsum([len(rows) for rows in queries])[:-1])
+
+
+def quorum_radius(supports: Sequence[np.ndarray]) -> float:
+    """The median, over sites, of each site's 90th percentile."""
+    return float(np.median([np.quantile(values, 0.9) for values in supports]))
+
+
+def offered_rows(banks: Sequence[np.ndarray], bank_size: int, seed: int) -> list[np.ndarray]:
+    """The rows that `quorum` judges: twice an equal share of the bank from each site."""
+    return [thin(bank, math.ceil(2 * bank_size / len(banks)), seed) for bank in banks]
+
+
+def quorum(
+    banks: Sequence[np.ndarray], *, sites: Sequence[int], f: int, bank_size: int, seed: int, search: Search
+) -> MemoryBank:
+    """The union of the rows that f other sites have something close to."""
+    offered = offered_rows(banks, bank_size, seed)
+    supports = support(offered, banks, f, seed, search)
+    radius = quorum_radius(supports)
+    kept = [rows[values <= radius] for rows, values in zip(offered, supports, strict=True)]
+    return simple_concatenate(kept, sites=sites, bank_size=bank_size, seed=seed)
+
+
+def quorum_scoring(
+    banks: Sequence[np.ndarray], *, sites: Sequence[int], f: int, enrolled: int, bank_size: int, seed: int
+) -> MemoryBank:
+    """Banks are kept apart, and a patch scores its distance to the (f + 1)-th nearest.
+
+    Each site's share follows from the number enrolled, not the number that answered: the certificate
+    needs a site's rows to depend on nothing that another site does.
+    """
+    shares = [thin(bank, max(1, bank_size // enrolled), seed) for bank in banks]
+    return replace(MemoryBank.joined(shares, sites), quorum=f)
+
+
+def score_bounds(distances: np.ndarray, rank: int, liars: int) -> tuple[np.ndarray, np.ndarray]:
+    """The least and most that the rank-th distance (from 0) could be, had any `liars` sites sent otherwise.
+
+    `distances` is sorted along its first axis, which runs over the sites that answered.
+    """
+    low = distances[rank - liars] if liars <= rank else np.zeros_like(distances[0])
+    high = distances[rank + liars] if rank + liars < len(distances) else np.full_like(low, np.inf)
+    return low, high

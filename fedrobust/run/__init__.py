@@ -1,0 +1,1 @@
+"""One experiment, from its plan through Flower to its figures and files."""

@@ -1,0 +1,134 @@
+"""The files of one category's folder. docs/run-folder.md describes them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL import Image
+
+from fedrobust.bank.memory import MemoryBank
+from fedrobust.detector import BANK_FILE, MODEL_FILE, Detector
+from fedrobust.features.store import FeatureStore
+from fedrobust.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.run.assess import Assessment
+from fedrobust.run.gallery import draw_samples
+from fedrobust.run.plan import Plan
+from fedrobust.run.summary import FORMAT_VERSION, Summary
+
+UPLOADS = "uploads"
+OWNED = (
+    *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
+    *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
+    *("checkpoints", "sites", "share", UPLOADS),
+)
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION} | content)
+
+
+def _detector(plan: Plan, store: FeatureStore, bank: MemoryBank, threshold: float | None) -> Detector:
+    notes = ["trained on synthetic parts"] if plan.category.synthetic else []
+    return Detector(plan.category.name, store.spec, bank, threshold, None, plan.config.model.weights, notes)
+
+
+def _write_settings(folder: Path, plan: Plan, store: FeatureStore) -> None:
+    config = plan.config.model_dump(mode="json")
+    write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    in_effect = {
+        "category": plan.category.name,
+        "sites": [site.number for site in plan.sites],
+        "num_byzantine": plan.f,
+        "features": store.spec.model_dump(mode="json"),
+        "device": store.device,
+        "search": store.search.backend,
+    }
+    write_record(folder / "federated_config.json", config | {"in_effect": in_effect})
+
+
+def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round: int, bank: MemoryBank) -> None:
+    output = plan.config.output
+    if output.save_memory_bank and output.checkpoint_every and server_round % output.checkpoint_every == 0:
+        folder = folder / "checkpoints" / f"round_{server_round:03}"
+        _detector(plan, store, bank, None).save(folder)
+        _write_settings(folder, plan, store)
+        write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": len(bank.rows)})
+
+
+def _write_models(folder: Path, assessment: Assessment) -> None:
+    outcome = assessment.outcome
+    shared = _detector(assessment.plan, assessment.scoring.store, outcome.bank, outcome.threshold.value)
+    shared = replace(shared, notes=[*shared.notes, *filter(None, [outcome.threshold.note])])
+    shared.save(folder)
+    for number, arms in assessment.models.items():
+        if (model := arms["federated"]).own:
+            replace(shared, own=model.own, threshold=assessment.threshold(model)).save(folder / "sites" / str(number))
+
+
+def _write_uploads(folder: Path, assessment: Assessment) -> None:
+    """What `fedrobust exclude` needs to merge and calibrate again without a backbone."""
+    outcome, store = assessment.outcome, assessment.scoring.store
+    for site in assessment.plan.sites:
+        if site.number in outcome.dropped or site.number in outcome.flagged:
+            continue
+        target = folder / str(site.number)
+        write_arrays(target / "bank.npz", {"rows": outcome.uploads[site.number], "images": outcome.counts[site.number]})
+        for i, (photo, rows) in enumerate(zip(site.held_out, store.patches(site.held_out), strict=True)):
+            patches = rows.reshape(store.shape).astype(np.float16)
+            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size})
+
+
+def _write_test_scores(path: Path, assessment: Assessment) -> None:
+    rows: list[list[object]] = []
+    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
+        figures = assessment.measured[site.number]["federated"]
+        threshold, name = figures["threshold"], "all" if assessment.sites_are_alike else site.name
+        verdicts = assessment.certify(site, assessment.plan.f) if assessment.certifiable else [""] * len(site.test)
+        for sample, score, verdict in zip(site.test, figures["image_scores"], verdicts, strict=True):
+            decision = None if threshold is None else score > threshold
+            rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict])
+    write_csv(path, ["site", "path", "folder", "score", "is_defective", "certified"], rows)
+
+
+def write_maps(folder: Path, assessment: Assessment) -> None:
+    """float32 maps in the evaluator's layout; a set for each site where sites differ."""
+    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
+        base = folder if assessment.sites_are_alike else folder / f"site_{site.number}"
+        grids = assessment.grids(assessment.models[site.number]["federated"], [s.photo for s in site.test])
+        for sample, grid in zip(site.test, grids, strict=True):
+            with atomic(base / "test" / sample.folder / f"{sample.photo.path.stem}.tiff") as file:
+                Image.fromarray(assessment.scoring.heat_map(grid, sample.photo)).save(file, "TIFF")
+
+
+def write_category(folder: Path, assessment: Assessment, summary: Summary) -> None:
+    plan, outcome, output = assessment.plan, assessment.outcome, assessment.plan.config.output
+    _write_settings(folder, plan, assessment.scoring.store)
+    sizes = {str(site.number): len(site.indices) for site in plan.sites}
+    partition = {
+        "partition": {str(site.number): site.indices for site in plan.sites},
+        "held_out": {str(site.number): site.indices[: len(site.held_out)] for site in plan.sites},
+        "images": [str(photo.path.name if plan.category.synthetic else photo.path) for photo in plan.category.train],
+        "set_aside": [f"{sample.folder}/{sample.photo.path.name}" for sample in plan.set_aside],
+        "num_clients": len(sizes),
+        "total_samples": sum(sizes.values()),
+        "stats": {"sizes": sizes, "min": min(sizes.values()), "max": max(sizes.values())},
+    }
+    write_record(folder / "partition.json", partition)
+    server = {key: summary[key] for key in ("strategy", "flagged_clients", "dropped_clients", "bytes_sent")}
+    server |= {"bank_rows": len(outcome.bank.rows), "feature_dim": outcome.bank.rows.shape[1]}
+    scores = {str(site): vars(score) for site, score in outcome.scores.items()}
+    write_record(folder / "server_stats.json", server | {"threshold": outcome.threshold.value, "client_scores": scores})
+    write_record(folder / "training_log.json", {"rounds": outcome.rounds})
+    if output.save_client_stats:
+        keys = ("name", "images", "held_out", "rows_sent", "rows_kept", "left_out_because")
+        clients = {number: {key: site[key] for key in keys} for number, site in summary["clients"].items()}
+        write_record(folder / "client_stats.json", {"clients": clients})
+    if output.save_memory_bank:
+        _write_models(folder, assessment)
+        if output.save_uploads:
+            _write_uploads(folder / UPLOADS, assessment)
+    if plan.honest[0].test:
+        _write_test_scores(folder / "test_scores.csv", assessment)
+        draw_samples(folder / "samples.png", assessment)

@@ -1,0 +1,77 @@
+"""A whole run: every category over one start of Ray."""
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from fedrobust.config import Config
+from fedrobust.detector import MODEL_FILE
+from fedrobust.features.cache import ArrayCache
+from fedrobust.files import write_json
+from fedrobust.progress import log
+from fedrobust.run import outputs
+from fedrobust.run.assess import Assessment
+from fedrobust.run.cluster import run_federation
+from fedrobust.run.federate import federate
+from fedrobust.run.folder import claim, publish, refuse_finished
+from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.run.scoring import Scoring
+from fedrobust.run.summary import Summary, summarise_category, summarise_run
+from fedrobust.strategies.app import Federation
+
+SUMMARY_FILE = "summary.json"
+
+
+def _plans(config: Config, scratch: Path) -> list[Plan]:
+    return [make_plan(config, category) for category in load_categories(config, scratch)]
+
+
+def dry_run(config: Config) -> None:
+    from fedrobust.run.dry_run import describe
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for plan in _plans(config, Path(scratch)):
+            describe(plan)
+
+
+def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, flat: bool = False) -> Summary:
+    """Run the config and write its output folder. With `flat`, a single category goes into that folder itself."""
+    out = config.output.dir
+    refuse_finished([out / SUMMARY_FILE], overwrite)
+    with claim(out) as scratch:
+        plans = _plans(config, scratch)
+        targets = [out if flat and len(plans) == 1 else out / plan.category.name for plan in plans]
+        refuse_finished([out / SUMMARY_FILE, *(target / MODEL_FILE for target in targets)], overwrite)
+        maps = {plan.category.name: out / "anomaly_maps" / plan.category.name for plan in plans}
+        refuse_finished(maps.values(), overwrite)
+        cache = ArrayCache(scratch / "cache")
+        stores = [plan.open_store(cache) for plan in plans]
+        for plan, store in zip(plans, stores, strict=True):
+            log.info(
+                "%s: %d sites, %s gives %d x %d patches of %d features, search on %s",
+                *(plan.category.name, len(plan.sites), store.spec.backbone, *store.shape, store.search.backend),
+            )
+        categories: dict[str, Summary] = {}
+
+        def work(federation: Federation) -> None:
+            for plan, store, target in zip(plans, stores, targets, strict=True):
+                name, staged = plan.category.name, scratch / "staged" / str(len(categories))
+                checkpoint = partial(outputs.write_checkpoint, staged, plan, store)
+                outcome = federate(plan, store, federation, scratch, checkpoint)
+                assessment = Assessment(plan, outcome, Scoring(store), plan.sites)
+                categories[name] = summarise_category(assessment)
+                outputs.write_category(staged, assessment, categories[name])
+                (out / SUMMARY_FILE).unlink(missing_ok=True)
+                publish(staged, target, outputs.OWNED)
+                if overwrite:  # the old model's maps must not pass for the new one's
+                    shutil.rmtree(maps[name], ignore_errors=True)
+                if config.output.save_maps:
+                    outputs.write_maps(maps[name], assessment)
+                cache.trim(0)
+
+        nodes = 1 + max(site.number for plan in plans for site in plan.sites)
+        run_federation(nodes, config.training, scratch, work, verbose)
+        summary = summarise_run(categories, config.fairness)
+        write_json(out / SUMMARY_FILE, summary)
+    return summary

@@ -1,0 +1,149 @@
+"""The content of summary.json."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedrobust import __version__
+from fedrobust.bank.memory import NO_SITE
+from fedrobust.fairness import FairnessConfig, compute_all_metrics
+from fedrobust.run.assess import Assessment, mean_of
+from fedrobust.run.scoring import Figures
+from fedrobust.threshold import images_needed
+
+FORMAT_VERSION = 1
+Summary = dict[str, Any]
+
+
+def _without_scores(figures: Figures) -> Figures:
+    return {key: value for key, value in figures.items() if key not in ("image_scores", "curve")}
+
+
+def _gain(arms: Mapping[str, Figures]) -> Figures:
+    def less(a: float | None, b: float | None) -> float | None:
+        return None if a is None or b is None else a - b
+
+    shared, alone = arms["federated"], arms["local"]
+    return {
+        "image_auroc": less(shared["image_auroc"], alone["image_auroc"]),
+        "auc_spro": {limit: less(value, alone["auc_spro"][limit]) for limit, value in shared["auc_spro"].items()},
+    }
+
+
+def _notes(assessment: Assessment) -> list[str]:
+    """What this run could not measure or promise."""
+    plan, outcome = assessment.plan, assessment.outcome
+    test, rate = plan.category.test, plan.config.inference.false_alarm_rate
+    defective = [sample for sample in test if sample.defective]
+    notes = [*plan.notes, (outcome.own_threshold or outcome.threshold).note]
+    if not test:
+        notes.append("there are no test images, so the model is trained but nothing is measured")
+    elif not defective:
+        notes.append("there are no defective test images, so only false alarms are measured")
+    elif len(defective) == len(test):
+        notes.append("there are no good test images, so image AUROC and false alarms are not measured")
+    if defective and not any(sample.truth for sample in defective):
+        notes.append("there are no masks, so pixel AUROC and AUC-sPRO are not measured")
+    short = [site for site in plan.honest if len(site.held_out) < images_needed(rate)]
+    if short and test and len(plan.sites) > 1 and plan.config.inference.anomaly_threshold is None:
+        notes.append(
+            f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
+            f"(it needs {images_needed(rate)}), so they use their highest score"
+        )
+    if outcome.bank.quorum == 0:
+        notes.append(f"with f = 0, {plan.config.aggregation.strategy} withstands no lying site")
+    if plan.attackers and len(plan.attackers) > plan.f and plan.config.aggregation.defended:
+        notes.append(f"{len(plan.attackers)} sites attack, but the defence is set for f = {plan.f}")
+    return [note for note in notes if note]
+
+
+def summarise_category(assessment: Assessment) -> Summary:
+    plan, outcome, store = assessment.plan, assessment.outcome, assessment.scoring.store
+    traced = not (outcome.bank.sites == NO_SITE).all()
+    clients: dict[str, Summary] = {}
+    for site in assessment.sites:
+        arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
+        out = outcome.dropped.get(site.number) or outcome.flagged.get(site.number)
+        clients[str(site.number)] = arms | {
+            "name": site.name,
+            "images": len(site.photos),
+            "held_out": len(site.held_out),
+            "test_images": dict(Counter(sample.folder for sample in site.test)),
+            "rows_sent": len(outcome.uploads.get(site.number, ())),
+            "rows_kept": int(np.sum(outcome.bank.sites == site.number)) if traced else 0 if out else None,
+            "left_out_because": out,
+            "gain_over_local": _gain(arms),
+        }
+    honest = [clients[str(site.number)] for site in plan.honest]
+    return {arm: mean_of([site[arm] for site in honest]) for arm in assessment.models[plan.honest[0].number]} | {
+        "clients": clients,
+        "attackers": plan.attackers,
+        "flagged_clients": sorted(outcome.flagged),
+        "dropped_clients": {str(site): reason for site, reason in outcome.dropped.items()},
+        "privacy": None,
+        "certificate": assessment.certificate(),
+        "strategy": plan.config.aggregation.strategy,
+        "keep_own_bank": plan.config.aggregation.own_bank,
+        "num_byzantine": plan.f,
+        "sites_are_alike": assessment.sites_are_alike,
+        "synthetic": plan.category.synthetic,
+        "backbone": store.spec.backbone,
+        "input_size": list(store.spec.size),
+        "search": store.search.backend,
+        "bytes_sent": outcome.traffic,
+        "notes": _notes(assessment),
+    }
+
+
+def _indices(groups: Mapping[str, tuple[Figures, int]], config: FairnessConfig) -> Summary:
+    """Fairness over groups, each given as (its figures, its number of test images)."""
+    counted = {name: figures for name, (figures, size) in groups.items() if size >= config.min_samples_per_group}
+    limit = str(float(config.max_fpr))
+    metric, scores = f"auc_spro@{limit}", {name: figures["auc_spro"][limit] for name, figures in counted.items()}
+    if None in scores.values():
+        metric, scores = "image_auroc", {name: figures.get("image_auroc") for name, figures in counted.items()}
+    scores = {name: score for name, score in scores.items() if score is not None}
+    if len(scores) < 2 or not any(scores.values()):
+        return {"note": "not computed: it needs two groups with a score, one of them above zero"}
+    indices = compute_all_metrics(scores)
+    detail = {"group_performances": scores} if config.export_detailed_results else {}
+    return {"metric": metric, "n_groups": len(scores)} | {m: getattr(indices, m) for m in config.metrics} | detail
+
+
+def _across_sites(category: Summary, config: FairnessConfig) -> Summary:
+    honest = {n: site for n, site in category["clients"].items() if int(n) not in category["attackers"]}
+    gains = {
+        n: (s["gain_over_local"]["image_auroc"], s["gain_over_local"]["auc_spro"]["0.3"]) for n, s in honest.items()
+    }
+    losers = {"worse_than_alone": [int(n) for n, pair in gains.items() if any((g or 0) < -0.02 for g in pair)]}
+    if category["sites_are_alike"]:
+        return losers | {"note": "all sites have the same model and test set, so parity is trivially 1"}
+    groups = {n: (site["federated"], sum(site["test_images"].values())) for n, site in honest.items()}
+    return losers | _indices(groups, config)
+
+
+def _test_images(category: Summary) -> Counter[str]:
+    """By folder: the most that any one site is tested on."""
+    counts: Counter[str] = Counter()
+    for site in category["clients"].values():
+        counts |= Counter(site["test_images"])
+    return counts
+
+
+def _across_defects(category: Summary, config: FairnessConfig) -> Summary:
+    areas, counts = category["federated"]["per_defect_type"], _test_images(category)
+    return _indices({kind: ({"auc_spro": areas[kind]}, counts[kind]) for kind in areas}, config)
+
+
+def summarise_run(categories: Mapping[str, Summary], config: FairnessConfig) -> Summary:
+    dimensions = config.evaluation_dimensions if config.enabled else []
+    fairness: Summary = {}
+    if "category" in dimensions:
+        groups = {name: (c["federated"], _test_images(c).total()) for name, c in categories.items()}
+        fairness["category"] = _indices(groups, config)
+    for dimension, across in (("client", _across_sites), ("defect_type", _across_defects)):
+        if dimension in dimensions:
+            fairness[dimension] = {name: across(category, config) for name, category in categories.items()}
+    return {"format_version": FORMAT_VERSION, "fedrobust": __version__, "categories": categories, "fairness": fairness}

@@ -1,0 +1,73 @@
+"""Each cell's plan, and a key that changes exactly when its result could."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedrobust import __version__, plugins
+from fedrobust.config import Config
+from fedrobust.data.layout import Category
+from fedrobust.errors import FedRobustError
+from fedrobust.features.cache import ArrayCache
+from fedrobust.features.store import FeatureStore
+from fedrobust.files import digest
+from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.study.grid import Point
+
+# Where files lie and how the work is spread do not change a result.
+_INCIDENTAL = {
+    "output": True,
+    "training": {"num_workers", "ray_workers"},
+    "data": {"root", "categories"},
+    "model": {"weights"},
+    "federated": {"round_timeout"},
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`plan` is None if the cell cannot be run, and `impossible` then says why."""
+
+    key: str
+    labels: dict[str, str]
+    config: Config
+    category: str
+    data_sha256: str
+    store: FeatureStore | None
+    plan: Plan | None
+    impossible: str = ""
+
+    def __str__(self) -> str:
+        labels = {"category": self.category} | self.labels | {"seed": self.config.seed}
+        return ", ".join(f"{axis} {label}" for axis, label in labels.items())
+
+
+def _data_digest(category: Category) -> str:
+    tests = [(s.photo.sha256, s.folder, s.truth and s.truth.key) for s in category.test]
+    sites = [(site.name, len(site.train), len(site.test)) for site in category.sites]
+    return digest(category.name, [photo.sha256 for photo in category.train], tests, sites)
+
+
+def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> list[Cell]:
+    """Without a cache no weights are fetched, for a dry run, and keys then match no finished cell."""
+    data: dict[str, list[tuple[Category, str]]] = {}
+    stores: dict[str, FeatureStore] = {}
+    cells: dict[str, Cell] = {}
+    for point in points:
+        config = point.config
+        source = digest(config.data, config.federated.partitioning == "folders", config.data.root or config.seed)
+        if source not in data:
+            data[source] = [(category, _data_digest(category)) for category in load_categories(config, scratch)]
+        for category, data_sha256 in data[source]:
+            plan, store, impossible = None, None, ""
+            try:
+                plan = make_plan(config, category)
+            except FedRobustError as error:
+                impossible = str(error)
+            if plan and cache:
+                features = digest(data_sha256, config.model, config.preprocessing, config.training)
+                store = stores[features] = stores.get(features) or plan.open_store(cache)
+            sources = [plugins.source_digest(name) for name in (config.aggregation.strategy, config.attack.type)]
+            settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)  # type: ignore[arg-type]
+            key = digest(__version__, settings, data_sha256, store and store.spec, sources)[:24]
+            cells.setdefault(key, Cell(key, point.labels, config, category.name, data_sha256, store, plan, impossible))
+    return list(cells.values())

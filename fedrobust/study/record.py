@@ -1,0 +1,70 @@
+"""What is stored of a finished cell: its summary, and what a report needs beyond that."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from fedrobust.data.layout import Sample
+from fedrobust.files import atomic, digest
+from fedrobust.run.assess import Assessment
+from fedrobust.run.summary import summarise_category
+from fedrobust.study.results import FORMAT_VERSION
+
+_THUMBNAIL = (256, 256)
+
+
+def _thumbnail(sample: Sample, folder: Path) -> str:
+    """A small copy with the true defect outlined, so that a report needs no data folder."""
+    name = f"{digest(sample.photo.key, sample.truth and sample.truth.key)[:24]}.jpg"
+    if not (folder / name).exists():
+        image = sample.photo.read()
+        image.thumbnail(_THUMBNAIL)
+        if sample.truth:
+            mask = Image.fromarray(sample.truth.union()).convert("L").resize(image.size).point(lambda v: 255 * (v > 0))
+            image.paste((0, 255, 255), mask=mask.filter(ImageFilter.MaxFilter(5)).filter(ImageFilter.FIND_EDGES))
+        with atomic(folder / name) as file:
+            image.save(file, "JPEG", quality=85)
+    return name
+
+
+def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, Any]]:
+    """At the first honest site: the three lowest-scoring defective images and the two highest-scoring good ones."""
+    site = assessment.plan.honest[0]
+    scores = assessment.measured[site.number]["federated"]["image_scores"]
+    grids = assessment.grids(assessment.models[site.number]["federated"], [s.photo for s in site.test])
+    order = np.argsort(scores, kind="stable").tolist()
+    chosen = [i for i in order if site.test[i].defective][:3] + [i for i in order if not site.test[i].defective][-2:]
+    step = max(1, max(grids.shape[1:]) // 32)
+    return [
+        {
+            "name": f"{site.test[i].folder}/{site.test[i].photo.path.name}",
+            "defective": site.test[i].defective,
+            "score": scores[i],
+            "thumbnail": _thumbnail(site.test[i], thumbnails),
+            "grid": grids[i, ::step, ::step].astype(float).round(3).tolist(),
+        }
+        for i in chosen
+    ]
+
+
+def cell_record(assessment: Assessment, thumbnails: Path) -> dict[str, Any]:
+    """Equal lists of scores and of test images are stored once, and sites refer to them by position."""
+    scores: dict[tuple[float, ...], int] = {}
+    tests: dict[tuple[tuple[str, bool], ...], int] = {}
+    sites, curves = {}, dict[str, list[list[float]]]()
+    for site in assessment.sites:
+        test = tuple((sample.photo.sha256[:12], sample.defective) for sample in site.test)
+        sites[str(site.number)] = {"test": tests.setdefault(test, len(tests))}
+        for arm, figures in assessment.measured[site.number].items():
+            sites[str(site.number)][arm] = scores.setdefault(tuple(figures["image_scores"]), len(scores))
+            if figures["curve"]:
+                curves.setdefault(arm, []).append(figures["curve"])
+    return {
+        "format_version": FORMAT_VERSION,
+        "summary": summarise_category(assessment),
+        "images": {"sites": sites, "tests": list(tests), "scores": list(scores)},
+        "curves": {arm: np.mean(found, 0).round(4).tolist() for arm, found in curves.items()},
+        "worst_misses": _worst_misses(assessment, thumbnails),
+    }

@@ -1,0 +1,156 @@
+"""Runs the cells that are not finished yet. A cell is finished when its file is there."""
+
+import importlib.metadata
+import json
+import platform
+import shutil
+import tempfile
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from fedrobust import __version__
+from fedrobust.config import Config
+from fedrobust.errors import FedRobustError, require
+from fedrobust.features.cache import ArrayCache
+from fedrobust.files import read_versioned, write_json, write_text
+from fedrobust.progress import Cancelled, log, silently, stage
+from fedrobust.run.assess import Assessment
+from fedrobust.run.cluster import cores, run_federation
+from fedrobust.run.federate import Outcome, federate
+from fedrobust.run.folder import claim, refuse_finished
+from fedrobust.run.scoring import Scoring
+from fedrobust.strategies.app import Federation, WorkerDied
+from fedrobust.study.cells import Cell, make_cells
+from fedrobust.study.grid import Point, Study
+from fedrobust.study.record import cell_record
+from fedrobust.study.results import FORMAT_VERSION, MANIFEST, cell_path
+from fedrobust.text import print_table, say
+
+_PACKAGES = ("flwr", "ray", "torch", "timm", "numpy", "scipy", "pillow")
+_CELLS_BETWEEN_TRIMS = 10
+
+
+def _is_finished(out: Path, cell: Cell) -> bool:
+    path = cell_path(out, cell.key)
+    with suppress(FedRobustError):  # a damaged file is done again
+        return path.exists() and bool(read_versioned(path, FORMAT_VERSION))
+    return False
+
+
+def _print_plan(cells: list[Cell], waiting: list[Cell]) -> None:
+    labels: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        for axis, label in ({"category": cell.category} | cell.labels | {"seed": str(cell.config.seed)}).items():
+            labels.setdefault(axis, {})[label] = None
+    for axis, values in labels.items():
+        say(f"{axis}: {', '.join(values)}")
+    impossible = Counter(cell.impossible for cell in cells if not cell.plan)
+    counts = (len(cells), len(cells) - len(waiting) - impossible.total(), len(waiting), impossible.total())
+    print_table("Plan", ["cells", "finished", "to run", "not applicable"], [[str(count) for count in counts]])
+    for reason, count in impossible.items():
+        say(f"not applicable, {count} cells: {reason}")
+
+
+def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], failures: dict[str, str]) -> None:
+    entries = [
+        {
+            "key": cell.key,
+            "labels": cell.labels,
+            "category": cell.category,
+            "config": cell.config.model_dump(
+                mode="json", exclude={"output": True, "data": {"root"}}, exclude_defaults=True
+            ),
+            "data_sha256": cell.data_sha256,
+            "weights_sha256": cell.store and cell.store.spec.weights_sha256,
+            "impossible": cell.impossible,
+            "failure": failures.get(cell.key, ""),
+        }
+        for cell in cells
+    ]
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "study": study.model_dump(mode="json", exclude={"cache_dir"}),
+        "config": base.model_dump(mode="json", exclude={"output": True, "data": {"root"}}, exclude_defaults=True),
+        "versions": {"fedrobust": __version__, "python": platform.python_version()} | versions,
+        "cells": entries,
+    }
+    write_json(out / MANIFEST, manifest)
+
+
+def _run_cells(
+    waiting: list[Cell], federation: Federation, out: Path, scratch: Path, cache_bytes: float, failures: dict[str, str]
+) -> None:
+    """A cell is measured in a second thread while the sites work on the next."""
+
+    def fail(cell: Cell, error: Exception) -> None:
+        if isinstance(error, Cancelled | WorkerDied | OSError):
+            raise error
+        failures[cell.key] = str(error) if isinstance(error, FedRobustError) else f"{type(error).__name__}: {error}"
+        log.error("%s: %s", cell, failures[cell.key])
+
+    def measure(cell: Cell, outcome: Outcome) -> None:
+        assert cell.plan and cell.store
+        try:
+            with silently():
+                assessment = Assessment(cell.plan, outcome, Scoring(cell.store, keep=True), cell.plan.honest)
+                write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, out / "thumbnails")))
+        except Exception as error:
+            fail(cell, error)
+
+    measuring: Future[None] | None = None
+    with stage("cells", len(waiting)) as advance, ThreadPoolExecutor(1) as pool:
+        for number, cell in enumerate(waiting, 1):
+            assert cell.plan and cell.store
+            try:
+                with silently():
+                    outcome = federate(cell.plan, cell.store, federation, scratch)
+            except Exception as error:
+                fail(cell, error)
+            else:
+                if measuring:
+                    measuring.result()
+                measuring = pool.submit(measure, cell, outcome)
+            if number % _CELLS_BETWEEN_TRIMS == 0:
+                cell.store.cache.trim(cache_bytes)
+            advance(1)
+        if measuring:
+            measuring.result()
+
+
+def dry_run(points: list[Point]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        cells = make_cells(points, Path(scratch), None)
+    _print_plan(cells, [cell for cell in cells if cell.plan])
+
+
+def run_study(study: Study, base: Config, points: list[Point], overwrite: bool, verbose: bool) -> dict[str, str]:
+    """Returns why each failed cell failed. Such cells are tried again by the next call."""
+    out, failures = base.output.dir, dict[str, str]()
+    refuse_finished([out / "summary.json"], overwrite)
+    with claim(out) as scratch:
+        if (out / MANIFEST).exists():
+            read_versioned(out / MANIFEST, FORMAT_VERSION)
+        cache = ArrayCache((study.cache_dir or out / "cache").absolute())
+        cells = make_cells(points, scratch, cache)
+        require(any(cell.plan for cell in cells), f"no cell can be run: {cells[0].impossible}")
+        if overwrite:
+            shutil.rmtree(out / "cells", ignore_errors=True)
+        waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
+        _print_plan(cells, waiting)
+        _write_manifest(out, study, base, cells, failures)
+        if waiting:
+            nodes = 1 + max(site.number for cell in waiting if cell.plan for site in cell.plan.sites)
+
+            def work(federation: Federation) -> None:
+                with threadpool_limits(max(1, cores() // 2)):  # two threads here, and the workers, share the cores
+                    _run_cells(waiting, federation, out, scratch, study.cache_gb * 1e9, failures)
+
+            run_federation(nodes, base.training, scratch, work, verbose)
+            _write_manifest(out, study, base, cells, failures)
+        cache.trim(study.cache_gb * 1e9)
+    return failures

@@ -1,0 +1,35 @@
+"""Results as text. Users' names stay text, whatever they look like."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def shown(value: float | None, spec: str = ".3f") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def say(line: str) -> None:
+    print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line))
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Never cut to the terminal's width: a figure that wraps is better than one that is missing."""
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*row)
+    say(f"\n{title}")
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        escaped = (re.sub(r"([\\`*\[\]<>|&~]|\b_|_\b)", r"\\\1", " ".join(cell.split())) for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])

@@ -1,0 +1,113 @@
+"""The ServerApp: it waits for the nodes, learns which site each is, and hands them to the work."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid, ServerApp
+
+from fedrobust import protocol
+from fedrobust.errors import FedRobustError, require
+from fedrobust.progress import check_cancelled, stage
+from fedrobust.strategies.replies import error_text, worker_died
+
+_POLL_SECONDS = 0.02
+_START_SECONDS = 600
+_TITLES = {"query": "starting the sites", "train": "sites are training", "evaluate": "sites are calibrating"}
+
+
+class WorkerDied(FedRobustError):
+    """Ray never replaces a dead worker, and healthy sites would fail in its place, so nothing can go on."""
+
+
+class WatchedGrid(Grid):
+    """A grid whose waits show progress, end on Ctrl-C and notice dead workers. It counts the bytes sent."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self.label = ""
+        self.bytes_down = self.bytes_up = self.unanswered = 0
+
+    def set_run(self, run: Any) -> None:
+        self._grid.set_run(run)
+
+    @property
+    def run(self) -> Any:
+        return self._grid.run
+
+    def create_message(self, *args: Any, **kwargs: Any) -> Message:
+        return self._grid.create_message(*args, **kwargs)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._grid.get_node_ids()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        messages, replies = list(messages), list[Message]()
+        if not messages:
+            return replies
+        self.bytes_down += sum(map(_size, messages))
+        deadline = time.monotonic() + (timeout or float("inf"))
+        with stage(self.label + _TITLES[messages[0].metadata.message_type], len(messages)) as advance:
+            waiting = set(self.push_messages(messages))
+            self.unanswered += len(waiting)
+            while waiting and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                arrived = list(self.pull_messages(waiting))
+                for reply in filter(worker_died, arrived):
+                    raise WorkerDied(
+                        "a Ray worker died, most often for lack of memory (try a lower training.ray_workers "
+                        f"or preprocessing.size): {error_text(reply)[:200]}"
+                    )
+                waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
+                replies += arrived
+                self.unanswered -= len(arrived)
+                advance(len(arrived))
+        self.bytes_up += sum(map(_size, replies))
+        return replies
+
+
+def _size(message: Message) -> int:
+    if not message.has_content():
+        return 0
+    return sum(record.count_bytes() for record in message.content.values())
+
+
+@dataclass(frozen=True)
+class Federation:
+    grid: WatchedGrid
+    nodes: dict[int, int]  # node id by site number
+    context: Context
+
+
+def _roll_call(grid: WatchedGrid, count: int) -> dict[int, int]:
+    deadline = time.monotonic() + _START_SECONDS
+    while len(nodes := list(grid.get_node_ids())) < count:
+        require(time.monotonic() < deadline, f"only {len(nodes)} of {count} nodes connected")
+        check_cancelled()
+        time.sleep(_POLL_SECONDS)
+    replies = grid.send_and_receive([Message(RecordDict(), n, "query") for n in nodes], timeout=_START_SECONDS)
+    for reply in replies:
+        if reply.has_error():
+            raise FedRobustError(f"a site could not start: {error_text(reply)}")
+    require(len(replies) == count, f"only {len(replies)} of {count} sites started")
+    return {int(str(r.content[protocol.METRICS][protocol.SITE])): r.metadata.src_node_id for r in replies}
+
+
+def server_app(nodes: int, work: Callable[[Federation], None]) -> ServerApp:
+    """`work` may run any number of experiments, which then share one start of Ray."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        watched = WatchedGrid(grid)
+        work(Federation(watched, _roll_call(watched, nodes), context))
+
+    return app
