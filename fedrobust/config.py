@@ -20,6 +20,8 @@ from fedrobust.errors import require
 from fedrobust.fairness import FairnessConfig
 from fedrobust.features.spec import DINO, Side
 from fedrobust.limits import MAX_BANK_ROWS, MAX_SITES
+from fedrobust.privacy.ledger import Ledger
+from fedrobust.privacy.promise import Promise
 from fedrobust.robustness.attacks import Knowledge, find_attack
 from fedrobust.robustness.defences import RuleInputs, find_defence
 from fedrobust.schema import Record, unknown
@@ -158,7 +160,7 @@ class Privacy(Record):
     noise: Literal["site", "shared"] = "site"
     dropouts: Natural = 0
     colluders: Natural = 0
-    ledger_dir: UserPath | None = None
+    ledger_dir: Annotated[UserPath, AfterValidator(Path.absolute)] | None = None
     lifetime_epsilon: PositiveFloat | None = None
     lifetime_delta: Probability | None = None
 
@@ -173,6 +175,13 @@ class Privacy(Record):
             "dropouts and colluders size shared noise, but noise is 'site'",
         )
         return self
+
+    def promise(self, sites: int) -> Promise:
+        return Promise(self.epsilon, self.delta, sites, self.noise == "shared", self.dropouts, self.colluders)
+
+    def ledger(self, fresh: Path) -> Ledger:
+        """The lasting ledger, or without one a new ledger in `fresh`."""
+        return Ledger(self.ledger_dir or fresh, self.lifetime_epsilon, self.lifetime_delta)
 
 
 class Preprocessing(Record):

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,25 +19,32 @@ from fedrobust.errors import FedRobustError, require
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that appears at `path` whole or not at all."""
+def atomic(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Open a file that appears at `path` whole or not at all. `durable` also survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:
             yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         temporary.replace(path)
+        if durable and os.name == "posix":
+            folder = os.open(path.parent, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as file:
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    with atomic(path, durable) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=4, sort_keys=True, allow_nan=False) + "\n")
+def write_json(path: Path, value: object, durable: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=4, sort_keys=True, allow_nan=False) + "\n", durable)
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:

@@ -23,6 +23,20 @@ def clip_rows(rows: np.ndarray, norm: float) -> np.ndarray:
     return rows * (norm / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), norm))
 
 
+class OwnMeanPatch:
+    """The floor that a model must beat: with no training data, a patch scores its distance to its image's mean."""
+
+    key, quorum, rows = "own mean patch", None, ()
+
+    @property
+    def parts(self) -> list["OwnMeanPatch"]:
+        return [self]
+
+    def scorer(self, search: Search) -> Scorer:
+        """Takes `[..., patches of one image, d]`."""
+        return lambda patches: row_distances(patches, patches.mean(-2, keepdims=True))
+
+
 def with_own(shared: np.ndarray, own: np.ndarray) -> np.ndarray:
     """A site's patch scores when it keeps its own bank beside the shared one."""
     return np.minimum(shared, _OWN_WEIGHT * own)
@@ -81,6 +95,11 @@ class MemoryBank:
     @property
     def input_dim(self) -> int:
         return self.rows.shape[1] if self.matrix is None else len(self.matrix)
+
+    @property
+    def is_tame(self) -> bool:
+        """No image's score can overflow."""
+        return all(np.abs(array).max() <= 1e6 for array in (self.rows, self.matrix) if array is not None)
 
     def take(self, index: np.ndarray) -> "MemoryBank":
         return replace(self, rows=self.rows[index], sites=self.sites[index])

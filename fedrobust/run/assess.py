@@ -1,5 +1,6 @@
 """The federated model beside pooling and going alone, for each site. Only a simulation can know this."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,29 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.bank.memory import NO_SITE, MemoryBank, with_own
+from fedrobust.bank.memory import NO_SITE, MemoryBank, OwnMeanPatch, with_own
 from fedrobust.data.images import Photo
 from fedrobust.progress import stage
 from fedrobust.robustness.quorum import score_bounds
 from fedrobust.run.federate import Outcome
 from fedrobust.run.plan import Plan, SitePlan
-from fedrobust.run.scoring import Figures, Scoring, error_rates
+from fedrobust.run.scoring import Figures, Scorable, Scoring, error_rates
 from fedrobust.threshold import calibrate
-
-ARMS = ("federated", "centralized", "local")
 
 
 @dataclass(frozen=True)
 class SiteModel:
     """What one site scores with in one arm of the comparison."""
 
-    bank: MemoryBank
+    bank: Scorable
     own: MemoryBank | None = None
     threshold: float | None = None
     calibrate_on: Sequence[Photo] = ()  # if given, these set the threshold
 
     @property
-    def banks(self) -> list[MemoryBank]:
+    def banks(self) -> list[Scorable]:
         return [bank for bank in (self.bank, self.own) if bank]
 
 
@@ -60,6 +59,10 @@ class Assessment:
         """Each site's model in each arm. Baselines get the federated model's bank size and held-out images."""
         plan, outcome, config = self.plan, self.outcome, self.plan.config
         size, fixed = len(outcome.bank.rows), config.inference.anomaly_threshold
+        if outcome.whitening:  # it has no rows to speak of, so take the bank of the same run without privacy
+            height, width, _ = self.scoring.store.shape
+            offered = (math.ceil(config.model.coreset_ratio * len(s.photos) * height * width) for s in plan.sites)
+            size = min(config.bank_size, sum(offered))
         groups = {site.number: site.photos for site in self.sites}
         groups[NO_SITE] = [photo for site in plan.sites for photo in site.photos]
         banks = {}
@@ -70,15 +73,20 @@ class Assessment:
         held_out = [photo for site in plan.sites for photo in site.held_out]
         models = {}
         for site in self.sites:
-            federated = SiteModel(outcome.bank, threshold=outcome.threshold.value)
-            if config.aggregation.own_bank:
-                own = outcome.bank.beside(banks[site.number].rows, site.number)
-                federated = SiteModel(outcome.bank, own, (outcome.own_threshold or outcome.threshold).value)
-            models[site.number] = {
-                "federated": federated,
+            own_scores = site.held_out if fixed is None else ()
+            arms = {
+                "federated": SiteModel(outcome.bank, threshold=outcome.threshold.value),
                 "centralized": SiteModel(banks[NO_SITE], None, fixed, held_out if fixed is None else ()),
-                "local": SiteModel(banks[site.number], None, fixed, site.held_out if fixed is None else ()),
+                "local": SiteModel(banks[site.number], None, fixed, own_scores),
             }
+            own = outcome.bank.beside(banks[site.number].rows, site.number)
+            if config.privacy:  # nothing computed from its own bank may leave a site, so it sets its own threshold
+                arms["with_own_bank"] = SiteModel(outcome.bank, own, fixed, own_scores)
+                arms["floor"] = SiteModel(OwnMeanPatch(), calibrate_on=held_out)
+            if config.aggregation.own_bank:
+                pooled = (outcome.own_threshold or outcome.threshold).value
+                arms["federated"] = arms.get("with_own_bank") or SiteModel(outcome.bank, own, pooled)
+            models[site.number] = arms
         return models
 
     def grids(self, model: SiteModel, photos: Sequence[Photo]) -> np.ndarray:

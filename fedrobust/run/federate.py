@@ -4,6 +4,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,19 @@ from fedrobust.bank.search import Search
 from fedrobust.clients.site import Plot, Site
 from fedrobust.config import Attack, Config
 from fedrobust.features.store import FeatureStore
+from fedrobust.privacy.whitening import STEPS
+from fedrobust.progress import check_cancelled, stage
 from fedrobust.robustness import ClientScore
 from fedrobust.run.plan import Plan
+from fedrobust.run.privacy import check_lifetime, sum_rule
 from fedrobust.strategies import BankStrategy, ZScoreFilter
 from fedrobust.strategies.app import Federation
+from fedrobust.strategies.private_rows import PrivateRows
+from fedrobust.strategies.private_whitening import PrivateWhitening
+from fedrobust.strategies.secure_whitening import SecureWhitening
 from fedrobust.threshold import Threshold
+
+Checkpoint = Callable[[int, MemoryBank], None]
 
 
 @dataclass
@@ -33,46 +42,70 @@ class Outcome:
 
     bank: MemoryBank
     threshold: Threshold
-    own_threshold: Threshold | None
     dropped: dict[int, str]
     flagged: dict[int, str]
+    own_threshold: Threshold | None = None
     uploads: dict[int, np.ndarray] = field(default_factory=dict)
     counts: dict[int, int] = field(default_factory=dict)
+    whitening: PrivateWhitening | None = None
     scores: dict[int, ClientScore] = field(default_factory=dict)
     rounds: list[dict[str, Any]] = field(default_factory=list)
     traffic: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, strategy: BankStrategy, config: Config) -> "Outcome":
+    def of(cls, strategy: BankStrategy | PrivateWhitening, config: Config) -> "Outcome":
         assert strategy.bank is not None
-        threshold, own = strategy.threshold, strategy.own_threshold
+        outcome = cls(strategy.bank, strategy.threshold, strategy.roster.dropped, strategy.roster.flagged)
+        if isinstance(strategy, PrivateWhitening):
+            outcome.whitening = strategy
+        else:
+            outcome.own_threshold, outcome.uploads = strategy.own_threshold, strategy.uploads
+            outcome.counts = strategy.counts
         if config.inference.anomaly_threshold is not None:
-            threshold = own = Threshold(config.inference.anomaly_threshold)
-        roster = strategy.roster
-        return cls(strategy.bank, threshold, own, roster.dropped, roster.flagged, strategy.uploads, strategy.counts)
+            outcome.threshold = outcome.own_threshold = Threshold(config.inference.anomaly_threshold)
+        return outcome
 
 
-Checkpoint = Callable[[int, MemoryBank], None]
-
-
-def bank_strategy(config: Config, sites: Mapping[int, int], search: Search, **checks: Any) -> BankStrategy:
+def bank_strategy(
+    config: Config, sites: Mapping[int, int], search: Search, shape: tuple[int, int, int] | None = None
+) -> BankStrategy:
     """The server's side of a config. It is given nothing of the `attack` section."""
-    options = config.aggregation
-    return BankStrategy(
-        options.strategy,
-        params=options.params,
-        bank_size=config.bank_size,
-        sites=sites,
-        num_byzantine=options.num_byzantine,
-        nearest_neighbor_mixing=options.nearest_neighbor_mixing,
-        weighted_by_samples=options.weighted_by_samples,
-        oversample_factor=options.oversample_factor,
-        num_neighbors=config.inference.num_neighbors,
+    aggregation, privacy = config.aggregation, config.privacy
+    options: dict[str, Any] = {
+        "params": aggregation.params,
+        "bank_size": config.bank_size,
+        "sites": sites,
+        "num_byzantine": aggregation.num_byzantine,
+        "nearest_neighbor_mixing": aggregation.nearest_neighbor_mixing,
+        "weighted_by_samples": aggregation.weighted_by_samples,
+        "oversample_factor": aggregation.oversample_factor,
+        "num_neighbors": config.inference.num_neighbors,
+        "feature_dim": shape and shape[2],
+        "min_sites": config.federated.min_clients,
+        "false_alarm_rate": config.inference.false_alarm_rate,
+        "seed": config.seed,
+        "search": search,
+    }
+    if privacy:
+        return PrivateRows(aggregation.strategy, privacy.promise(len(sites)), privacy.clipping_norm, **options)
+    rows_per_image = config.model.coreset_ratio * shape[0] * shape[1] if shape else None
+    return BankStrategy(aggregation.strategy, rows_per_image=rows_per_image, **options)
+
+
+def _private_strategy(config: Config, sites: Mapping[int, int], dim: int, f: int) -> PrivateWhitening:
+    promise, aggregation = config.differential_privacy.promise(len(sites)), config.aggregation
+    return (SecureWhitening if promise.shared else PrivateWhitening)(
+        promise,
+        dim,
+        sites,
+        steps=max(STEPS, min(config.federated.num_rounds, 100)),
+        rule=sum_rule(aggregation.strategy),
+        params=aggregation.params,
+        f=f,
+        nearest_neighbor_mixing=aggregation.nearest_neighbor_mixing,
         min_sites=config.federated.min_clients,
         false_alarm_rate=config.inference.false_alarm_rate,
         seed=config.seed,
-        search=search,
-        **checks,
     )
 
 
@@ -97,33 +130,42 @@ def make_sites(plan: Plan, store: FeatureStore, job: str) -> list[Site]:
 def federate(
     plan: Plan, store: FeatureStore, federation: Federation, scratch: Path, checkpoint: Checkpoint | None = None
 ) -> Outcome:
+    check_lifetime(plan)
     config, grid, job = plan.config, federation.grid, uuid.uuid4().hex
-    height, width, dim = store.shape
     nodes = {federation.nodes[site.number]: site.number for site in plan.sites}
-    rows_per_image = config.model.coreset_ratio * height * width
-    inner = bank_strategy(config, nodes, store.search, feature_dim=dim, rows_per_image=rows_per_image)
-    screened = config.aggregation.client_scoring == "zscore"
-    screen = ZScoreFilter(inner, config.aggregation.zscore_threshold) if screened else None
+    inner: BankStrategy | PrivateWhitening
+    screen, rounds = None, config.federated.num_rounds
+    if config.privacy and config.privacy.unit == "image":
+        inner = _private_strategy(config, nodes, store.shape[2], plan.f)
+        rounds = inner.rounds
+    else:
+        inner = bank_strategy(config, nodes, store.search, store.shape)
+        if config.aggregation.client_scoring == "zscore":
+            screen = ZScoreFilter(inner, config.aggregation.zscore_threshold)
     grid.label, grid.bytes_down, grid.bytes_up = f"{plan.category.name}: ", 0, 0
+    # With many rounds, one bar for all of them says more than one for each exchange.
+    progress = stage(f"{grid.label}federated rounds", rounds) if rounds > 2 else nullcontext(check_cancelled)
     times = []
 
     def after_round(server_round: int, _: ArrayRecord) -> None:
         times.append(time.monotonic())
+        advance(min(1, server_round))
         if checkpoint and inner.bank:
             checkpoint(server_round, inner.bank)
 
     try:
         for site in make_sites(plan, store, job):
             site.save(scratch)
-        result = (screen or inner).start(
-            grid,
-            ArrayRecord(),
-            config.federated.num_rounds,
-            timeout=config.federated.round_timeout,
-            train_config=ConfigRecord({protocol.JOB: job}),
-            evaluate_config=ConfigRecord({protocol.JOB: job}),
-            evaluate_fn=after_round,
-        )
+        with progress as advance:
+            result = (screen or inner).start(
+                grid,
+                ArrayRecord(),
+                rounds,
+                timeout=config.federated.round_timeout,
+                train_config=ConfigRecord({protocol.JOB: job}),
+                evaluate_config=ConfigRecord({protocol.JOB: job}),
+                evaluate_fn=after_round,
+            )
     finally:
         shutil.rmtree(scratch / job, ignore_errors=True)
     outcome = Outcome.of(inner, config)

@@ -15,6 +15,7 @@ from fedrobust.files import atomic, write_arrays, write_csv, write_json, write_t
 from fedrobust.run.assess import Assessment
 from fedrobust.run.gallery import draw_samples
 from fedrobust.run.plan import Plan
+from fedrobust.run.privacy import accountant_report
 from fedrobust.run.summary import FORMAT_VERSION, Summary
 
 UPLOADS = "uploads"
@@ -80,6 +81,15 @@ def _write_uploads(folder: Path, assessment: Assessment) -> None:
             write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size})
 
 
+def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
+    """`share` holds all that the guarantee covers, and nothing else."""
+    write_record(folder / "privacy_report.json", accountant_report(plan) | summary["privacy"])
+    for name in ("privacy_report.json", MODEL_FILE, BANK_FILE):
+        if (folder / name).exists():
+            with atomic(folder / "share" / name) as file:
+                file.write((folder / name).read_bytes())
+
+
 def _write_test_scores(path: Path, assessment: Assessment) -> None:
     rows: list[list[object]] = []
     for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
@@ -127,8 +137,10 @@ def write_category(folder: Path, assessment: Assessment, summary: Summary) -> No
         write_record(folder / "client_stats.json", {"clients": clients})
     if output.save_memory_bank:
         _write_models(folder, assessment)
-        if output.save_uploads:
+        if output.save_uploads and not plan.config.privacy:
             _write_uploads(folder / UPLOADS, assessment)
+    if plan.config.privacy:
+        _write_privacy(folder, summary, plan)
     if plan.honest[0].test:
         _write_test_scores(folder / "test_scores.csv", assessment)
         draw_samples(folder / "samples.png", assessment)

@@ -29,6 +29,7 @@ from fedrobust.files import digest, file_digest
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import check_sites, find_defence
 from fedrobust.robustness.quorum import default_f
+from fedrobust.run.privacy import check_promise
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,23 @@ class Plan:
     def honest(self) -> list[SitePlan]:
         return [site for site in self.sites if site.number not in self.attackers]
 
+    @property
+    def asked_size(self) -> tuple[int, int] | None:
+        options = self.config.preprocessing
+        small, large = options.resize_small, options.resize_large
+        return options.size or (dict.fromkeys(AUTOVI_SMALL, small) | dict.fromkeys(AUTOVI_LARGE, large)).get(
+            self.category.name
+        )
+
     def features(self, weights_sha256: str = "") -> FeatureSpec:
-        model, options, name = self.config.model, self.config.preprocessing, self.category.name
-        autovi = dict.fromkeys(AUTOVI_SMALL, options.resize_small) | dict.fromkeys(AUTOVI_LARGE, options.resize_large)
+        model, options = self.config.model, self.config.preprocessing
         convolutional = model.backbone != DINO
         return FeatureSpec(
             backbone=model.backbone,
             weights_sha256=weights_sha256,
             layers=tuple(model.layers) if convolutional else (),
             neighborhood_size=model.neighborhood_size if convolutional else 1,
-            size=input_size(model.backbone, options.size or autovi.get(name), [p.size for p in self.category.train]),
+            size=input_size(model.backbone, self.asked_size, [p.size for p in self.category.train]),
             mean=options.normalize_mean,
             std=options.normalize_std,
         )
@@ -187,4 +195,5 @@ def make_plan(config: Config, category: Category) -> Plan:
         f"federated.num_rounds: {strategy} takes one round, because in later ones a site sends only "
         "what the others lack, which no quorum could confirm",
     )
+    check_promise(plan)
     return plan

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.bank.memory import MemoryBank
+from fedrobust.bank.memory import MemoryBank, OwnMeanPatch
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Sample
 from fedrobust.evaluation.heatmap import heat_map
@@ -20,6 +20,7 @@ _BANKS_AT_ONCE = 32
 _ROWS_AT_ONCE = 2048
 
 Figures = dict[str, Any]
+Scorable = MemoryBank | OwnMeanPatch
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,12 @@ class Scoring:
     store: FeatureStore
     keep: bool = False
 
-    def _key(self, bank: MemoryBank, photos: Sequence[Photo]) -> str:
+    def _key(self, bank: Scorable, photos: Sequence[Photo]) -> str:
         return self.store.key("grids", bank.key, [photo.key for photo in photos])
 
-    def prepare(self, title: str, requests: Iterable[tuple[MemoryBank, Sequence[Photo]]]) -> None:
+    def prepare(self, title: str, requests: Iterable[tuple[Scorable, Sequence[Photo]]]) -> None:
         """Work out the patch scores that are not cached yet, embedding each list of photos once."""
-        wanted: dict[tuple[Photo, ...], dict[str, MemoryBank]] = {}
+        wanted: dict[tuple[Photo, ...], dict[str, Scorable]] = {}
         for bank, photos in requests:
             for part in bank.parts:
                 if photos and not self.store.cache.path(key := self._key(part, photos)).exists():
@@ -60,7 +61,7 @@ class Scoring:
                 for (key, _), scores in zip(group, grids, strict=True):
                     self.store.cache.put(key, scores.reshape(-1, height, width))
 
-    def distances(self, bank: MemoryBank, photos: Sequence[Photo]) -> np.ndarray:
+    def distances(self, bank: Scorable, photos: Sequence[Photo]) -> np.ndarray:
         """`[parts, photos, h, w]`: each patch's distances to the bank's parts, in ascending order."""
         if not photos:
             return np.empty((len(bank.parts), 0, *self.store.shape[:2]), np.float32)
@@ -70,7 +71,7 @@ class Scoring:
             return self.distances(bank, photos)
         return np.sort(np.array(found), 0)
 
-    def grids(self, bank: MemoryBank, photos: Sequence[Photo]) -> np.ndarray:
+    def grids(self, bank: Scorable, photos: Sequence[Photo]) -> np.ndarray:
         return self.distances(bank, photos)[bank.quorum or 0]
 
     def heat_map(self, grid: np.ndarray, photo: Photo) -> np.ndarray:

@@ -16,6 +16,7 @@ from fedrobust.run.cluster import run_federation
 from fedrobust.run.federate import federate
 from fedrobust.run.folder import claim, publish, refuse_finished
 from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.run.privacy import check_lifetime
 from fedrobust.run.scoring import Scoring
 from fedrobust.run.summary import Summary, summarise_category, summarise_run
 from fedrobust.strategies.app import Federation
@@ -24,7 +25,10 @@ SUMMARY_FILE = "summary.json"
 
 
 def _plans(config: Config, scratch: Path) -> list[Plan]:
-    return [make_plan(config, category) for category in load_categories(config, scratch)]
+    plans = [make_plan(config, category) for category in load_categories(config, scratch)]
+    for plan in plans:
+        check_lifetime(plan)
+    return plans
 
 
 def dry_run(config: Config) -> None:

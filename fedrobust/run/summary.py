@@ -8,8 +8,12 @@ import numpy as np
 
 from fedrobust import __version__
 from fedrobust.bank.memory import NO_SITE
+from fedrobust.clients.private import rows_per_image
 from fedrobust.fairness import FairnessConfig, compute_all_metrics
+from fedrobust.privacy.sanitizer import image_epsilon
+from fedrobust.privacy.whitening import LEAST_SIGNAL
 from fedrobust.run.assess import Assessment, mean_of
+from fedrobust.run.privacy import SECURE_SUM_CONDITION, guarantee
 from fedrobust.run.scoring import Figures
 from fedrobust.threshold import images_needed
 
@@ -59,6 +63,41 @@ def _notes(assessment: Assessment) -> list[str]:
     return [note for note in notes if note]
 
 
+def _privacy(assessment: Assessment) -> Summary:
+    plan, whitening = assessment.plan, assessment.outcome.whitening
+    if whitening:
+        releases = [{"statistic": statistic, "share": share} for statistic, share in whitening.schedule]
+        found = {"noisy_count": whitening.noisy_count, "dimensions": assessment.outcome.bank.rows.shape[1]}
+        return guarantee(plan) | found | {"releases": releases}
+    config, (height, width, _) = plan.config, assessment.scoring.store.shape
+    each_round = max(rows_per_image(config, height * width, len(site.photos)) for site in plan.sites)
+    rows, privacy = min(height * width, each_round * config.federated.num_rounds), config.differential_privacy
+    return guarantee(plan) | {
+        "rows_per_image": rows,
+        "image_epsilon": image_epsilon(privacy.epsilon, privacy.delta, rows),
+    }
+
+
+def _privacy_notes(assessment: Assessment, means: Mapping[str, Figures]) -> list[str]:
+    privacy, whitening = assessment.plan.config.privacy, assessment.outcome.whitening
+    if not privacy:
+        return []
+    notes = [SECURE_SUM_CONDITION] if privacy.noise == "shared" else []
+    if not whitening:
+        implied = _privacy(assessment)["image_epsilon"]
+        notes.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
+    elif whitening.signal < LEAST_SIGNAL:
+        notes.append(
+            f"epsilon {privacy.epsilon:g} is probably too small for this many images to beat the floor; "
+            "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")
+        )
+    gain = _gain({"federated": means["federated"], "local": means["floor"]})
+    for name, value in (("image AUROC", gain["image_auroc"]), ("AUC-sPRO@0.3", gain["auc_spro"]["0.3"])):
+        if value is not None and value <= 0:
+            notes.append(f"on {name} the private model does no better than a detector with no training data")
+    return notes
+
+
 def summarise_category(assessment: Assessment) -> Summary:
     plan, outcome, store = assessment.plan, assessment.outcome, assessment.scoring.store
     traced = not (outcome.bank.sites == NO_SITE).all()
@@ -77,12 +116,13 @@ def summarise_category(assessment: Assessment) -> Summary:
             "gain_over_local": _gain(arms),
         }
     honest = [clients[str(site.number)] for site in plan.honest]
-    return {arm: mean_of([site[arm] for site in honest]) for arm in assessment.models[plan.honest[0].number]} | {
+    means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.models[plan.honest[0].number]}
+    return means | {
         "clients": clients,
         "attackers": plan.attackers,
         "flagged_clients": sorted(outcome.flagged),
         "dropped_clients": {str(site): reason for site, reason in outcome.dropped.items()},
-        "privacy": None,
+        "privacy": _privacy(assessment) if plan.config.privacy else None,
         "certificate": assessment.certificate(),
         "strategy": plan.config.aggregation.strategy,
         "keep_own_bank": plan.config.aggregation.own_bank,
@@ -93,7 +133,7 @@ def summarise_category(assessment: Assessment) -> Summary:
         "input_size": list(store.spec.size),
         "search": store.search.backend,
         "bytes_sent": outcome.traffic,
-        "notes": _notes(assessment),
+        "notes": _notes(assessment) + _privacy_notes(assessment, means),
     }
 
 

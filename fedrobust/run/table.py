@@ -6,7 +6,13 @@ from typing import Any
 from fedrobust.run.summary import Summary
 from fedrobust.text import print_table, say, shown
 
-_LABELS = {"federated": "federated", "centralized": "all images pooled", "local": "each site alone"}
+_LABELS = {
+    "federated": "federated",
+    "with_own_bank": "federated, with own bank",
+    "centralized": "all images pooled",
+    "local": "each site alone",
+    "floor": "floor: no training data",
+}
 
 
 def _pair(figures: dict[str, Any]) -> str:
@@ -68,6 +74,11 @@ def _print_category(name: str, category: Summary) -> None:
             f"{name}: certified at this threshold, whatever that many sites had sent",
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],
             [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],
+        )
+    if privacy := category["privacy"]:
+        say(
+            f"privacy: epsilon {privacy['epsilon']:g}, delta {privacy['delta']:g}, for one {privacy['unit']}, with "
+            f"{privacy['noise']} noise. Only the folder 'share' is covered; the rest is the simulation's own knowledge"
         )
     for note in category["notes"]:
         say(f"note: {note}")

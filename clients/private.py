@@ -1,0 +1,108 @@
+"""The replies of a private site. It chooses its own noise and keeps its own ledger, whatever it is asked."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from flwr.app import ConfigRecord
+
+from fedrobust import protocol
+from fedrobust.bank.memory import MemoryBank
+from fedrobust.clients.attacker import falsify
+from fedrobust.clients.site import Site
+from fedrobust.config import Config
+from fedrobust.data.images import Photo
+from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
+from fedrobust.privacy.ledger import Page, Refusal, Release
+from fedrobust.privacy.statistics import COUNT, MOMENTS, ROWS, SCORES
+
+_LEAST_SHARE = 1e-3  # less would need more noise than a secure sum has room for
+
+
+def exact_sum(site: Site, statistic: str, bank: MemoryBank | None, extra: Sequence[Photo] = ()) -> np.ndarray:
+    """A release before its noise. Adding or removing one image moves it by at most 1."""
+    photos = [*site.photos, *extra]
+    if statistic == COUNT:
+        return np.array([float(len(photos))])
+    assert bank is not None
+    if statistic == SCORES:
+        shares = map(statistics.score_share, site.image_scores(site.held_out_grids(bank)))
+    else:
+        assert bank.matrix is not None
+        matrix = bank.matrix
+        shares = map(lambda rows: statistics.moment_share(rows, matrix), site.store.patches(photos))
+    return statistics.total(shares, statistics.release_length(statistic, bank.rows.shape[1]))
+
+
+def noisy_sum(site: Site, exact: np.ndarray, share: float) -> np.ndarray:
+    privacy = site.config.differential_privacy
+    # Under `unit: patch` an image is changed, not added, and two bumps can be sqrt(2) apart.
+    sensitivity = math.sqrt(2) if privacy.unit == "patch" else 1
+    return statistics.with_noise(exact, sensitivity * privacy.promise(site.enrolled).site_std(share, len(exact)))
+
+
+def rows_per_image(config: Config, patches: int, images: int) -> int:
+    """How many of an image's patches go out in each round under `unit: patch`."""
+    room = protocol.max_rows(config.bank_size, config.aggregation.oversample_factor) // images
+    return max(1, min(math.ceil(config.model.coreset_ratio * patches), room))
+
+
+def _noisy_rows(site: Site, server_round: int, extra: Sequence[Photo] = ()) -> np.ndarray:
+    """Patches chosen without looking at them, and others in each round, so that rounds share one budget."""
+    config, privacy, (height, width, _) = site.config, site.config.differential_privacy, site.store.shape
+    photos = [*extra, *site.photos][: protocol.max_rows(config.bank_size, config.aggregation.oversample_factor)]
+    count = rows_per_image(config, height * width, len(photos))
+    rng = np.random.default_rng([config.seed, site.number])
+    rows = [
+        patches[rng.permutation(len(patches))[(server_round - 1) * count : server_round * count]]
+        for patches in site.store.patches(photos)
+    ]
+    sanitizer = EmbeddingSanitizer(DPConfig(True, privacy.epsilon, privacy.delta, privacy.clipping_norm))
+    return sanitizer.sanitize(np.concatenate(rows))
+
+
+def _checked(site: Site, request: ConfigRecord, bank: MemoryBank | None) -> Release:
+    statistic, share = request.get(protocol.STATISTIC), request.get(protocol.SHARE)
+    allowed = (ROWS, SCORES) if site.config.differential_privacy.unit == "patch" else (COUNT, MOMENTS, SCORES)
+    if statistic not in allowed:
+        raise Refusal(f"is private, and releases only {', '.join(allowed)}")
+    if statistic == ROWS:
+        server_round = request.get(protocol.ROUND)
+        if not isinstance(server_round, int) or not 1 <= server_round <= site.config.federated.num_rounds:
+            raise Refusal("refuses a round that its config does not have")
+        return Release(statistic=ROWS, group=f"rows of round {server_round:d}", share=1)
+    if not isinstance(share, float) or not _LEAST_SHARE <= share <= 1:
+        raise Refusal(f"refuses a share of the budget outside {_LEAST_SHARE} to 1")
+    if statistic != COUNT and (
+        bank is None or bank.input_dim != site.store.shape[2] or (statistic == MOMENTS and bank.matrix is None)
+    ):
+        raise Refusal("refuses a model that does not fit its features")
+    if statistic != COUNT and bank and not bank.is_tame:
+        raise Refusal("refuses a model with enormous values, on which some images could make it fail")
+    return Release(statistic=str(statistic), group="held out" if statistic == SCORES else "bank", share=share)
+
+
+def page_of(site: Site) -> Page:
+    privacy, images = site.config.differential_privacy, [photo.sha256 for photo in (*site.photos, *site.held_out)]
+    return Page(run=site.job, site=site.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
+
+
+def release(site: Site, request: ConfigRecord, bank: MemoryBank | None, folder: Path) -> np.ndarray:
+    entry = _checked(site, request, bank)
+    site.config.differential_privacy.ledger(folder / site.job / "ledger").enter(page_of(site), entry)
+    server_round = int(str(request.get(protocol.ROUND, 0)))
+    if entry.statistic == ROWS:
+
+        def upload(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
+            return _noisy_rows(sender, server_round, extra)
+    else:
+
+        def upload(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
+            return noisy_sum(sender, exact_sum(sender, entry.statistic, bank, extra), entry.share)[None]
+
+    max_rows = protocol.max_rows(site.config.bank_size, site.config.aggregation.oversample_factor)
+    sent = upload(site, ())
+    if entry.statistic in (ROWS, MOMENTS):
+        sent = falsify(sent, site, folder, upload, max_rows, server_round).rows
+    return sent if entry.statistic == ROWS else sent.ravel()

@@ -1,0 +1,21 @@
+# The attack-by-defence tables of docs/results.md: ten sites, three of them attacking.
+# Needs bottle (MVTec AD) and commutator (KolektorSDD) in --data_root.
+federated:
+  num_clients: 10
+aggregation:
+  global_bank_size: 2000
+attack:
+  malicious_fraction: 0.3
+output:
+  dir: outputs/poisoning
+study:
+  title: Attacks against defences
+  seeds: [0, 1, 2, 3, 4]
+  grids:
+    - data: &all_data  # each ratio gives a site about 400 rows to send
+        commutator, DINOv2: &dino {data.categories: commutator, model.coreset_ratio: 0.055}
+        commutator, ResNet-18: {data.categories: commutator, model.backbone: resnet18, model.coreset_ratio: 0.019}
+        bottle, ResNet-18: {data.categories: bottle, model.backbone: resnet18, model.coreset_ratio: 0.023}
+      strategy: [federated_coreset, robust]
+      attack: &attacks [none, scaling, noise, sign_flip, plant_defects, plant_only, stealthy_plant, mislabelled, little_is_enough,
+        inner_product, min_max, mimic, flood, inflate_count, inflate_scores, non_finite]
