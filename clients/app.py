@@ -33,9 +33,8 @@ def _answer(message: Message, context: Context, folder: Path) -> RecordDict:
     job = str(request.config_records[protocol.CONFIG][protocol.JOB])
     site = Site.load(folder, job, int(context.node_config[protocol.SITE]))
     if not site.config.privacy:
-        return (plain.send_bank if message.metadata.message_type == "train" else plain.send_scores)(
-            site, request, folder
-        )
+        send = plain.send_bank if message.metadata.message_type == "train" else plain.send_scores
+        return send(site, request, folder)
     try:
         return _answer_privately(site, request, context, secure, folder)
     except Refusal as refusal:

@@ -53,4 +53,8 @@ def falsify(
         return Forgery(values, len(site.photos))
     knowledge = _SimulatedKnowledge(site, site.plot, folder, upload, max_rows, server_round)
     forged = plugins.call(find_attack(attack.type).function, np.array(values), knowledge, attack.params)
-    return forged if isinstance(forged, Forgery) else Forgery(np.asarray(forged), len(site.photos))
+    if isinstance(forged, Forgery):
+        return forged
+    # An attacker that sends fewer rows claims fewer images, or the server's check would do the defence's work.
+    rows = np.asarray(forged)
+    return Forgery(rows, max(1, len(site.photos) * min(len(rows), len(values)) // len(values)))

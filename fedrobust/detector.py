@@ -17,7 +17,8 @@ from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder, pick_device
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
-from fedrobust.files import file_digest, read_arrays, read_versioned, write_arrays, write_json
+from fedrobust.files import read_arrays, read_versioned, write_arrays, write_json
+from fedrobust.hashing import file_digest
 from fedrobust.schema import Record, validate
 
 FORMAT_VERSION = 1
@@ -41,6 +42,7 @@ class _Stored(Record):
     weights: Path | None
     threshold: float | None
     quorum: NonNegativeInt | None
+    consensus: NonNegativeInt | None
     neighbors: PositiveInt
     clip: PositiveFloat | None
     notes: list[str]
@@ -104,6 +106,7 @@ class Detector:
             weights=self.weights and self.weights.absolute(),
             threshold=self.threshold,
             quorum=bank.quorum,
+            consensus=bank.consensus,
             neighbors=bank.neighbors,
             clip=bank.clip,
             notes=self.notes,
@@ -128,12 +131,12 @@ def load_model(
     require(file_digest(path) == stored.bank_sha256, f"{path}: is damaged, or not the bank that {MODEL_FILE} describes")
     arrays = read_arrays(path)
 
-    def read(prefix: str, quorum: int | None) -> MemoryBank:
+    def read(prefix: str, quorum: int | None = None, consensus: int | None = None) -> MemoryBank:
         rows, sites = arrays[f"{prefix}features"].astype(np.float32), arrays[f"{prefix}sites"]
-        return MemoryBank(rows, sites, quorum, stored.neighbors, arrays.get("matrix"), stored.clip)
+        return MemoryBank(rows, sites, quorum, stored.neighbors, arrays.get("matrix"), stored.clip, consensus)
 
     try:
-        bank, own = read("", stored.quorum), read("own_", None) if "own_features" in arrays else None
+        bank, own = read("", stored.quorum, stored.consensus), read("own_") if "own_features" in arrays else None
     except (ValueError, KeyError) as error:
         raise FedRobustError(f"{path}: is not a bank: {error}") from error
     recorded = stored.weights if stored.weights and stored.weights.is_file() else None

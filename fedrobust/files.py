@@ -1,7 +1,6 @@
 """Atomic writes, and the readers for JSON and YAML."""
 
 import csv
-import hashlib
 import io
 import json
 import os
@@ -68,23 +67,6 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         for row in (header, *rows)
     )
     write_text(path, text.getvalue())
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def digest(*parts: object) -> str:
-    """A stable name for arrays and for values whose `repr` says all about them."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            state.update(f"{part.dtype}{part.shape}".encode())
-            state.update(np.ascontiguousarray(part).data)
-        else:
-            state.update(f"{part!r};".encode())
-    return state.hexdigest()
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.errors import FedRobustError, require
-from fedrobust.files import file_digest
+from fedrobust.hashing import file_digest
 from fedrobust.schema import unknown, validate
 
 Function = Callable[..., Any]

@@ -16,6 +16,7 @@ ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 BANK, SCORES, OWN_SCORES, RELEASE = "bank", "scores", "own_scores", "release"
 NUM_EXAMPLES, SITE, JOB, MAX_ROWS = "num-examples", "partition-id", "job", "max-rows"
 STATISTIC, SHARE, ROUND = "statistic", "share", "server-round"
+_BANK_SETTINGS = ("quorum", "consensus", "neighbors", "clip")
 
 
 def pack(**arrays: np.ndarray | None) -> ArrayRecord:
@@ -23,20 +24,14 @@ def pack(**arrays: np.ndarray | None) -> ArrayRecord:
 
 
 def pack_bank(bank: MemoryBank) -> ArrayRecord:
-    rule = np.array([-1 if bank.quorum is None else bank.quorum, bank.neighbors, bank.clip or 0.0])
-    return pack(bank=bank.rows, sites=bank.sites, rule=rule, matrix=bank.matrix)
+    settings = {name: getattr(bank, name) for name in _BANK_SETTINGS}
+    return pack(bank=bank.rows, sites=bank.sites, matrix=bank.matrix, **settings)
 
 
 def unpack_bank(record: ArrayRecord) -> MemoryBank:
-    quorum, neighbors, clip = record["rule"].numpy().tolist()
-    return MemoryBank(
-        record[BANK].numpy(),
-        record["sites"].numpy(),
-        None if quorum < 0 else int(quorum),
-        int(neighbors),
-        record["matrix"].numpy() if "matrix" in record else None,
-        clip or None,
-    )
+    settings = {name: record[name].numpy().item() for name in _BANK_SETTINGS if name in record}
+    matrix = record["matrix"].numpy() if "matrix" in record else None
+    return MemoryBank(record[BANK].numpy(), record["sites"].numpy(), matrix=matrix, **settings)
 
 
 def max_rows(bank_size: int, oversample_factor: float) -> int:

@@ -26,9 +26,9 @@ def conformal_quantile(scores: np.ndarray, false_alarm_rate: float) -> float:
 
 
 def calibrate(scores_by_site: Sequence[np.ndarray], false_alarm_rate: float, f: int = 0) -> Threshold:
-    """The conformal quantile of all scores, kept within bounds that `f` lying sites cannot move far.
+    """The conformal quantile of all scores, kept between the (f + 1)-th lowest and highest site's own.
 
-    Each bound is built from order statistics of rank f + 1 over the sites, which honest sites enclose.
+    Whatever f sites send, it then lies between two honest sites' own quantiles.
     """
     sites = [scores for scores in scores_by_site if len(scores)]
     if not sites:
@@ -42,12 +42,11 @@ def calibrate(scores_by_site: Sequence[np.ndarray], false_alarm_rate: float, f: 
         )
     if f := min(f, (len(sites) - 1) // 2):
         quantiles = np.sort([conformal_quantile(scores, false_alarm_rate) for scores in sites])
-        high, centre = quantiles[-f - 1], np.sort([np.median(scores) for scores in sites])[f]
-        bounded = float(np.clip(value, quantiles[f], high + max(0, high - centre) / 2))
+        bounded = float(np.clip(value, quantiles[f], quantiles[-f - 1]))
         if bounded != value:
             notes.append(
-                f"the threshold was moved from {value:.4g} to {bounded:.4g}, a bound that holds against "
-                f"{f} lying sites, so the false alarm rate may differ from the one asked for"
+                f"the threshold was moved from {value:.4g} to {bounded:.4g}, where {f} lying sites cannot have put it; "
+                f"{np.mean(pooled > bounded):.0%} of the held-out scores sent lie above it"
             )
         value = bounded
     return Threshold(value, "; ".join(notes))

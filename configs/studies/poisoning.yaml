@@ -10,7 +10,7 @@ output:
   dir: outputs/poisoning
 study:
   title: Attacks against defences
-  seeds: [0, 1, 2, 3, 4]
+  seeds: [1, 2, 3, 4, 5]
   grids:
     - data: &all_data  # each ratio gives a site about 400 rows to send
         commutator, DINOv2: &dino {data.categories: commutator, model.coreset_ratio: 0.055}
@@ -19,3 +19,23 @@ study:
       strategy: [federated_coreset, robust]
       attack: &attacks [none, scaling, noise, sign_flip, plant_defects, plant_only, stealthy_plant, mislabelled, little_is_enough,
         inner_product, min_max, mimic, flood, inflate_count, inflate_scores, non_finite]
+    - data: *all_data
+      strategy: [federated_coreset, robust]
+      attack: [plant_defects]
+      attack.plant_test_defects: [true]
+    - data:
+        commutator, DINOv2: *dino
+      defence:
+        union + zscore: {aggregation.client_scoring: zscore}
+        fedavg: {aggregation.strategy: fedavg}
+        coordinate_median: {aggregation.strategy: coordinate_median}
+        median + mixing: {aggregation.strategy: coordinate_median, aggregation.nearest_neighbor_mixing: true}
+        trimmed_mean: {aggregation.strategy: trimmed_mean}
+        krum: {aggregation.strategy: krum}
+        multi_krum: {aggregation.strategy: multi_krum}
+        bulyan: {aggregation.strategy: bulyan}
+        geometric_median: {aggregation.strategy: geometric_median}
+        centered_clipping: {aggregation.strategy: centered_clipping}
+        quorum: {aggregation.strategy: quorum}
+        quorum_scoring: {aggregation.strategy: quorum_scoring}
+      attack: *attacks

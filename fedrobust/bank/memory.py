@@ -8,13 +8,14 @@ import numpy as np
 
 from fedrobust.bank.search import Search, row_distances
 from fedrobust.errors import require
-from fedrobust.files import digest
+from fedrobust.hashing import digest
 
 NO_SITE = -1
-# A site's own bank covers its images more finely than its share of the shared one does. Unweighted it
-# would decide nearly every patch; weighted, it decides only where it knows clearly better.
-# Stored models are scored with this value, so changing it takes a new format version.
+# A narrower witness decides a patch only where it is clearly nearer than a broader one: a site's own bank
+# against the shared one, and a bare quorum against the median site. docs/robustness.md says how these were
+# chosen. Stored models are scored with them, so changing either takes a new format version.
 _OWN_WEIGHT = 1.2
+_QUORUM_WEIGHT = 1.4
 Scorer = Callable[[np.ndarray], np.ndarray]
 
 
@@ -27,6 +28,9 @@ class OwnMeanPatch:
     """The floor that a model must beat: with no training data, a patch scores its distance to its image's mean."""
 
     key, quorum, rows = "own mean patch", None, ()
+
+    def combine(self, distances: np.ndarray, shift: int = 0) -> np.ndarray:
+        return distances[0]
 
     @property
     def parts(self) -> list["OwnMeanPatch"]:
@@ -51,6 +55,7 @@ class MemoryBank:
         sites: The site that each row came from, or -1 where a row blends several.
         quorum: If set, each site's rows are searched apart, and a patch scores its distance to the
             (quorum + 1)-th nearest site.
+        consensus: With `quorum`, a higher rank among the sites, which decides unless the quorum is clearly nearer.
         matrix: A linear map applied to patches before the search; `rows` are in its output space.
         clip: A length that patches are clipped to before the search.
     """
@@ -61,6 +66,7 @@ class MemoryBank:
     neighbors: int = 1
     matrix: np.ndarray | None = None
     clip: float | None = None
+    consensus: int | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -90,7 +96,7 @@ class MemoryBank:
     def key(self) -> str:
         """Equal for banks that give equal scores."""
         groups = None if self.quorum is None else self.sites
-        return digest(self.rows, groups, self.quorum, self.neighbors, self.matrix, self.clip)
+        return digest(self.rows, groups, self.quorum, self.neighbors, self.matrix, self.clip, self.consensus)
 
     @property
     def input_dim(self) -> int:
@@ -110,21 +116,36 @@ class MemoryBank:
 
     def beside(self, rows: np.ndarray, site: int) -> "MemoryBank":
         """A site's own rows as a bank whose distances are on this bank's scale."""
-        return replace(self, rows=self.transform(rows), sites=np.full(len(rows), site, np.int64), quorum=None)
+        sites = np.full(len(rows), site, np.int64)
+        return replace(self, rows=self.transform(rows), sites=sites, quorum=None, consensus=None)
 
     @cached_property
     def parts(self) -> list["MemoryBank"]:
         """The banks that are searched separately."""
         if self.quorum is None:
             return [self]
-        plain = replace(self, quorum=None)
+        plain = replace(self, quorum=None, consensus=None)
         return [plain.take(self.sites == site) for site in np.unique(self.sites)]
+
+    def combine(self, distances: np.ndarray, shift: int = 0) -> np.ndarray:
+        """Scores from the distances to the parts, sorted along the first axis. An absent site is infinitely far.
+
+        Replacing k sites moves each order statistic by at most k places, so shifts of -k and k bound the score.
+        """
+
+        def ranked(rank: int) -> np.ndarray:
+            if 0 <= rank + shift < len(distances):
+                return distances[rank + shift]
+            return np.full_like(distances[0], 0 if rank + shift < 0 else np.inf)
+
+        vouched = ranked(self.quorum or 0)
+        return vouched if self.consensus is None else np.minimum(ranked(self.consensus), _QUORUM_WEIGHT * vouched)
 
     def scorer(self, search: Search) -> Scorer:
         """A function from patches `[..., d]` to scores `[...]`."""
-        if (rank := self.quorum) is not None:
+        if self.quorum is not None:
             scorers = [part.scorer(search) for part in self.parts]
-            return lambda patches: np.partition([score(patches) for score in scorers], rank, 0)[rank]
+            return lambda patches: self.combine(np.sort([score(patches) for score in scorers], 0))
         index, k = search.index(self.rows), min(self.neighbors, len(self.rows))
 
         def score(patches: np.ndarray) -> np.ndarray:

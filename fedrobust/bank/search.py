@@ -55,10 +55,10 @@ class Search:
     @classmethod
     def best(cls, device: str = "cpu", use_faiss: bool = True) -> "Search":
         if use_faiss and importlib.util.find_spec("faiss"):
-            if device == "cpu":
-                return cls("faiss-cpu")
             import faiss
 
+            if device == "cpu":
+                return cls("faiss-cpu")
             if faiss.get_num_gpus():
                 return cls("faiss-gpu")
         return cls(f"torch-{device}")

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from fedrobust.errors import FedRobustError, require
-from fedrobust.files import file_digest
+from fedrobust.hashing import file_digest
 from fedrobust.limits import MAX_IMAGE_PIXELS
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")

@@ -14,7 +14,7 @@ from fedrobust.data.images import Photo
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.files import digest
+from fedrobust.hashing import digest
 from fedrobust.parallel import read_ahead
 from fedrobust.progress import Advance, check_cancelled
 

@@ -59,7 +59,7 @@ DEFENCES = {
     "centered_clipping": Defence(vector_rules.centered_clipping, True, _majority),
     "quorum": Defence(quorum.quorum, False, lambda f: max(2, _majority(f)), one_round=True),
     "quorum_scoring": Defence(quorum.quorum_scoring, False, _majority, one_round=True),
-    "robust": Defence(quorum.quorum_scoring, False, _majority, one_round=True, own_bank=True),
+    "robust": Defence(quorum.robust, False, _majority, one_round=True, own_bank=True),
 }
 
 
@@ -82,7 +82,7 @@ def check_sites(name: str, sites: int, f: int) -> None:
 def _affordable(name: str, inputs: RuleInputs) -> RuleInputs:
     """Sites that were dropped or flagged count among the f, where the rule would otherwise be short."""
     defence, f, present = find_defence(name), inputs.f, len(inputs.sites)
-    if defence.function is quorum.quorum_scoring:  # an absent site is simply infinitely far
+    if defence.function in (quorum.quorum_scoring, quorum.robust):  # an absent site is simply infinitely far
         return inputs
     while (
         defence.sites_needed and present < defence.sites_needed(f) and f > max(0, inputs.f - inputs.enrolled + present)

@@ -68,11 +68,13 @@ def quorum_scoring(
     return replace(MemoryBank.joined(shares, sites), quorum=f)
 
 
-def score_bounds(distances: np.ndarray, rank: int, liars: int) -> tuple[np.ndarray, np.ndarray]:
-    """The least and most that the rank-th distance (from 0) could be, had any `liars` sites sent otherwise.
+def robust(
+    banks: Sequence[np.ndarray], *, sites: Sequence[int], f: int, enrolled: int, bank_size: int, seed: int
+) -> MemoryBank:
+    """Quorum scoring in which the median site decides, unless f + 1 sites are clearly nearer.
 
-    `distances` is sorted along its first axis, which runs over the sites that answered.
+    f planters and one honest site with a defect-like patch make a quorum, but a poor one. A good variant that
+    f + 1 sites have seen is much nearer to them than to the rest.
     """
-    low = distances[rank - liars] if liars <= rank else np.zeros_like(distances[0])
-    high = distances[rank + liars] if rank + liars < len(distances) else np.full_like(low, np.inf)
-    return low, high
+    bank = quorum_scoring(banks, sites=sites, f=f, enrolled=enrolled, bank_size=bank_size, seed=seed)
+    return replace(bank, consensus=max(f, enrolled // 2))

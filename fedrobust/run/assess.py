@@ -11,7 +11,6 @@ import numpy as np
 from fedrobust.bank.memory import NO_SITE, MemoryBank, OwnMeanPatch, with_own
 from fedrobust.data.images import Photo
 from fedrobust.progress import stage
-from fedrobust.robustness.quorum import score_bounds
 from fedrobust.run.federate import Outcome
 from fedrobust.run.plan import Plan, SitePlan
 from fedrobust.run.scoring import Figures, Scorable, Scoring, error_rates
@@ -132,7 +131,8 @@ class Assessment:
         """For each test image, its verdict had any `liars` sites sent anything else: caught, passed or open."""
         model, photos = self.models[site.number]["federated"], _photos(site)
         assert model.bank.quorum is not None and model.threshold is not None
-        low, high = score_bounds(self.scoring.distances(model.bank, photos), model.bank.quorum, liars)
+        distances = self.scoring.distances(model.bank, photos)
+        low, high = model.bank.combine(distances, -liars), model.bank.combine(distances, liars)
         if model.own:
             own = self.scoring.grids(model.own, photos)
             low, high = with_own(low, own), with_own(high, own)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from fedrobust import offline
 
@@ -69,7 +70,8 @@ def run_federation(
 
     cancelled.clear()
     try:
-        with offline.local_ray(scratch), warnings.catch_warnings():
+        no_trace_on_sigterm = mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+        with offline.local_ray(scratch), no_trace_on_sigterm, warnings.catch_warnings():
             if not verbose:
                 warnings.filterwarnings("ignore", module="ray")
             backend = _backend(training, sites, verbose)

@@ -25,7 +25,7 @@ from fedrobust.features.embedder import pick_device
 from fedrobust.features.spec import DINO, FeatureSpec, input_size
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import find_weights
-from fedrobust.files import digest, file_digest
+from fedrobust.hashing import digest, file_digest
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import check_sites, find_defence
 from fedrobust.robustness.quorum import default_f

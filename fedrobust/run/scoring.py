@@ -72,7 +72,7 @@ class Scoring:
         return np.sort(np.array(found), 0)
 
     def grids(self, bank: Scorable, photos: Sequence[Photo]) -> np.ndarray:
-        return self.distances(bank, photos)[bank.quorum or 0]
+        return bank.combine(self.distances(bank, photos))
 
     def heat_map(self, grid: np.ndarray, photo: Photo) -> np.ndarray:
         return heat_map(grid, self.store.spec.size, photo.size)

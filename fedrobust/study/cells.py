@@ -9,7 +9,7 @@ from fedrobust.data.layout import Category
 from fedrobust.errors import FedRobustError
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
-from fedrobust.files import digest
+from fedrobust.hashing import digest
 from fedrobust.run.plan import Plan, load_categories, make_plan
 from fedrobust.study.grid import Point
 

@@ -77,7 +77,7 @@ def _points(study: Study, base: Settings, fixed: Mapping[str, Any], source: obje
     size = len(seeds) * sum(math.prod(map(len, grid.values())) for grid in grids)
     require(size <= MAX_CELLS, f"{source}: the study has {size:,} cells, over the limit of {MAX_CELLS:,}")
     for grid in grids:
-        for seed, *chosen in itertools.product(seeds, *grid.values()):
+        for seed, chosen in itertools.product(seeds, itertools.product(*grid.values())):
             changes = {"seed": seed} | {key: value for _, settings in chosen for key, value in settings.items()}
             labels = {name: label for name, (label, _) in zip(grid, chosen, strict=True)}
             where = (

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from fedrobust.data.layout import Sample
-from fedrobust.files import atomic, digest
+from fedrobust.files import atomic
+from fedrobust.hashing import digest
 from fedrobust.run.assess import Assessment
 from fedrobust.run.summary import summarise_category
 from fedrobust.study.results import FORMAT_VERSION

@@ -103,7 +103,9 @@ def _run_cells(
             fail(cell, error)
 
     measuring: Future[None] | None = None
-    with stage("cells", len(waiting)) as advance, ThreadPoolExecutor(1) as pool:
+    threads = max(1, cores() // 2)  # this thread, the measuring one and the workers share the cores
+    pool = ThreadPoolExecutor(1, initializer=threadpool_limits, initargs=(threads, "openmp"))  # OpenMP's is per thread
+    with threadpool_limits(threads), stage("cells", len(waiting)) as advance, pool:
         for number, cell in enumerate(waiting, 1):
             assert cell.plan and cell.store
             try:
@@ -147,8 +149,7 @@ def run_study(study: Study, base: Config, points: list[Point], overwrite: bool, 
             nodes = 1 + max(site.number for cell in waiting if cell.plan for site in cell.plan.sites)
 
             def work(federation: Federation) -> None:
-                with threadpool_limits(max(1, cores() // 2)):  # two threads here, and the workers, share the cores
-                    _run_cells(waiting, federation, out, scratch, study.cache_gb * 1e9, failures)
+                _run_cells(waiting, federation, out, scratch, study.cache_gb * 1e9, failures)
 
             run_federation(nodes, base.training, scratch, work, verbose)
             _write_manifest(out, study, base, cells, failures)

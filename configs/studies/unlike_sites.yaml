@@ -1,0 +1,16 @@
+# Ten sites, each with its own camera. Needs bottle and commutator in --data_root.
+federated:
+  num_clients: 10
+  partitioning: appearance
+aggregation:
+  global_bank_size: 2000
+output:
+  dir: outputs/unlike_sites
+study:
+  title: Sites with their own lighting, blur or noise
+  seeds: [1, 2, 3, 4, 5]
+  grids:
+    - data:
+        commutator, DINOv2: {data.categories: commutator, model.coreset_ratio: 0.055}
+        bottle, ResNet-18: {data.categories: bottle, model.backbone: resnet18, model.coreset_ratio: 0.023}
+      strategy: [robust]

@@ -1,0 +1,1 @@
+"""Evidence about a finished method, gathered by attacking it."""

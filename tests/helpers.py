@@ -1,0 +1,85 @@
+import copy
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from fedrobust import protocol
+
+# isort: split
+from flwr.app import Context, Error, Message, MetricRecord, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+SCRIPTS = REPOSITORY / "experiments" / "scripts"
+SMALL = {
+    "model.backbone": "resnet18",
+    "preprocessing.size": [96, 96],
+    "aggregation.global_bank_size": 400,
+    "training.device": "cpu",
+}
+SMALL_FLAGS = ["--set", *(f"{key}={value}" for key, value in SMALL.items())]
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+
+
+class LocalGrid:
+    """Delivers messages to a ClientApp, or to a function like one, in a shuffled order and with random node ids."""
+
+    def __init__(self, app, sites, replies=None):
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        self.rng = np.random.default_rng()
+        self.nodes = {int(self.rng.integers(2, 2**62)): site for site in range(sites)}
+        self.contexts = {n: Context(1, n, {"partition-id": s}, RecordDict(), {}) for n, s in self.nodes.items()}
+        self.app, self.ready, self.run = app, [], SimpleNamespace(run_id=1)
+        self.replies = [] if replies is None else replies
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def push_messages(self, messages):
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = uuid.uuid4().hex
+            try:
+                reply = self.app(copy.deepcopy(message), self.contexts[message.metadata.dst_node_id])
+            except Exception as error:
+                reply = Message(Error(2, f"Message: {error}"), reply_to=message)
+            self.ready += [reply] if reply else []
+        self.replies += copy.deepcopy(self.ready)
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, _ids):
+        ready, self.ready = self.ready, []
+        return [ready[i] for i in self.rng.permutation(len(ready))]
+
+    def send_and_receive(self, messages, timeout=None):
+        return self.pull_messages(self.push_messages(list(messages)))
+
+
+def local_federation(sites, _training, scratch, work, _verbose=False, replies=None):
+    from fedrobust.clients import client_app
+    from fedrobust.strategies.app import server_app
+
+    server_app(sites, work)(LocalGrid(client_app(scratch), sites, replies), Context(1, 0, {}, RecordDict(), {}))
+
+
+def upload(rows, count=10):
+    return RecordDict({"arrays": protocol.pack(bank=rows), "metrics": MetricRecord({"num-examples": count})})
+
+
+def clustered_banks(sites, seed=0, rows=60, dim=16, spread=0.05):
+    """Every site has seen the same `rows` kinds of patch, in its own order. Returns (kinds, banks)."""
+    rng = np.random.default_rng(seed)
+    kinds = (3 + rng.standard_normal((rows, dim))).astype(np.float32)
+    return kinds, [rng.permutation(kinds + rng.normal(0, spread, kinds.shape)).astype(np.float32) for _ in range(sites)]
+
+
+def distances(a, b):
+    return np.linalg.norm(np.asarray(a, float)[:, None] - np.asarray(b, float)[None], axis=2)
