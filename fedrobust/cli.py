@@ -14,6 +14,7 @@ COMMANDS = {
     "predict": "score images with a saved model",
     "evaluate": "AUC-sPRO and AUC-ROC of a folder of anomaly maps",
     "study": "run a grid of settings over one start of Ray, resumably",
+    "report": "make a study's HTML report, tables and figures",
     "audit": "attack a config's privacy, to check what it claims",
     "exclude": "take sites out of a finished model",
 }

@@ -54,6 +54,7 @@ class Synthetic(Record):
 class Data(Record):
     root: UserPath | None = None
     categories: Names = Field(default_factory=list)
+    test_part: Literal["all", "tuning", "final"] = "all"
     synthetic: Synthetic = Synthetic()
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,8 @@ import numpy as np
 import yaml
 
 from fedrobust.errors import FedRobustError, require
+
+_FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
 
 
 @contextmanager
@@ -63,8 +66,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
-        [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in row]
-        for row in (header, *rows)
+        [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row] for row in (header, *rows)
     )
     write_text(path, text.getvalue())
 

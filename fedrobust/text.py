@@ -27,9 +27,10 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        escaped = (re.sub(r"([\\`*\[\]<>|&~]|\b_|_\b)", r"\\\1", " ".join(cell.split())) for cell in cells)
-        return f"| {' | '.join(escaped)} |"
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
 
-    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(markdown_text, cells))} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])

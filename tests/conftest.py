@@ -18,6 +18,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+logging.getLogger("flwr").setLevel(logging.ERROR)
 
 
 @pytest.fixture(scope="session")

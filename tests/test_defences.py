@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.multikrum import select_multikrum
 from helpers import clustered_banks, distances, upload
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +25,16 @@ def merge(rule, banks, f=3, size=600, mixing=False, sites=None, enrolled=None):
     return merge_banks(rule, banks, inputs, {}, mixing)
 
 
+def krum_in_turn(contents, f, count):
+    """The paper's selection, from Flower's Krum. Flower's own Bulyan takes all in one step."""
+    left, chosen = list(contents), []
+    for _ in range(count):
+        (best,) = select_multikrum(left, f, 1)
+        left = [content for content in left if content is not best]
+        chosen.append(best)
+    return chosen
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -33,14 +44,14 @@ def merge(rule, banks, f=3, size=600, mixing=False, sites=None, enrolled=None):
         (lambda s: vector_rules.trimmed_mean(s, f=0, trim_fraction=0.3), flower.FedTrimmedAvg(beta=0.3)),
         (lambda s: vector_rules.krum(s, f=3), flower.Krum(num_malicious_nodes=3)),
         (lambda s: vector_rules.multi_krum(s, f=3, keep=1), flower.MultiKrum(num_malicious_nodes=3)),
-        (lambda s: vector_rules.bulyan(s, f=3), flower.Bulyan(num_malicious_nodes=3)),
+        (lambda s: vector_rules.bulyan(s, f=3), flower.Bulyan(num_malicious_nodes=3, selection_rule=krum_in_turn)),
     ],
 )
 def test_vector_rules_agree_with_flowers_at_every_anchor(ours, theirs):
     stack = np.random.default_rng(0).standard_t(2, (16, 4, 9))
     for anchor, found in enumerate(ours(stack)):
         grid = grid_of([upload(row, count) for count, row in enumerate(stack[:, anchor], 1)])
-        replies = grid.send_and_receive(theirs.configure_train(1, ArrayRecord(), flower.fedavg.ConfigRecord(), grid))
+        replies = grid.send_and_receive(theirs.configure_train(1, ArrayRecord(), ConfigRecord(), grid))
         np.testing.assert_allclose(found, theirs.aggregate_train(1, replies)[0]["bank"].numpy(), atol=1e-9)
 
 

@@ -118,7 +118,7 @@ MASK_FORMS = {
     "1-bit": lambda mask, path: mask.convert("1").save(path),
     "red": lambda mask, path: Image.merge("RGB", [mask, *[mask.point(lambda v: 0)] * 2]).convert("P").save(path),
     "soft": lambda mask, path: Image.blend(mask, mask.filter(ImageFilter.GaussianBlur(2)), 0.3).save(path),
-    "<id>.png": lambda mask, path: mask.save(str(path).replace("_mask", "")),
+    "<id>.png": lambda mask, path: mask.save(f"{str(path)[:-9]}.png"),
     "<id>/": lambda mask, path: (os.mkdir(str(path)[:-9]), mask.save(f"{str(path)[:-9]}/0.png")),  # noqa: PTH102
 }
 
@@ -153,14 +153,14 @@ def enormous_png(path):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
 
 
-IMAGE, MASK = "train/good/0007.png", "ground_truth/stain/0085_mask.png"
+IMAGE, MASK = "train/good/0007.png", "ground_truth/stain/0070_mask.png"
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda c: (c / MASK).unlink(), r"0085\.png: has no ground truth"),
-        (lambda c: Image.new("L", (9, 8), 255).save(c / MASK), r"0085\.png: is 192 x 192, but its mask .* is 9 x 8"),
+        (lambda c: (c / MASK).unlink(), r"0070\.png: has no ground truth"),
+        (lambda c: Image.new("L", (9, 8), 255).save(c / MASK), r"0070\.png: is 192 x 192, but its mask .* is 9 x 8"),
         (lambda c: (c / IMAGE).write_bytes((c / IMAGE).read_bytes()[:3000]), r"0007\.png: .*truncated"),
         (lambda c: (c / IMAGE).write_text("text"), r"0007\.png: cannot be read"),
         (lambda c: enormous_png(c / IMAGE), r"0007\.png: .*over the limit"),

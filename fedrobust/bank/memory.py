@@ -107,7 +107,7 @@ class MemoryBank:
         """No image's score can overflow."""
         return all(np.abs(array).max() <= 1e6 for array in (self.rows, self.matrix) if array is not None)
 
-    def take(self, index: np.ndarray) -> "MemoryBank":
+    def take(self, index: np.ndarray | slice) -> "MemoryBank":
         return replace(self, rows=self.rows[index], sites=self.sites[index])
 
     def transform(self, patches: np.ndarray) -> np.ndarray:

@@ -2,17 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 
-from fedrobust.commands import simulate
+from fedrobust.commands import report, simulate
 from fedrobust.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     simulate.add_run_arguments(parser)
+    report.add_report_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
     from fedrobust.study.grid import load_study
 
+    report.check_limits(arguments)
     study, base, points = load_study(arguments.config, simulate.overrides_of(arguments))
 
     from fedrobust.study.results import read_results, write_results_csv
@@ -25,4 +27,6 @@ def run(arguments: Namespace) -> None:
     results = read_results(base.output.dir)
     write_results_csv(results)
     print(f"\n{len(results.finished)} cells are finished: {base.output.dir / 'results.csv'}")
+    if results.finished:
+        report.report_on(results, base.output.dir, arguments)
     require(not failures, f"{len(failures)} cells failed; they are named above, and run again next time")

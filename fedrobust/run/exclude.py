@@ -59,6 +59,8 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     strategy.merge()
     assert strategy.bank is not None
     own = {site: load_model(source / "sites" / str(site)) for site in kept if config.aggregation.own_bank}
+    for site, theirs in own.items():  # an own bank is as large as the shared one, and its rows are in greedy order
+        own[site] = replace(theirs, own=theirs.own and theirs.own.take(slice(len(strategy.bank.rows))))
     strategy.calibrate(
         _held_out_scores(source / outputs.UPLOADS / str(site), own.get(site, model), strategy.bank, search)
         for site in kept

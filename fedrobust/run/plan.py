@@ -161,7 +161,26 @@ def _attackers(config: Config, sites: list[int]) -> list[int]:
     return sites[: max(1, math.floor(round(len(sites) * config.attack.malicious_fraction, 9)))]
 
 
+def _test_part(category: Category, part: str) -> Category:
+    """`tuning` is a third of each test folder and `final` the rest. Content decides which, so no seed mixes them."""
+    if part == "all":
+        return category
+    ordered = sorted(category.test, key=lambda sample: (sample.folder, sample.photo.sha256))
+    tuning = {sample.photo.path for sample in ordered[::3]}
+
+    def cut(whole: Category) -> Category:
+        test = [sample for sample in whole.test if (sample.photo.path in tuning) == (part == "tuning")]
+        return replace(whole, test=test, sites=list(map(cut, whole.sites)))
+
+    return cut(category)
+
+
 def make_plan(config: Config, category: Category) -> Plan:
+    require(
+        config.data.test_part == "all" or not config.output.save_maps,
+        "output.save_maps: the evaluator needs the whole test set, and data.test_part takes a part",
+    )
+    category = _test_part(category, config.data.test_part)
     shares = _partition(config, category, np.random.default_rng(config.seed))
     attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category)
     aside = {sample.photo.path for sample in set_aside}

@@ -11,6 +11,7 @@ from fedrobust.bank.memory import MemoryBank, OwnMeanPatch
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Sample
 from fedrobust.evaluation.heatmap import heat_map
+from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.features.store import FeatureStore
@@ -85,14 +86,15 @@ class Scoring:
         limits = sorted({*MAX_FPRS, extra_limit})
 
         def measure() -> np.ndarray:
-            pixels, peaks = PixelScores(limits, pixel_auroc=True), []
+            pixels, influence, peaks = PixelScores(limits, pixel_auroc=True), Influence(), list[float]()
             has_masks = any(sample.truth for sample in test)
             for grid, sample in zip(grids, test, strict=True):
                 check_cancelled()
                 scores = self.heat_map(grid, sample.photo)
-                peaks.append(float(scores.max()))
                 if has_masks and (sample.truth or not sample.defective):
                     pixels.add(scores, sample.folder, sample.truth)
+                    influence.add(len(peaks), scores, sample.truth)
+                peaks.append(float(scores.max()))
             found, defective = pixels.finish(), np.array([sample.defective for sample in test], bool)
             figures = {
                 "image_auroc": auroc(np.array(peaks)[~defective], np.array(peaks)[defective]),
@@ -100,12 +102,13 @@ class Scoring:
                 "auc_spro": found.overall.areas(),
                 "per_defect_type": {name: curve.areas() for name, curve in found.by_folder.items()},
                 "image_scores": peaks,
+                "influence": influence.finish(len(test), MAX_FPRS),
                 "curve": (found.overall.points() or {}).get("spro"),
             }
             return np.frombuffer(json.dumps(figures).encode(), np.uint8)
 
         labels = [(s.photo.size, s.folder, s.truth and s.truth.key) for s in test]
-        return json.loads(self.store.cache.fetch(self.store.key("figures", grids, labels, limits), measure).tobytes())
+        return json.loads(self.store.cache.fetch(self.store.key("measured", grids, labels, limits), measure).tobytes())
 
 
 def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | None) -> Figures:

@@ -22,7 +22,7 @@ Summary = dict[str, Any]
 
 
 def _without_scores(figures: Figures) -> Figures:
-    return {key: value for key, value in figures.items() if key not in ("image_scores", "curve")}
+    return {key: value for key, value in figures.items() if key not in ("image_scores", "influence", "curve")}
 
 
 def _gain(arms: Mapping[str, Figures]) -> Figures:

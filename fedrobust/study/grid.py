@@ -31,7 +31,6 @@ class Study(Record):
     title: str = "Federated inspection study"
     seeds: list[Natural] | None = Field(default=None, min_length=1)
     grids: list[dict[str, Axis]] = Field(default_factory=lambda: [dict[str, Axis]()], min_length=1)
-    tuning_share: float = Field(default=0, ge=0, lt=1)
     cache_dir: UserPath | None = None
     cache_gb: PositiveFloat = 20
 

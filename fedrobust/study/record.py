@@ -52,20 +52,23 @@ def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, An
 
 def cell_record(assessment: Assessment, thumbnails: Path) -> dict[str, Any]:
     """Equal lists of scores and of test images are stored once, and sites refer to them by position."""
-    scores: dict[tuple[float, ...], int] = {}
+    views: dict[tuple[float, ...], int] = {}
+    influence: list[object] = []
     tests: dict[tuple[tuple[str, bool], ...], int] = {}
     sites, curves = {}, dict[str, list[list[float]]]()
     for site in assessment.sites:
         test = tuple((sample.photo.sha256[:12], sample.defective) for sample in site.test)
         sites[str(site.number)] = {"test": tests.setdefault(test, len(tests))}
         for arm, figures in assessment.measured[site.number].items():
-            sites[str(site.number)][arm] = scores.setdefault(tuple(figures["image_scores"]), len(scores))
+            sites[str(site.number)][arm] = view = views.setdefault(tuple(figures["image_scores"]), len(views))
+            if view == len(influence):
+                influence.append(figures["influence"])
             if figures["curve"]:
                 curves.setdefault(arm, []).append(figures["curve"])
     return {
         "format_version": FORMAT_VERSION,
         "summary": summarise_category(assessment),
-        "images": {"sites": sites, "tests": list(tests), "scores": list(scores)},
+        "images": {"sites": sites, "tests": list(tests), "scores": list(views), "influence": influence},
         "curves": {arm: np.mean(found, 0).round(4).tolist() for arm, found in curves.items()},
         "worst_misses": _worst_misses(assessment, thumbnails),
     }

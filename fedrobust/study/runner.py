@@ -143,6 +143,7 @@ def run_study(study: Study, base: Config, points: list[Point], overwrite: bool, 
         if overwrite:
             shutil.rmtree(out / "cells", ignore_errors=True)
         waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
+        waiting.sort(key=lambda cell: cell.category)  # a category's features then leave the cache only once
         _print_plan(cells, waiting)
         _write_manifest(out, study, base, cells, failures)
         if waiting:

@@ -1,0 +1,54 @@
+"""Make a study's report.html, with Markdown, CSV, LaTeX and figures beside it."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedrobust.commands import user_path
+from fedrobust.errors import require
+from fedrobust.evaluation.spro import MAX_FPRS
+
+if TYPE_CHECKING:
+    from fedrobust.study.results import Results
+
+
+def add_report_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--metric", choices=["auc_spro", "image_auroc"], help="default: auc_spro, if there are masks")
+    parser.add_argument("--fpr_limit", type=float, choices=MAX_FPRS, help="of AUC-sPRO; default: 0.3")
+    parser.add_argument("--max_epsilon", type=float, default=math.inf, help="recommend nothing less private")
+    parser.add_argument("--attackers", type=int, default=0, help="lying sites that the recommendation must withstand")
+    parser.add_argument("--figure_format", choices=["png", "svg"], default="png")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("study", type=user_path, help="the output folder of 'fedrobust study'")
+    parser.add_argument("--output_dir", type=user_path, help="default: the study's folder")
+    add_report_arguments(parser)
+
+
+def check_limits(arguments: Namespace) -> None:
+    require(
+        arguments.max_epsilon > 0 and arguments.attackers >= 0, "--max_epsilon must be above 0, --attackers 0 or more"
+    )
+
+
+def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
+    from fedrobust.report.build import Options, write_report
+    from fedrobust.report.findings import Limits
+    from fedrobust.report.groups import Metric
+    from fedrobust.text import say
+
+    asked = arguments.metric or arguments.fpr_limit
+    metric = Metric(arguments.metric or "auc_spro", arguments.fpr_limit or 0.3) if asked else None
+    options = Options(metric, Limits(arguments.max_epsilon, arguments.attackers), arguments.figure_format)
+    for name, answers in write_report(results, out, options).items():
+        say("\n".join([f"\n{name}", *(f"  {question} {answer}" for question, answer in answers.items())]))
+    say(f"\nThe report is {out / 'report.html'}")
+
+
+def run(arguments: Namespace) -> None:
+    from fedrobust.study.results import read_results
+
+    check_limits(arguments)
+    report_on(read_results(arguments.study), arguments.output_dir or arguments.study, arguments)

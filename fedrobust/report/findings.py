@@ -1,0 +1,133 @@
+"""The report's opening sentences, each computed from the results."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrobust.report.groups import ESCAPES, FALSE_ALARMS, Dataset, Group, Metric
+from fedrobust.report.statistics import compare, half_width
+
+LOSS = 0.02
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a setting must meet to be recommended."""
+
+    max_epsilon: float = np.inf
+    attackers: int = 0
+
+    def __str__(self) -> str:
+        privacy = "no limit on epsilon" if np.isinf(self.max_epsilon) else f"epsilon at most {self.max_epsilon:g}"
+        return f"{privacy} and {self.attackers or 'no'} attacker{'s' * (self.attackers != 1)} to withstand"
+
+
+def _federating(dataset: Dataset, metric: Metric) -> str:
+    group = dataset.reference
+    gain = compare(group, group, metric, ("federated", "local"))
+    verdict = "No clear gain" if not gain.clear else "Yes" if gain.value > 0 else "No"
+    setting = group.method + (f" under {group.threat}" if group.attacked else "")
+    sentence = (
+        f"{verdict}: {setting} scores {group.mean(metric):.3f} against {group.mean(metric, 'local'):.3f} for sites "
+        f"alone ({gain}). Pooling all images gives {group.mean(metric, 'centralized'):.3f}."
+    )
+    rates = group.mean(FALSE_ALARMS), group.mean(ESCAPES)
+    if not np.isnan(rates).any():
+        sentence += f" At its threshold it rejects {rates[0]:.0%} of good parts and passes {rates[1]:.0%} of defects."
+    return sentence
+
+
+def _privacy(dataset: Dataset, metric: Metric) -> str | None:
+    private = sorted((g for g in dataset.clean if g.config.privacy), key=lambda g: (g.epsilon, -g.mean(metric)))
+    if not private:
+        return None
+    plain, sentences = dataset.reference, []
+    whole = [g for g in private if g.config.differential_privacy.unit == "image"] or private
+    for group in {g.method: g for g in (whole[0], max(whole, key=lambda g: g.mean(metric)))}.values():
+        cost = "" if plain.config.privacy else f" ({compare(group, plain, metric)} against no privacy)"
+        floor = compare(group, group, metric, ("federated", "floor"))
+        learned = "" if floor.clear and floor.value > 0 else ", not clearly above a detector with no training data"
+        sentences.append(f"{group.method} scores {group.mean(metric):.3f}{cost}{learned}.")
+    return " ".join(sentences)
+
+
+def _lying(dataset: Dataset, metric: Metric) -> str | None:
+    attacked = list(dict.fromkeys(group.method for group in dataset.groups if group.attacked))
+    if not attacked:
+        return None
+    best, _ = _best(dataset, attacked, metric, np.inf)
+    sentences = []
+    for method in dict.fromkeys(m for m in (dataset.reference.method, best.method) if m in attacked):
+        worst = min((g for g in dataset.groups if g.method == method and g.attacked), key=lambda g: g.mean(metric))
+        clean = dataset.find(method)
+        change = f" ({compare(worst, clean, metric)})" if clean else ""
+        role = f"The best worst case is that of {method}:" if sentences else f"At worst {method} scores"
+        sentences.append(f"{role} {worst.mean(metric):.3f}{change}, under {worst.threat}.")
+    return " ".join(sentences)
+
+
+def losers(group: Group, metric: Metric) -> dict[str, float]:
+    """Sites that do over 0.02 worse than alone, by more than the seeds' noise, with their loss."""
+    sites = group.honest_sites
+    gains = (group.by_site(metric, sites=sites) - group.by_site(metric, "local", sites)).T
+    names = [group.cells[0].summary["clients"][site]["name"] for site in sites]
+    return {
+        name: -gain.mean()
+        for name, gain in zip(names, gains, strict=True)
+        if gain.mean() < -LOSS and not gain.mean() + half_width(gain) >= 0
+    }
+
+
+def _losing(dataset: Dataset, metric: Metric) -> str | None:
+    plain = [group for group in dataset.clean if not group.config.privacy] or dataset.clean
+    found = {group.method: lost for group in plain if (lost := losers(group, metric))}
+    if not found:
+        return f"With no attack, no site is clearly over {LOSS} worse off than alone." if plain else None
+    method = max(found, key=lambda name: max(found[name].values()))
+    worst = max(found[method], key=lambda name: found[method][name])
+    return (
+        f"With no attack, {len(found)} of {len(plain)} settings leave a site over {LOSS} worse off than alone. "
+        f"The most is {found[method][worst]:.3f}, for site {worst} under {method}."
+    )
+
+
+def _best(dataset: Dataset, methods: list[str], metric: Metric, attackers: float) -> tuple[Group, Group | None]:
+    """The worst-case groups of the best method and of the runner-up.
+
+    A method that was spared some attack would win unfairly, so only the most widely tested take part.
+    """
+    met = {m: {g.threat for g in dataset.groups if g.method == m and g.attackers <= attackers} for m in methods}
+    tested = [method for method in methods if not any(met[method] < other for other in met.values())]
+    worst = [group for method in tested if (group := dataset.worst(method, metric, attackers))]
+    ranked = sorted(worst, key=lambda group: -group.mean(metric))
+    return ranked[0], ranked[1] if len(ranked) > 1 else None
+
+
+def _choice(dataset: Dataset, metric: Metric, limits: Limits) -> str:
+    allowed = [group for group in dataset.groups if group.epsilon <= limits.max_epsilon]
+    enough = [group.attackers for group in allowed if group.attackers >= limits.attackers]
+    if not enough:
+        return f"With {limits}: no setting in this study was tested under such limits."
+    methods = list(dict.fromkeys(group.method for group in allowed if group.attackers == min(enough)))
+    best, second = _best(dataset, methods, metric, min(enough))
+    sentence = f"With {limits}: {best.method}, which scores {best.mean(metric):.3f}" + " at worst" * bool(min(enough))
+    if second:
+        sentence += f" ({compare(best, second, metric)} against the next, {second.method})"
+    alone = compare(best, best, metric, ("federated", "local"))
+    if not (alone.clear and alone.value > 0):
+        sentence += f". Going alone, which shares nothing, scores {best.mean(metric, 'local'):.3f}"
+    return sentence + "."
+
+
+def findings(dataset: Dataset, metric: Metric, limits: Limits) -> dict[str, str]:
+    """Answers by question. A question that the study did not test is left out."""
+    if np.isnan(dataset.reference.mean(metric)):
+        return {"Nothing measured": f"This data has no test set that gives {metric.name}."}
+    answers = {
+        "Should we federate?": _federating(dataset, metric),
+        "What does privacy cost?": _privacy(dataset, metric),
+        "What if sites lie?": _lying(dataset, metric),
+        "Who loses?": _losing(dataset, metric),
+        "Best setting": _choice(dataset, metric, limits),
+    }
+    return {question: answer for question, answer in answers.items() if answer}

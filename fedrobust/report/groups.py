@@ -1,0 +1,202 @@
+"""A study's cells arranged by data, method and threat, each group holding its seeds."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedrobust.config import Config
+from fedrobust.evaluation.spro import MAX_FPRS
+from fedrobust.study.results import Result, Results
+
+NO_ATTACK = "no attack"
+_DATA_KEYS = ("data.synthetic", "data.test_part", "model", "preprocessing", "federated")
+_METHOD_KEYS = ("aggregation", "differential_privacy", "inference", "federated.num_rounds")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Image AUROC, an error rate, or AUC-sPRO up to `limit`."""
+
+    key: str
+    limit: float = 0.3
+
+    def __post_init__(self) -> None:
+        assert self.limit in MAX_FPRS
+
+    @property
+    def name(self) -> str:
+        return {"auc_spro": f"AUC-sPRO@{self.limit:g}", "image_auroc": "image AUROC"}.get(self.key, self.key)
+
+    def of(self, figures: Mapping[str, Any]) -> float:
+        value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures[self.key]
+        return np.nan if value is None else value
+
+
+AUROC, FALSE_ALARMS, ESCAPES = Metric("image_auroc"), Metric("false_alarm_rate"), Metric("escape_rate")
+
+
+@dataclass
+class Group:
+    """Cells that differ only in their seed. `sites` are those that are honest in every group on this data."""
+
+    data: str
+    method: str
+    threat: str
+    cells: list[Result] = field(default_factory=list)
+    sites: list[str] = field(default_factory=list)
+
+    @property
+    def config(self) -> Config:
+        return self.cells[0].config
+
+    @property
+    def attacked(self) -> bool:
+        return self.threat != NO_ATTACK
+
+    @property
+    def attackers(self) -> int:
+        return len(self.cells[0].summary["attackers"])
+
+    @property
+    def epsilon(self) -> float:
+        """For a whole image; infinite without privacy."""
+        privacy = self.cells[0].summary["privacy"]
+        return privacy.get("image_epsilon", privacy["epsilon"]) if privacy else np.inf
+
+    def by_site(self, metric: Metric, arm: str = "federated", sites: Sequence[str] | None = None) -> np.ndarray:
+        """`[seeds, sites]`."""
+        clients = [cell.summary["clients"] for cell in self.cells]
+        return np.array([[metric.of(found[site][arm]) for site in sites or self.sites] for found in clients])
+
+    def values(self, metric: Metric, arm: str = "federated") -> np.ndarray:
+        """For each seed, the mean over sites."""
+        return self.by_site(metric, arm).mean(1)
+
+    def mean(self, metric: Metric, arm: str = "federated") -> float:
+        return float(self.values(metric, arm).mean())
+
+    @property
+    def honest_sites(self) -> list[str]:
+        """All of this group's, which may be more than `sites`."""
+        return [s for s in self.cells[0].summary["clients"] if all(s in c.summary["clients"] for c in self.cells)]
+
+
+@dataclass
+class Dataset:
+    """All groups that were measured on the same data, so that they can be compared."""
+
+    name: str
+    groups: list[Group]
+    unfinished: dict[tuple[str, str], str]  # by (method, threat): why there is no group
+
+    @property
+    def clean(self) -> list[Group]:
+        return [group for group in self.groups if not group.attacked]
+
+    @property
+    def reference(self) -> Group:
+        """The plainest setting: no attack, no privacy, no defence, as far as the study has one."""
+
+        def fancy(group: Group) -> tuple[bool, ...]:
+            aggregation = group.config.aggregation
+            plain_union = aggregation.strategy == "federated_coreset" and aggregation.client_scoring == "none"
+            return group.attacked, bool(group.config.privacy), not plain_union
+
+        return min(self.groups, key=fancy)
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys([*(g.method for g in self.groups), *(method for method, _ in self.unfinished)]))
+
+    @property
+    def threats(self) -> list[str]:
+        return sorted(dict.fromkeys(group.threat for group in self.groups), key=lambda name: name != NO_ATTACK)
+
+    def find(self, method: str, threat: str = NO_ATTACK) -> Group | None:
+        return next((g for g in self.groups if (g.method, g.threat) == (method, threat)), None)
+
+    def worst(self, method: str, metric: Metric, attackers: float = np.inf) -> Group | None:
+        """The method's worst group among those with up to that many attackers."""
+        groups = [g for g in self.groups if g.method == method and g.attackers <= attackers]
+        return min(groups, key=lambda group: group.mean(metric), default=None)
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, str(value)
+
+
+def _name_data(cell: Result) -> str:
+    synthetic = " (synthetic)" if cell.category.startswith("synthetic_") else ""
+    return f"{cell.category}{synthetic}, {cell.config.model.backbone}"
+
+
+def _name_method(cell: Result) -> str:
+    aggregation, privacy = cell.config.aggregation, cell.config.privacy
+    extras = {
+        "zscore": aggregation.client_scoring == "zscore",
+        "mixing": aggregation.nearest_neighbor_mixing,
+        "own bank": aggregation.keep_own_bank,
+    }
+    name = " + ".join([aggregation.strategy, *(extra for extra, on in extras.items() if on)])
+    if not privacy:
+        return name
+    kind = "per patch" if privacy.unit == "patch" else f"{privacy.noise} noise"
+    spare = f" ({privacy.dropouts} out, {privacy.colluders} colluding)" if privacy.dropouts or privacy.colluders else ""
+    private = f"ε={privacy.epsilon:g} {kind}{spare}"
+    return private if name == "federated_coreset" else f"{name}, {private}"
+
+
+def _name_threat(cell: Result) -> str:
+    attack = cell.config.attack
+    return NO_ATTACK if attack.type == "none" else attack.type + " (the tested defects)" * attack.plant_test_defects
+
+
+def _named(
+    cells: Sequence[Result], name: Callable[[Result], str], belongs: Callable[[str], bool], scopes: Sequence[str]
+) -> list[str]:
+    """Each cell's plain name, with every setting that differs among cells of that name and scope."""
+    settings = [{k: v for k, v in _flat(c.config.model_dump(mode="json")) if belongs(k)} for c in cells]
+    kinds = [(scope, name(cell)) for scope, cell in zip(scopes, cells, strict=True)]
+    first: dict[tuple[str, str], dict[str, str]] = {}
+    varying: dict[tuple[str, str], set[str]] = {}
+    for kind, own in zip(kinds, settings, strict=True):
+        varying.setdefault(kind, set()).update(key for key, _ in own.items() ^ first.setdefault(kind, own).items())
+    return [
+        ", ".join([kind[1], *(f"{key.rsplit('.', 1)[1]} {own[key]}" for key in sorted(varying[kind] & own.keys()))])
+        for kind, own in zip(kinds, settings, strict=True)
+    ]
+
+
+def name_data(cells: Sequence[Result], ignored: tuple[str, ...] = ()) -> list[str]:
+    ignored = (*_METHOD_KEYS, *ignored)
+    return _named(
+        cells, _name_data, lambda k: k.startswith(_DATA_KEYS) and not k.startswith(ignored), [""] * len(cells)
+    )
+
+
+def arrange(results: Results) -> list[Dataset]:
+    cells = results.cells
+    data = name_data(cells)
+    methods = _named(cells, _name_method, lambda key: key.startswith(_METHOD_KEYS), data)
+    threats = _named(cells, _name_threat, lambda key: key.startswith("attack."), data)
+    datasets = {name: Dataset(name, [], {}) for name in data}
+    groups: dict[tuple[str, str, str], Group] = {}
+    for cell, key in zip(cells, zip(data, methods, threats, strict=True), strict=True):
+        if not cell.record:
+            datasets[key[0]].unfinished[key[1:]] = cell.status
+        elif key in groups:
+            groups[key].cells.append(cell)
+        else:
+            groups[key] = Group(*key, [cell])
+            datasets[key[0]].groups.append(groups[key])
+    for dataset in datasets.values():
+        honest = [group.honest_sites for group in dataset.groups]
+        for group in dataset.groups:
+            group.sites = [s for s in group.honest_sites if all(s in sites for sites in honest)] or group.honest_sites
+    return [dataset for dataset in datasets.values() if dataset.groups]

@@ -1,0 +1,343 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from helpers import SMALL_FLAGS, LocalGrid, python
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from PIL import Image
+from scipy import integrate, stats
+
+from fedrobust import FedRobustError, load_model, protocol
+from fedrobust.audit.canary import lower_bounds
+from fedrobust.cli import main
+from fedrobust.clients import client_app, private
+from fedrobust.data.images import Photo
+from fedrobust.features.cache import ArrayCache
+from fedrobust.privacy import statistics, whitening
+from fedrobust.privacy.accountant import noise_multiplier
+from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multiplier, secret_noise
+from fedrobust.privacy.ledger import Ledger, Page, Refusal, Release
+from fedrobust.privacy.promise import Promise
+from fedrobust.run.federate import make_sites
+from fedrobust.run.plan import load_categories, make_plan
+from fedrobust.strategies.private_whitening import PrivateWhitening
+from fedrobust.strategies.secure_whitening import SecureWhitening
+
+MATRIX = np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 1, 5, 100])
+def test_the_noise_is_never_less_than_exact_and_barely_more(epsilon):
+    exact = exact_multiplier(epsilon, 1e-5)
+    assert exact <= noise_multiplier(epsilon, 1e-5) <= 1.01 * exact
+    assert exact_epsilon(exact, 1e-5) == pytest.approx(epsilon)
+
+
+def test_the_exact_curve_is_the_integral_that_defines_it():
+    def excess(x):
+        return max(0, stats.norm.pdf(x, 1, 0.8) - math.exp(2) * stats.norm.pdf(x, 0, 0.8))
+
+    assert exact_delta(2, 0.8) == pytest.approx(integrate.quad(excess, 0, 12, points=[1.78])[0], rel=1e-7)
+
+
+def test_the_noise_is_normal_and_no_seed_repeats_it():
+    import torch
+
+    draws = []
+    for _ in range(2):
+        np.random.seed(0)  # noqa: NPY002
+        torch.manual_seed(0)
+        draws.append(secret_noise((300_000,)))
+    assert stats.kstest(draws[0], "norm").pvalue > 1e-9 and abs(np.corrcoef(draws)[0, 1]) < 0.02
+
+
+@given(
+    arrays("f4", (5, 3), elements=st.floats(width=32)), arrays("f4", (3, 2), elements=st.floats(width=32)), st.floats()
+)
+def test_no_patches_matrix_or_score_gives_a_share_longer_than_one(patches, matrix, score):
+    for share in (statistics.moment_share(patches, matrix), statistics.score_share(score)):
+        assert np.linalg.norm(share) <= 1 + 1e-12
+
+
+def test_a_moment_share_is_the_second_moment_at_unit_frobenius_norm():
+    patches = np.random.default_rng(1).standard_normal((30, 384))
+    moments = (patches @ MATRIX).T @ (patches @ MATRIX)
+    found = statistics.moment_matrix(statistics.moment_share(patches, MATRIX), 16)
+    np.testing.assert_allclose(found, moments / np.linalg.norm(moments), atol=1e-12)
+
+
+@pytest.fixture
+def sites(make_config, tmp_path):
+    """Saves the sites of a private config, and returns them with a grid that reaches them."""
+
+    def make(**privacy):
+        config = make_config(differential_privacy={"epsilon": 5} | privacy)
+        plan = make_plan(config, load_categories(config, tmp_path)[0])
+        made = make_sites(plan, plan.open_store(ArrayCache(tmp_path / "cache")), "job")
+        for site in made:
+            site.save(tmp_path)
+        return made, LocalGrid(client_app(tmp_path), 5)
+
+    return make
+
+
+def ask(grid, kind="train", matrix=MATRIX, **config):
+    content = {"arrays": protocol.pack_bank(whitening.as_bank(matrix)), "config": ConfigRecord({"job": "job"} | config)}
+    return grid.send_and_receive([Message(RecordDict(content), next(iter(grid.nodes)), kind)])[0]
+
+
+def test_one_arbitrary_image_moves_each_release_by_at_most_one(sites, tmp_path):
+    site, bank = sites()[0][0], whitening.as_bank(MATRIX)
+    exact = {name: private.exact_sum(site, name, bank) for name in ("count", "moments", "scores")}
+
+    @given(arrays("u1", st.tuples(st.integers(1, 40), st.integers(1, 40), st.just(3))), st.booleans())
+    def check(pixels, held_out):
+        Image.fromarray(pixels).save(tmp_path / "extra.png")
+        part = "held_out" if held_out else "photos"
+        neighbour = replace(site, **{part: [Photo.checked(tmp_path / "extra.png"), *getattr(site, part)]})
+        for name, before in exact.items():
+            moved = np.linalg.norm(private.exact_sum(neighbour, name, bank) - before)
+            assert moved == pytest.approx(1 if (name == "scores") == held_out else 0, abs=1e-9)
+
+    check()
+
+
+def test_a_site_adds_the_noise_that_its_share_calls_for(sites):
+    made, grid = sites()
+    wide = np.eye(384, 128, dtype=np.float32)
+    sent = ask(grid, matrix=wide, statistic="moments", share=0.25).content["arrays"]["release"].numpy()
+    noise = sent - private.exact_sum(made[0], "moments", whitening.as_bank(wide))
+    assert noise.std() == pytest.approx(2 * 0.892, rel=0.05)
+
+
+def test_the_schedule_spends_one_budget_on_each_image():
+    schedule = PrivateWhitening(Promise(5, 1e-5, 5), 384, {}).schedule
+    assert sum(share for name, share in schedule if name != "scores") == pytest.approx(1) == schedule[-1][1]
+
+
+def test_a_site_refuses_to_overspend_whatever_it_is_asked(sites):
+    _, grid = sites()
+    assert not ask(grid, statistic="moments", share=0.7).has_error()
+    refused = [
+        ask(grid, statistic="count", share=0.31),
+        *(ask(grid, statistic="moments", share=share) for share in (-0.5, 0.0, math.nan, math.inf, "0.1")),
+        ask(grid, **{"max-rows": 100, "server-round": 1}),
+        ask(grid, "evaluate"),
+        ask(grid, statistic="rows", **{"server-round": 1}),
+        ask(grid, matrix=MATRIX * 1e30, statistic="scores", share=0.1),
+    ]
+    assert all(reply.has_error() for reply in refused) and "overspend" in refused[0].error.reason
+    assert not ask(grid, statistic="count", share=0.3).has_error()
+
+
+def test_rows_of_one_round_are_released_once(sites):
+    _, grid = sites(unit="patch")
+    first, again, later = (ask(grid, statistic="rows", **{"server-round": n}) for n in (1, 1, 2))
+    assert first.content["arrays"]["bank"].numpy().std() == pytest.approx(1.7837, rel=0.02)
+    assert again.has_error() and later.has_error()
+
+
+def test_a_failure_at_a_private_site_tells_the_server_nothing_and_is_paid_for(sites, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("secret-part.png")
+
+    _, grid = sites()
+    monkeypatch.setattr(private, "exact_sum", fail)
+    message = Message(
+        RecordDict(
+            {"arrays": ArrayRecord(), "config": ConfigRecord({"job": "job", "statistic": "count", "share": 0.5})}
+        ),
+        5,
+        "train",
+    )
+    with pytest.raises(Refusal) as error:
+        grid.app(message, Context(1, 5, {"partition-id": 0}, RecordDict(), {}))
+    assert "secret" not in str(error.value) and error.value.__context__ is None
+    assert len(json.loads((tmp_path / "job/ledger/job-site0.json").read_text())["releases"]) == 1
+
+
+def fields(reply):
+    return {(name, key) for name, record in reply.content.items() for key in record}
+
+
+SECURE_SUM_FIELDS = {
+    ("secaggplus_configs", key) for key in ("pk1", "pk2", "dsts", "ctxts", "masked_params", "nids", "shares")
+}
+SECURE_SUM_FIELDS |= {("fitres.num_examples", "num_examples"), ("fitres.status", "code"), ("fitres.status", "message")}
+
+
+@pytest.mark.parametrize(
+    ("privacy", "expected"),
+    [
+        ({}, {("arrays", "release")}),
+        ({"noise": "shared"}, SECURE_SUM_FIELDS),
+        ({"unit": "patch"}, {("arrays", "bank"), ("arrays", "release")}),
+    ],
+)
+def test_a_private_run_and_every_field_that_its_sites_send(run, in_process, parts, tmp_path, privacy, expected):
+    found, folder = run(differential_privacy={"epsilon": 50} | privacy), tmp_path / "out/plate"
+    assert set().union(*map(fields, in_process)) == expected | {("metrics", "partition-id")}
+    weights = [reply.content.get("fitres.num_examples") for reply in in_process]
+    assert {record["num_examples"] for record in weights if record} <= {1}
+
+    assert (
+        found["privacy"].items() >= ({"epsilon": 50, "delta": 1e-5, "unit": "image", "noise": "site"} | privacy).items()
+    )
+    assert {"floor", "with_own_bank", "centralized", "local"} <= found.keys()
+    report = json.loads((folder / "share/privacy_report.json").read_text())
+    assert (report["total_epsilon"], report["num_expenditures"], report["budget_exceeded"]) == (50, 1, False)
+    assert sorted(path.name for path in (folder / "share").iterdir()) == [
+        "global_memory_bank.npz",
+        "model.json",
+        "privacy_report.json",
+    ]
+    assert not (folder / "uploads").exists()
+    assert ("conditional on the secure sum" in str(found["notes"])) == ("condition" in report) == ("noise" in privacy)
+    recorded = (folder / "test_scores.csv").read_text().splitlines()[-1].split(",")
+    assert load_model(folder / "share").predict(recorded[1]).score == pytest.approx(float(recorded[3]), rel=1e-4)
+    if "unit" in privacy:
+        assert report["image_epsilon"] > 500 and "protects one patch" in str(found["notes"])
+    else:
+        assert found["federated"]["auc_spro"]["0.3"] > found["floor"]["auc_spro"]["0.3"] + 0.1
+
+
+def test_one_seed_gives_different_noise_and_a_small_budget_a_warning(run):
+    first, second = (run(differential_privacy={"epsilon": 1}) for _ in range(2))
+    assert first["privacy"]["noisy_count"] != second["privacy"]["noisy_count"]
+    assert first["local"] == second["local"] and "probably too small" in str(first["notes"])
+
+
+def test_a_robust_rule_holds_a_private_model_that_a_sum_loses(run):
+    attacked = {"differential_privacy": {"epsilon": 100}, "attack": {"type": "noise", "params": {"noise_std": 1000}}}
+    summed, median = run(**attacked), run(**attacked, aggregation__strategy="coordinate_median")
+    assert median["federated"]["auc_spro"]["0.3"] > max(0.7, summed["federated"]["auc_spro"]["0.3"] + 0.1)
+
+
+def secure_round(made, grid, promise, rounds=2):
+    strategy = SecureWhitening(promise, 384, grid.nodes)
+    strategy.start(grid, ArrayRecord(), rounds, train_config=ConfigRecord({"job": "job"}))
+    seen = strategy.transcript[-1]
+    return strategy, seen.total - sum(
+        private.exact_sum(site, "moments", whitening.as_bank(seen.matrix)) for site in made
+    )
+
+
+def test_the_secure_sum_holds_the_noise_of_one_release_and_survives_a_planned_dropout(sites, tmp_path):
+    made, grid = sites(noise="shared", dropouts=1, colluders=1)
+    (tmp_path / "job/4.json").unlink()
+    strategy, noise = secure_round(made[:4], grid, Promise(5, 1e-5, 5, True, 1, 1))
+    assert list(strategy.roster.dropped) == [4]
+    assert noise.std() == pytest.approx(0.892 * math.sqrt(8 / 0.97) * math.sqrt(4 / 3), rel=0.13)
+    (tmp_path / "job/3.json").unlink()
+    with pytest.raises(FedRobustError, match="abandoned"):
+        secure_round(made, grid, Promise(5, 1e-5, 5, True, 1, 1))
+
+
+def test_the_secure_sum_is_exact_but_for_its_rounding(sites, monkeypatch):
+    monkeypatch.setattr(statistics, "with_noise", lambda exact, std: exact)
+    _, error = secure_round(*sites(noise="shared"), Promise(5, 1e-5, 5, True))
+    assert 0 < np.abs(error).max() < 5 * 2**15 / 2**29
+
+
+def test_a_site_with_a_share_of_the_noise_answers_only_the_agreed_secure_sum(sites):
+    made, grid = sites(noise="shared")
+    assert "only under a secure sum" in ask(grid, statistic="count", share=0.1).error.reason
+    with pytest.raises(FedRobustError, match="abandoned"):
+        secure_round(made, grid, Promise(5, 1e-5, 5, True, dropouts=3))
+    assert "threshold is not 5" in grid.replies[-1].error.reason
+
+
+@pytest.mark.parametrize(
+    ("privacy", "others", "reason"),
+    [
+        ({"noise": "shared"}, {"aggregation__strategy": "coordinate_median"}, "a secure sum hides"),
+        ({"noise": "shared"}, {"attack__type": "scaling"}, "may not add their noise"),
+        ({"noise": "shared", "dropouts": 2, "colluders": 3}, {}, "too few"),
+        ({"noise": "shared", "unit": "patch"}, {}, "cannot merge banks"),
+        ({"unit": "patch", "ledger_dir": "x"}, {}, "whole images"),
+        ({}, {"aggregation__strategy": "quorum"}, "sends sums"),
+        ({}, {"aggregation__client_scoring": "zscore"}, "sends sums"),
+        ({}, {"attack__type": "flood"}, "sends sums"),
+    ],
+)
+def test_a_combination_that_cannot_keep_its_promise_is_refused(run, privacy, others, reason):
+    with pytest.raises(FedRobustError, match=reason):
+        run(differential_privacy=privacy, **others)
+
+
+def test_a_lifetime_budget_follows_the_images_from_run_to_run(run, tmp_path):
+    privacy = {"epsilon": 4, "ledger_dir": tmp_path / "ledger", "lifetime_epsilon": 10}
+    run(differential_privacy=privacy)
+    run(differential_privacy=privacy, seed=7, federated__num_clients=2)
+    with pytest.raises(FedRobustError, match="have spent epsilon 8"):
+        run(differential_privacy=privacy, federated__num_clients=3)
+
+
+def test_a_ledger_outlives_a_kill_and_is_never_taken_as_empty(tmp_path):
+    code = f"""
+import os, pathlib
+from fedrobust.privacy.ledger import *
+page = Page(run="a", site=0, epsilon=3, delta=1e-5, images=["x", "y"])
+Ledger(pathlib.Path({str(tmp_path)!r})).enter(page, Release(statistic="count", group="bank", share=0.01))
+os.kill(os.getpid(), 9)"""
+    assert python("-c", code).returncode == -9
+    entry, page = (
+        Release(statistic="count", group="bank", share=0.5),
+        Page(run="b", site=1, epsilon=3, delta=1e-5, images=["y"]),
+    )
+    for ledger in (Ledger(tmp_path, lifetime_epsilon=5), Ledger(tmp_path, lifetime_delta=1.5e-5)):
+        with pytest.raises(Refusal, match="lifetime"):
+            ledger.enter(page, entry)
+    Ledger(tmp_path, 5).enter(page.model_copy(update={"images": ["z"]}), entry)
+    (tmp_path / "a-site0.json").write_text("{")
+    with pytest.raises(FedRobustError, match="a-site0"):
+        Ledger(tmp_path, 50).enter(page.model_copy(update={"run": "c"}), entry)
+
+
+def test_the_noisy_threshold_is_near_the_true_quantile():
+    rng = np.random.default_rng(0)
+    histogram = sum(map(statistics.score_share, np.exp(rng.normal(-2, 0.15, 400))))
+    found = whitening.fit_threshold(histogram + rng.normal(0, 2, histogram.shape), 2, 0.05)
+    assert found.value == pytest.approx(math.exp(-2 + 1.645 * 0.15), rel=0.04)
+    assert "a guess" in whitening.fit_threshold(rng.normal(0, 2, histogram.shape), 2, 0.05).note
+
+
+def test_the_lower_bound_is_sound_and_tight_on_a_known_gaussian():
+    rng = np.random.default_rng(0)
+    found = [lower_bounds(*rng.normal([[0], [1 / 0.892]], 1, (2, 2000)), 1e-5) for _ in range(40)]
+    assert all(1 < bound["epsilon"] < 5 and 3.5 < bound["epsilon_if_gaussian"] < 5.2 for bound in found)
+    assert lower_bounds(*rng.normal(0, 1, (2, 2000)), 1e-5)["epsilon"] == 0
+
+
+def test_the_audit_sees_plain_banks_leak_and_notices_too_little_noise(
+    in_process, parts, weights, tmp_path, monkeypatch
+):
+    def audit():
+        flags = [
+            "--data_root",
+            str(parts),
+            "--output_dir",
+            str(tmp_path),
+            "--runs",
+            "2",
+            "--trials",
+            "300",
+            "--overwrite",
+        ]
+        main(["audit", "privacy", "--config", "fedavg_dp_config", *flags, *SMALL_FLAGS])
+        return json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]
+
+    found = audit()
+    assert found["membership"]["plain"]["auc"] > 0.9 > found["membership"]["private"]["auc"]
+    assert found["canary"]["as_run"]["epsilon"] < 1 < found["canary"]["tenth_of_the_noise"]["epsilon"]
+    honest = statistics.with_noise
+    monkeypatch.setattr(statistics, "with_noise", lambda exact, std: honest(exact, std / 1000))
+    with pytest.raises(SystemExit, match="above the claimed epsilon"):
+        audit()
+    leaky = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]["membership"]
+    assert leaky["private"]["auc"] > 0.8 > leaky["allowed"]["auc"]

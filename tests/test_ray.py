@@ -1,0 +1,153 @@
+"""Real processes: Ray, signals, the network, and an installed wheel."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+
+import numpy as np
+import psutil
+import pytest
+from helpers import REPOSITORY, SMALL_FLAGS, python
+
+from fedrobust import load_model
+
+PLUGINS = """
+import os, pathlib, time
+import numpy as np
+
+def negate_some(rows, *, honest, count: int = 1):
+    assert len(honest) == 4
+    return np.concatenate([-rows[:count], rows[count:]])
+
+def first_rows(banks, *, f, each: int):
+    return np.concatenate([bank[: each + f] for bank in banks])
+
+def die(rows):
+    os.kill(os.getpid(), 9)
+
+def hang(rows):
+    pathlib.Path("hanging").touch()
+    time.sleep(900)
+"""
+
+
+@pytest.fixture
+def start(parts, weights, tmp_path):
+    """Starts `simulate` beside a module of plug-ins. Afterwards none of its processes may be left."""
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    mark = uuid.uuid4().hex
+
+    def start(*settings, prefix=()):
+        flags = ["--config", "fedavg_iid_config", "--data_root", parts, "--output_dir", "out", *SMALL_FLAGS, *settings]
+        return subprocess.Popen(
+            [*prefix, sys.executable, "-m", "fedrobust.simulate", *map(str, flags)],
+            cwd=tmp_path,
+            env={k: v for k, v in os.environ.items() if not k.startswith(("FLWR_", "RAY_"))}
+            | {"TEST_MARK": mark, "RAY_ADDRESS": "127.0.0.1:1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        )
+
+    yield start
+    ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+    left = [p for p in psutil.wait_procs(ours, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    names = [process.cmdline() for process in left]
+    for process in left:
+        process.kill()
+    assert not names
+
+
+def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path):
+    isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("needs unshare, ip, strace and the right to make a network namespace")
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        "trace",
+        "-e",
+        "trace=connect,bind,sendto,sendmsg,sendmmsg",
+        "-s0",
+    ]
+    process = start("federated.num_rounds=2", prefix=[*isolate, *trace])
+    printed, progress = process.communicate(timeout=400)
+    assert process.returncode == 0, progress
+
+    calls = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
+    assert addresses and all(ipaddress.ip_address(a.removeprefix("::ffff:")).is_loopback for a in addresses), addresses
+    assert "htons(53)" not in calls
+
+    assert "all images pooled" in printed and "search on faiss-cpu" in printed
+    assert "plate: sites are training: started" in progress and "plate: sites are training: done" in progress
+    assert not re.search(r"[\x00-\x09\x0b-\x1f]|INFO|DEPRECATED|Warning", printed + progress)
+    run(output__dir=tmp_path / "local", federated__num_rounds=2)
+    on_ray, local = (load_model(tmp_path / name / "plate").bank for name in ("out", "local"))
+    np.testing.assert_allclose(on_ray.rows, local.rows, atol=1e-4)
+
+
+def test_plug_ins_run_in_the_workers_and_on_the_server(start, tmp_path):
+    attack = ["attack.type=mine:negate_some", "attack.params.count=2"]
+    process = start(*attack, "aggregation.strategy=mine:first_rows", "aggregation.params.each=6")
+    assert process.wait(300) == 0, process.stderr.read()
+    rows = load_model(tmp_path / "out/plate").bank.rows
+    assert len(rows) == 5 * 7 and np.flatnonzero(rows.sum(1) < 0).tolist() == [0, 1]
+
+
+def test_a_secure_sum_runs_on_ray(start, tmp_path):
+    process = start("differential_privacy={epsilon: 100, noise: shared}")
+    assert process.wait(400) == 0, process.stderr.read()
+    assert json.loads((tmp_path / "out/plate/privacy_report.json").read_text())["noisy_count"] == pytest.approx(
+        40, abs=4
+    )
+
+
+def test_a_dead_worker_ends_the_run(start, tmp_path):
+    process = start("attack.type=mine:die")
+    error = process.communicate(timeout=300)[1]
+    assert process.returncode == 1 and "a Ray worker died" in error and not (tmp_path / "out/summary.json").exists()
+
+
+def test_a_site_that_never_answers_is_named_and_the_run_ends(start, tmp_path):
+    process = start("attack.type=mine:hang", "federated.round_timeout=35", "training.ray_workers=2")
+    error = process.communicate(timeout=300)[1]
+    assert process.returncode == 0 and "site 0 is dropped: it did not answer" in error, error
+
+
+@pytest.mark.parametrize("send", [lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGTERM)])
+def test_one_interrupt_stops_everything(start, tmp_path, send):
+    process = start("attack.type=mine:hang")
+    while not (tmp_path / "hanging").exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.1)
+    send(process.pid)
+    error = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in error and not (tmp_path / "out/.partial").exists(), error
+
+
+def test_the_wheel_from_the_sdist_is_whole_and_claims_one_name(tmp_path):
+    junk = shutil.ignore_patterns(".*", "outputs", "build", "dist", "*.egg-info", "__pycache__")
+    shutil.copytree(REPOSITORY, tmp_path / "source", symlinks=True, ignore=junk)
+    built = python("-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"fedrobust"}
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "strategies.py").write_text("raise SystemExit('the wrong strategies')")
+    code = "import fedrobust.cli as c, fedrobust.clients as k; print(k.__file__); c.main('simulate --config demo --dry_run'.split())"
+    result = python("-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    assert result.stdout.startswith(str(tmp_path / "site")) and "synthetic" in result.stdout, result.stderr
