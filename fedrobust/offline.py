@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 os.environ.update(
@@ -32,7 +33,7 @@ for _module, _name, _value in (
         setattr(sys.modules[_module], _name, _value)
 
 # "local" ignores an inherited RAY_ADDRESS; declaring no TPUs stops a metadata query.
-RAY_INIT_ARGS = {"address": "local", "include_dashboard": False, "resources": {"TPU": 0}}
+RAY_INIT_ARGS: dict[str, Any] = {"address": "local", "include_dashboard": False, "resources": {"TPU": 0}}
 
 
 @contextmanager

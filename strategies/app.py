@@ -75,9 +75,13 @@ class WatchedGrid(Grid):
 
 
 def _size(message: Message) -> int:
+    """Arrays, and the byte strings of a secure sum. Flower's own count fails on the latter's records."""
     if not message.has_content():
         return 0
-    return sum(record.count_bytes() for record in message.content.values())
+    values = [value for record in message.content.config_records.values() for value in record.values()]
+    strings = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    arrays = sum(record.count_bytes() for record in message.content.array_records.values())
+    return arrays + sum(len(item) for item in strings if isinstance(item, bytes))
 
 
 @dataclass(frozen=True)

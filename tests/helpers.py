@@ -64,7 +64,7 @@ class LocalGrid:
 
 
 def local_federation(sites, _training, scratch, work, _verbose=False, replies=None):
-    from fedrobust.clients import client_app
+    from fedrobust.clients.app import client_app
     from fedrobust.strategies.app import server_app
 
     server_app(sites, work)(LocalGrid(client_app(scratch), sites, replies), Context(1, 0, {}, RecordDict(), {}))

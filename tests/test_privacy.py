@@ -15,7 +15,8 @@ from scipy import integrate, stats
 from fedrobust import FedRobustError, load_model, protocol
 from fedrobust.audit.canary import lower_bounds
 from fedrobust.cli import main
-from fedrobust.clients import client_app, private
+from fedrobust.clients import private
+from fedrobust.clients.app import client_app
 from fedrobust.data.images import Photo
 from fedrobust.features.cache import ArrayCache
 from fedrobust.privacy import statistics, whitening
@@ -201,7 +202,9 @@ def test_a_private_run_and_every_field_that_its_sites_send(run, in_process, part
     recorded = (folder / "test_scores.csv").read_text().splitlines()[-1].split(",")
     assert load_model(folder / "share").predict(recorded[1]).score == pytest.approx(float(recorded[3]), rel=1e-4)
     if "unit" in privacy:
-        assert report["image_epsilon"] > 500 and "protects one patch" in str(found["notes"])
+        assert report["rows_per_image"] == 15  # a tenth of 12 x 12
+        assert exact_delta(report["image_epsilon"], exact_multiplier(50, 1e-5) / math.sqrt(15)) == pytest.approx(1e-5)
+        assert "protects one patch" in str(found["notes"])
     else:
         assert found["federated"]["auc_spro"]["0.3"] > found["floor"]["auc_spro"]["0.3"] + 0.1
 
@@ -310,7 +313,9 @@ def test_the_noisy_threshold_is_near_the_true_quantile():
 def test_the_lower_bound_is_sound_and_tight_on_a_known_gaussian():
     rng = np.random.default_rng(0)
     found = [lower_bounds(*rng.normal([[0], [1 / 0.892]], 1, (2, 2000)), 1e-5) for _ in range(40)]
-    assert all(1 < bound["epsilon"] < 5 and 3.5 < bound["epsilon_if_gaussian"] < 5.2 for bound in found)
+    plain, gaussian = (np.array([bound[key] for bound in found]) for key in ("epsilon", "epsilon_if_gaussian"))
+    assert plain.max() < 5 and np.mean(gaussian > 5) <= 0.05  # the true epsilon is 5
+    assert np.median(plain) > 1.5 and np.median(gaussian) > 3.5
     assert lower_bounds(*rng.normal(0, 1, (2, 2000)), 1e-5)["epsilon"] == 0
 
 

@@ -148,6 +148,7 @@ def test_the_wheel_from_the_sdist_is_whole_and_claims_one_name(tmp_path):
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"fedrobust"}
         wheel.extractall(tmp_path / "site")
     (tmp_path / "strategies.py").write_text("raise SystemExit('the wrong strategies')")
-    code = "import fedrobust.cli as c, fedrobust.clients as k; print(k.__file__); c.main('simulate --config demo --dry_run'.split())"
+    code = "import fedrobust.cli as c, fedrobust.clients as k; print(k.__file__); "
+    code += "c.main('simulate --config demo --dry_run'.split())"
     result = python("-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert result.stdout.startswith(str(tmp_path / "site")) and "synthetic" in result.stdout, result.stderr

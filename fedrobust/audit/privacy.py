@@ -37,7 +37,7 @@ def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Pl
         return make_plan(config.model_copy(update=changes), category)
 
     seeds = range(config.seed, config.seed + runs)
-    plans = [(plan(seed, Privacy(enabled=False)), privacy and plan(seed, privacy)) for seed in seeds]
+    plans = [(plan(seed, Privacy(enabled=False)), plan(seed, privacy) if privacy else None) for seed in seeds]
     require(
         any(site.held_out for site in plans[0][0].sites), f"{category.name}: no site holds an image out to attack with"
     )

@@ -11,6 +11,7 @@ Distances are float64 and ties go to the lowest index.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -137,7 +138,10 @@ def select_coreset(rows: np.ndarray, k: int) -> np.ndarray:
     return farthest_first(rows, k)
 
 
+@lru_cache(maxsize=8)
 def projection(dim: int, seed: int, to: int = PROJECTION_DIM) -> np.ndarray:
     """A public random `[dim, min(dim, to)]` matrix with orthonormal columns."""
     gaussian = np.random.default_rng([seed, dim]).standard_normal((dim, min(dim, to)))
-    return np.linalg.qr(gaussian)[0].astype(np.float32)
+    matrix = np.linalg.qr(gaussian)[0].astype(np.float32)
+    matrix.flags.writeable = False  # it is shared
+    return matrix

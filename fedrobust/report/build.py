@@ -130,7 +130,7 @@ def _sections(results: Results, datasets: list[Dataset], metric: Metric) -> list
     hashes = {(d.name, c.data_sha256, c.weights_sha256 or "") for d in datasets for c in d.reference.cells}
     repeat = Section(
         "Repeating this study",
-        "The same versions, config and data give the same figures, except for private settings, whose noise has no seed.",
+        "The same versions, config and data give the same figures, but for private ones, whose noise has no seed.",
         [
             Table(
                 "versions", "Versions", ["package", "version"], [list(v) for v in results.manifest["versions"].items()]
@@ -177,7 +177,8 @@ def write_report(results: Results, out: Path, options: Options) -> dict[str, dic
         metric = Metric("image_auroc")
     title, seeds = results.manifest["study"]["title"], {cell.config.seed for cell in results.finished}
     meaning = "how well the heat maps cover the defects" if metric.key == "auc_spro" else "how well scores rank parts"
-    lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. Scores are {metric.name}: {meaning}, where 1 is best."
+    lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. "
+    lead += f"Scores are {metric.name}: {meaning}, where 1 is best."
     found = {dataset.name: findings(dataset, metric, options.limits) for dataset in datasets}
     caveats = _caveats(results, datasets)
     markdown = [f"# {markdown_text(title)}", lead, "## Findings"]

@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import cycle
 
 import matplotlib
@@ -28,7 +29,7 @@ STYLE = {
 Series = Mapping[str, tuple[Sequence[float], Sequence[float] | None]]  # by name: values, half-widths
 
 
-def styled() -> matplotlib.rc_context:  # type: ignore[valid-type]
+def styled() -> AbstractContextManager[object]:
     """Charts must be both made and rendered inside this."""
     return matplotlib.rc_context(STYLE)  # type: ignore[arg-type]
 
@@ -89,7 +90,7 @@ def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: 
     figure, axes = canvas(title, 2.3 + 0.3 * len(rows), width)
     image = axes.imshow(values, cmap="cividis", aspect="auto")
     for (row, column), value in np.ndenumerate(values):
-        dark = not np.isnan(value) and image.norm(value) < 0.5
+        dark = value <= (np.nanmin(values) + np.nanmax(values)) / 2
         text = "n/a" if np.isnan(value) else f"{value:.2f}"
         axes.text(column, row, text, ha="center", va="center", fontsize=9, color="white" if dark else "black")
     axes.set_xticks(

@@ -56,7 +56,7 @@ def _lying(dataset: Dataset, metric: Metric) -> str | None:
     if not attacked:
         return None
     best, _ = _best(dataset, attacked, metric, np.inf)
-    sentences = []
+    sentences: list[str] = []
     for method in dict.fromkeys(m for m in (dataset.reference.method, best.method) if m in attacked):
         worst = min((g for g in dataset.groups if g.method == method and g.attacked), key=lambda g: g.mean(metric))
         clean = dataset.find(method)

@@ -84,7 +84,7 @@ def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float)
     require(scores, f"--metrics_dir: none of its methods ({', '.join(methods)}) is one of {', '.join(_METHODS)}")
     experiments = {name: _describe(name, by_object) for name, by_object in scores.items()}
     scenarios = validate(_Robustness, read_json(robustness), robustness).results if robustness.exists() else []
-    rows = [
+    rows: list[list[Any]] = [
         [e["label"], e["mean"], e["std"], e["epsilon"] or "None"]
         + ["Yes" if e[key] else "No" for key in ("robust", "under_attack")]
         + [e["jains_index"], e["worst_case"]]

@@ -17,6 +17,7 @@ from fedrobust.schema import Record, unknown, validate
 
 MAX_CELLS = 100_000
 AXES = {
+    "seed": "seed",
     "category": "data.categories",
     "strategy": "aggregation.strategy",
     "attack": "attack.type",
@@ -72,13 +73,13 @@ def _canonical(config: Config, set_aside: bool) -> Config:
 
 def _points(study: Study, base: Settings, fixed: Mapping[str, Any], source: object) -> Iterator[Point]:
     seeds = study.seeds or [base.get("seed", Config().seed)]
-    grids = [{name: _choices(name, axis, source) for name, axis in grid.items()} for grid in study.grids]
-    size = len(seeds) * sum(math.prod(map(len, grid.values())) for grid in grids)
+    grids = [{name: _choices(name, axis, source) for name, axis in ({"seed": seeds} | g).items()} for g in study.grids]
+    size = sum(math.prod(map(len, grid.values())) for grid in grids)
     require(size <= MAX_CELLS, f"{source}: the study has {size:,} cells, over the limit of {MAX_CELLS:,}")
     for grid in grids:
-        for seed, chosen in itertools.product(seeds, itertools.product(*grid.values())):
-            changes = {"seed": seed} | {key: value for _, settings in chosen for key, value in settings.items()}
-            labels = {name: label for name, (label, _) in zip(grid, chosen, strict=True)}
+        for chosen in itertools.product(*grid.values()):
+            changes = {key: value for _, settings in chosen for key, value in settings.items()}
+            labels = {name: label for name, (label, _) in zip(grid, chosen, strict=True) if name != "seed"}
             where = (
                 f"{source}, at {', '.join(f'{name} {label}' for name, label in labels.items())}" if labels else source
             )
