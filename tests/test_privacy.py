@@ -32,6 +32,13 @@ from fedrobust.strategies.secure_whitening import SecureWhitening
 MATRIX = np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)
 
 
+@pytest.fixture(autouse=True)
+def _repeatable_noise(request, monkeypatch):
+    """So that no test of accuracy can fail by chance. Those about the noise's source keep the real one."""
+    if "seed" not in request.node.name:
+        monkeypatch.setattr(statistics, "secret_noise", np.random.default_rng(0).standard_normal)
+
+
 @pytest.mark.parametrize("epsilon", [0.1, 1, 5, 100])
 def test_the_noise_is_never_less_than_exact_and_barely_more(epsilon):
     exact = exact_multiplier(epsilon, 1e-5)

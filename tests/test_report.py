@@ -213,11 +213,8 @@ def test_the_trade_off_analysis(metrics, tmp_path):
     flags = ["--metrics_dir", str(metrics), "--output_dir", str(tmp_path), "--robustness_dir", str(tmp_path)]
     run_command("trade_off_analysis", flags)
     rows = table(tmp_path / "trade_off_table.csv")
-    assert len(rows[0]) == 8 and list(rows[2].values())[::3] == [
-        "Federated + DP (ε=5.0)",
-        "5.0",
-        str(0.8**2 / (2 * 0.34)),
-    ]
+    assert (len(rows[0]), rows[2]["Method"], rows[2]["Privacy (epsilon)"]) == (8, "Federated + DP (ε=5.0)", "5.0")
+    assert float(rows[2]["Jain's Index"]) == pytest.approx(0.8**2 / (2 * 0.34))
     assert (rows[0]["Privacy (epsilon)"], rows[0]["Under Attack"], rows[0]["Worst-Case AUC"]) == ("None", "No", "0.5")
     run_command(
         "robustness_evaluation", ["--output_dir", str(tmp_path), "--num_runs", "1", "--malicious_fractions", "0.1"]

@@ -108,7 +108,7 @@ def test_a_failed_cell_is_reported_and_the_rest_go_on(flags, ran, tmp_path, caps
 
 def test_the_cache_keeps_to_its_limit_and_mends_itself(flags, ran, tmp_path):
     main(flags({}, cache_gb=0.005))
-    files, before = list((tmp_path / "out/cache").glob("*.npy")), rows(tmp_path / "out")
+    files, before = list((tmp_path / "out/cache").glob("*.safetensors")), rows(tmp_path / "out")
     assert 0 < sum(path.stat().st_size for path in files) <= 5e6
     for path in [*files, *(tmp_path / "out/cells").iterdir()]:
         path.write_bytes(path.read_bytes()[:150])

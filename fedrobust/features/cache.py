@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
 from fedrobust.files import atomic
 
@@ -16,23 +18,24 @@ class ArrayCache:
     folder: Path
 
     def path(self, key: str) -> Path:
-        return self.folder / f"{key}.npy"
+        # Not .npy: NumPy parses its headers with `ast`, which early Python 3.11 cannot do in two threads at once.
+        return self.folder / f"{key}.safetensors"
 
     def get(self, key: str) -> np.ndarray | None:
-        """The array, mapped read-only; None if it is missing, or damaged and now removed."""
+        """None if it is missing, or damaged and now removed."""
         try:
-            array = np.load(self.path(key), mmap_mode="r")
+            array = load_file(self.path(key))["array"]
             os.utime(self.path(key))
         except FileNotFoundError:
             return None
-        except (ValueError, EOFError):
+        except (SafetensorError, KeyError):
             self.path(key).unlink(missing_ok=True)
             return None
-        return np.asarray(array)
+        return array
 
     def put(self, key: str, array: np.ndarray) -> None:
         with atomic(self.path(key)) as file:
-            np.save(file, array)
+            file.write(save({"array": np.ascontiguousarray(array)}))
 
     def fetch(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         array = self.get(key)
@@ -44,7 +47,7 @@ class ArrayCache:
     def trim(self, limit_bytes: float) -> None:
         """Delete the arrays that were used longest ago until the rest fit."""
         entries = []
-        for path in self.folder.glob("*.npy"):
+        for path in self.folder.glob("?" * 64 + ".safetensors"):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))

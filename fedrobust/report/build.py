@@ -98,7 +98,7 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
     return [
         *(text for text, applies in caveats.items() if applies),
         *(f"With shared noise, {condition}." for condition in conditions),
-        *(f"{count} cells have no result ({status})." for status, count in missing.items()),
+        *(f"No result for {count} of the cells; {status}." for status, count in missing.items()),
     ]
 
 

@@ -57,6 +57,12 @@ def legend_below(figure: Figure, axes: Axes) -> None:
     figure.legend(loc="outside lower center", ncols=columns, fontsize=9)
 
 
+def within_unit(limits: tuple[float, float]) -> tuple[float, float]:
+    """Scores run from 0 to 1, though an interval over few seeds may not."""
+    margin = 0.03 * (min(limits[1], 1) - max(limits[0], 0))
+    return max(limits[0], -margin), min(limits[1], 1 + margin)
+
+
 def draw_dots(axes: Axes, rows: Sequence[str], series: Series, label: str) -> None:
     offsets = np.linspace(-0.2, 0.2, len(series)) if len(series) > 1 else [0.0]
     for (name, (values, spread)), offset, colour, marker in zip(
@@ -67,6 +73,7 @@ def draw_dots(axes: Axes, rows: Sequence[str], series: Series, label: str) -> No
         )
     axes.set_yticks(range(len(rows)), [wrapped(row) for row in rows], fontsize=9)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=label)
+    axes.set_xlim(within_unit(axes.get_xlim()))
     axes.locator_params("x", nbins=5)
     axes.grid()
 
@@ -88,9 +95,11 @@ def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: 
     """Darker is worse. NaN is shown as n/a."""
     width = max(WIDTH, 3.2 + 0.52 * len(columns))
     figure, axes = canvas(title, 2.3 + 0.3 * len(rows), width)
-    image = axes.imshow(values, cmap="cividis", aspect="auto")
+    high = np.nanmax(values)
+    low = min(np.nanmin(values), high - 0.2)  # or differences of no consequence would look large
+    image = axes.imshow(values, cmap="cividis", aspect="auto", vmin=low, vmax=high)
     for (row, column), value in np.ndenumerate(values):
-        dark = value <= (np.nanmin(values) + np.nanmax(values)) / 2
+        dark = value <= (low + high) / 2
         text = "n/a" if np.isnan(value) else f"{value:.2f}"
         axes.text(column, row, text, ha="center", va="center", fontsize=9, color="white" if dark else "black")
     axes.set_xticks(
@@ -103,7 +112,7 @@ def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: 
     )
     axes.set_yticks(range(len(rows)), [textwrap.shorten(row, 60) for row in rows], fontsize=9)
     axes.spines[:].set_visible(False)
-    figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=35)
+    figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=max(10, 2 * len(rows)))
     return figure
 
 

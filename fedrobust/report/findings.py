@@ -44,7 +44,7 @@ def _privacy(dataset: Dataset, metric: Metric) -> str | None:
     plain, sentences = dataset.reference, []
     whole = [g for g in private if g.config.differential_privacy.unit == "image"] or private
     for group in {g.method: g for g in (whole[0], max(whole, key=lambda g: g.mean(metric)))}.values():
-        cost = "" if plain.config.privacy else f" ({compare(group, plain, metric)} against no privacy)"
+        cost = "" if plain.config.privacy else f" ({compare(group, plain, metric).against('no privacy')})"
         floor = compare(group, group, metric, ("federated", "floor"))
         learned = "" if floor.clear and floor.value > 0 else ", not clearly above a detector with no training data"
         sentences.append(f"{group.method} scores {group.mean(metric):.3f}{cost}{learned}.")
@@ -81,12 +81,13 @@ def losers(group: Group, metric: Metric) -> dict[str, float]:
 def _losing(dataset: Dataset, metric: Metric) -> str | None:
     plain = [group for group in dataset.clean if not group.config.privacy] or dataset.clean
     found = {group.method: lost for group in plain if (lost := losers(group, metric))}
+    scope = "With no attack" + " and no privacy" * (plain != dataset.clean)
     if not found:
-        return f"With no attack, no site is clearly over {LOSS} worse off than alone." if plain else None
+        return f"{scope}, no site is clearly over {LOSS} worse off than alone." if plain else None
     method = max(found, key=lambda name: max(found[name].values()))
     worst = max(found[method], key=lambda name: found[method][name])
     return (
-        f"With no attack, {len(found)} of {len(plain)} settings leave a site over {LOSS} worse off than alone. "
+        f"{scope}, {len(found)} of {len(plain)} settings leave a site over {LOSS} worse off than alone. "
         f"The most is {found[method][worst]:.3f}, for site {worst} under {method}."
     )
 
@@ -112,7 +113,7 @@ def _choice(dataset: Dataset, metric: Metric, limits: Limits) -> str:
     best, second = _best(dataset, methods, metric, min(enough))
     sentence = f"With {limits}: {best.method}, which scores {best.mean(metric):.3f}" + " at worst" * bool(min(enough))
     if second:
-        sentence += f" ({compare(best, second, metric)} against the next, {second.method})"
+        sentence += f" ({compare(best, second, metric).against(second.method)})"
     alone = compare(best, best, metric, ("federated", "local"))
     if not (alone.clear and alone.value > 0):
         sentence += f". Going alone, which shares nothing, scores {best.mean(metric, 'local'):.3f}"

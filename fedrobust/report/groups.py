@@ -27,7 +27,9 @@ class Metric:
 
     @property
     def name(self) -> str:
-        return {"auc_spro": f"AUC-sPRO@{self.limit:g}", "image_auroc": "image AUROC"}.get(self.key, self.key)
+        return {"auc_spro": f"AUC-sPRO@{self.limit:g}", "image_auroc": "image AUROC"}.get(
+            self.key, self.key.replace("_", " ")
+        )
 
     def of(self, figures: Mapping[str, Any]) -> float:
         value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures[self.key]

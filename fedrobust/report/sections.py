@@ -89,6 +89,7 @@ def privacy(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     axes.set(xscale="log", xlabel="epsilon for a whole image (smaller is more private)", ylabel=metric.name)
     axes.set_xticks(ticks, [f"{tick:,.4g}" for tick in ticks])
     axes.set_xticks([], minor=True)
+    axes.set_ylim(charts.within_unit(axes.get_ylim()))
     axes.grid()
     charts.legend_below(figure, axes)
     yield Chart("epsilon", figure)

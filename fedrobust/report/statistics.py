@@ -71,8 +71,10 @@ class Difference:
         known = [interval for interval in (self.over_seeds, self.over_images) if interval]
         return bool(known) and all(low * self.value > 0 and high * self.value > 0 for low, high in known)
 
-    def __str__(self) -> str:
-        return f"{self.value:+.3f}" + ("" if self.clear else ", within the noise")
+    def against(self, other: str = "") -> str:
+        return f"{self.value:+.3f}" + f" against {other}" * bool(other) + ", within the noise" * (not self.clear)
+
+    __str__ = against
 
     @property
     def columns(self) -> list[str]:
