@@ -27,7 +27,7 @@ def send_scores(site: Site, request: RecordDict, folder: Path) -> RecordDict:
     bank = protocol.unpack_bank(request.array_records[protocol.ARRAYS])
     grids = {protocol.SCORES: site.held_out_grids(bank)}
     if site.config.aggregation.own_bank:
-        own = site.held_out_grids(site.own_bank(bank, len(bank.rows)))
+        own = site.held_out_grids(site.own_bank(bank))
         grids[protocol.OWN_SCORES] = list(map(with_own, grids[protocol.SCORES], own))
     scores: dict[str, np.ndarray] = {
         name: falsify(site.image_scores(values), site, folder, lambda s, _: np.empty(0), 0, 0, scores=True).rows

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from flwr.app import ConfigRecord
 
 from fedrobust import protocol
@@ -13,11 +14,13 @@ from fedrobust.clients.attacker import falsify
 from fedrobust.clients.site import Site
 from fedrobust.config import Config
 from fedrobust.data.images import Photo
+from fedrobust.features.cache import ArrayCache
+from fedrobust.hashing import digest
 from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
 from fedrobust.privacy.ledger import Page, Refusal, Release
 from fedrobust.privacy.statistics import COUNT, MOMENTS, ROWS, SCORES
 
-_LEAST_SHARE = 1e-3  # less would need more noise than a secure sum has room for
+_LEAST_SHARE = 0.009  # less would need more noise than a secure sum has room for
 
 
 def exact_sum(site: Site, statistic: str, bank: MemoryBank | None, extra: Sequence[Photo] = ()) -> np.ndarray:
@@ -62,6 +65,17 @@ def _noisy_rows(site: Site, server_round: int, extra: Sequence[Photo] = ()) -> n
     return sanitizer.sanitize(np.concatenate(rows))
 
 
+def _is_ordinary(bank: MemoryBank) -> bool:
+    """A complex or wider type would carry the sum where the noise does not reach; huge values fail on some images."""
+    arrays = [array for array in (bank.rows, bank.matrix) if array is not None]
+    return (
+        all(array.dtype == np.float32 and array.size and np.abs(array).max() <= 1e6 for array in arrays)
+        and all(rank is None or (type(rank) is int and rank >= 0) for rank in (bank.quorum, bank.consensus))
+        and (type(bank.neighbors) is int and bank.neighbors >= 1)
+        and (bank.clip is None or (type(bank.clip) is float and 0 < bank.clip < math.inf))
+    )
+
+
 def _checked(site: Site, request: ConfigRecord, bank: MemoryBank | None) -> Release:
     statistic, share = request.get(protocol.STATISTIC), request.get(protocol.SHARE)
     allowed = (ROWS, SCORES) if site.config.differential_privacy.unit == "patch" else (COUNT, MOMENTS, SCORES)
@@ -74,12 +88,10 @@ def _checked(site: Site, request: ConfigRecord, bank: MemoryBank | None) -> Rele
         return Release(statistic=ROWS, group=f"rows of round {server_round:d}", share=1)
     if not isinstance(share, float) or not _LEAST_SHARE <= share <= 1:
         raise Refusal(f"refuses a share of the budget outside {_LEAST_SHARE} to 1")
-    if statistic != COUNT and (
-        bank is None or bank.input_dim != site.store.shape[2] or (statistic == MOMENTS and bank.matrix is None)
-    ):
-        raise Refusal("refuses a model that does not fit its features")
-    if statistic != COUNT and bank and not bank.is_tame:
-        raise Refusal("refuses a model with enormous values, on which some images could make it fail")
+    if statistic != COUNT and not (bank and _is_ordinary(bank) and bank.input_dim == site.store.shape[2]):
+        raise Refusal("refuses a model that is not of moderate float32 values, or does not fit its features")
+    if statistic == MOMENTS and bank and bank.matrix is None:
+        raise Refusal("needs a linear map to take moments under")
     return Release(statistic=str(statistic), group="held out" if statistic == SCORES else "bank", share=share)
 
 
@@ -89,20 +101,28 @@ def page_of(site: Site) -> Page:
 
 
 def release(site: Site, request: ConfigRecord, bank: MemoryBank | None, folder: Path) -> np.ndarray:
-    entry = _checked(site, request, bank)
-    site.config.differential_privacy.ledger(folder / site.job / "ledger").enter(page_of(site), entry)
-    server_round = int(str(request.get(protocol.ROUND, 0)))
-    if entry.statistic == ROWS:
+    entry, server_round = _checked(site, request, bank), int(str(request.get(protocol.ROUND, 0)))
+    sent = ArrayCache(folder / site.job / "sent")
 
-        def upload(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
+    def draw(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
+        if entry.statistic == ROWS:
             return _noisy_rows(sender, server_round, extra)
-    else:
+        return noisy_sum(sender, exact_sum(sender, entry.statistic, bank, extra), entry.share)[None]
 
-        def upload(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
-            return noisy_sum(sender, exact_sum(sender, entry.statistic, bank, extra), entry.share)[None]
+    def paid_for(sender: Site) -> np.ndarray:
+        sender.config.differential_privacy.ledger(folder / site.job / "ledger").enter(page_of(sender), entry)
+        return draw(sender, ())
 
-    max_rows = protocol.max_rows(site.config.bank_size, site.config.aggregation.oversample_factor)
-    sent = upload(site, ())
+    def upload(sender: Site, extra: Sequence[Photo]) -> np.ndarray:
+        """One request has one answer: attackers who know an honest site's must not get it with fresh noise."""
+        if extra:  # an attacker's own images with its defects, sent in place of the answer that it has paid for
+            return draw(sender, extra)
+        key = digest(sender.number, entry, server_round, bank and bank.key)
+        with FileLock(folder / site.job / f"{sender.number}.lock"):
+            return sent.fetch(key, lambda: paid_for(sender))
+
+    values = upload(site, ())
     if entry.statistic in (ROWS, MOMENTS):
-        sent = falsify(sent, site, folder, upload, max_rows, server_round).rows
-    return sent if entry.statistic == ROWS else sent.ravel()
+        max_rows = protocol.max_rows(site.config.bank_size, site.config.aggregation.oversample_factor)
+        values = falsify(values, site, folder, upload, max_rows, server_round).rows
+    return values if entry.statistic == ROWS else values.ravel()

@@ -13,6 +13,7 @@ from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import nearest_distances
 from fedrobust.config import Config
 from fedrobust.data.images import Photo
+from fedrobust.errors import require
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.store import FeatureStore
 from fedrobust.files import atomic
@@ -47,6 +48,7 @@ class Site:
 
     @staticmethod
     def load(folder: Path, job: str, number: int) -> "Site":
+        require(job.replace("_", "").isalnum(), f"{job!r} is not the name of a job")
         return _FORMAT.validate_json((folder / job / f"{number}.json").read_bytes())
 
     def upload_size(self, max_rows: int) -> int:
@@ -66,8 +68,9 @@ class Site:
         radius = float(nearest_distances(first @ matrix, shared @ matrix, self.store.search).max())
         return self.store.bank(self.photos, self.upload_size(max_rows), self.config.seed, shared, radius)
 
-    def own_bank(self, shared: MemoryBank, rows: int) -> MemoryBank:
-        return shared.beside(self.store.bank(self.photos, rows, self.config.seed), self.number)
+    def own_bank(self, shared: MemoryBank) -> MemoryBank:
+        """Its size follows from the config alone: the certificate needs it to depend on no other site."""
+        return shared.beside(self.store.bank(self.photos, self.config.bank_size, self.config.seed), self.number)
 
     def held_out_grids(self, bank: MemoryBank) -> list[np.ndarray]:
         score = bank.scorer(self.store.search)

@@ -12,6 +12,10 @@ def shown(value: float | None, spec: str = ".3f") -> str:
     return "-" if value is None else format(value, spec)
 
 
+def site_label(number: str, name: str) -> str:
+    return number if name == number else f"{number} ({name})"
+
+
 def say(line: str) -> None:
     print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line))
 

@@ -43,7 +43,7 @@ class SecureWhitening(PrivateWhitening):
 
     def _sum(self, grid: Grid, server_round: int, config: ConfigRecord, timeout: float) -> MetricRecord:
         parameters = ndarrays_to_parameters([] if self.matrix is None else [self.matrix])
-        # Every site is asked every time: the sites hold the server to the number that the noise was sized for.
+        # Every site is asked every time, as a site refuses a sum over fewer than the noise was sized for.
         nodes = list(self.roster.sites)
         collector = _OneSum(grid, nodes, FitIns(parameters, {**config, **self.request(server_round)}))  # type: ignore[dict-item]
         state = RecordDict(

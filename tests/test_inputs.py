@@ -134,6 +134,13 @@ def test_masks_in_any_form_are_the_same_truth(own_parts, form):
     assert {name: truth.key for name, truth in truths(own_parts / "plate").items()} == expected
 
 
+def test_a_mask_with_several_grey_classes_keeps_them_all():
+    from fedrobust.evaluation.truth import solid
+
+    mask = np.array([[85, 85, 0, 127, 0, 40, 255, 255, 0, 3]], np.uint8)
+    assert solid(mask).tolist() == [[1, 1, 0, 1, 0, 0, 1, 1, 0, 0]]
+
+
 def test_an_empty_mask_warns_and_counts_for_image_metrics_only(run, own_parts, caplog):
     mask = next(own_parts.rglob("*_mask.png"))
     Image.new("L", (192, 192)).save(mask)

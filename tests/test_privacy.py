@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -137,6 +138,8 @@ def test_a_site_refuses_to_overspend_whatever_it_is_asked(sites):
         ask(grid, **{"max-rows": 100, "server-round": 1}),
         ask(grid, "evaluate"),
         ask(grid, statistic="rows", **{"server-round": 1}),
+        *(ask(grid, matrix=MATRIX.astype(kind), statistic="moments", share=0.1) for kind in (complex, np.longdouble)),
+        ask(grid, job="../job", statistic="count", share=0.1),
         ask(grid, matrix=MATRIX * 1e30, statistic="scores", share=0.1),
     ]
     assert all(reply.has_error() for reply in refused) and "overspend" in refused[0].error.reason
@@ -147,7 +150,19 @@ def test_rows_of_one_round_are_released_once(sites):
     _, grid = sites(unit="patch")
     first, again, later = (ask(grid, statistic="rows", **{"server-round": n}) for n in (1, 1, 2))
     assert first.content["arrays"]["bank"].numpy().std() == pytest.approx(1.7837, rel=0.02)
-    assert again.has_error() and later.has_error()
+    assert np.array_equal(*(reply.content["arrays"]["bank"].numpy() for reply in (first, again))) and later.has_error()
+
+
+def test_attackers_that_copy_an_honest_site_give_the_server_no_second_look(run, in_process):
+    run(differential_privacy={"epsilon": 5}, attack={"type": "mimic", "malicious_fraction": 0.4})
+    second_round = {reply.content["arrays"]["release"].data for reply in in_process[10:15]}
+    assert len(second_round) == 3
+
+
+def test_a_file_that_occurs_twice_is_refused(run, own_parts):
+    shutil.copy(own_parts / "plate/train/good/0000.png", own_parts / "plate/train/good/again.png")
+    with pytest.raises(FedRobustError, match=r"again\.png: is a copy of"):
+        run(data__root=own_parts, differential_privacy={"epsilon": 5})
 
 
 def test_a_failure_at_a_private_site_tells_the_server_nothing_and_is_paid_for(sites, tmp_path, monkeypatch):
@@ -268,6 +283,7 @@ def test_a_site_with_a_share_of_the_noise_answers_only_the_agreed_secure_sum(sit
         ({"noise": "shared"}, {"aggregation__strategy": "coordinate_median"}, "a secure sum hides"),
         ({"noise": "shared"}, {"attack__type": "scaling"}, "may not add their noise"),
         ({"noise": "shared", "dropouts": 2, "colluders": 3}, {}, "too few"),
+        ({"noise": "shared", "colluders": 1}, {"attack__type": "mimic"}, "reads single sites"),
         ({"noise": "shared", "unit": "patch"}, {}, "cannot merge banks"),
         ({"unit": "patch", "ledger_dir": "x"}, {}, "whole images"),
         ({}, {"aggregation__strategy": "quorum"}, "sends sums"),

@@ -95,6 +95,8 @@ def test_the_findings_are_the_results(study):
 
 
 def test_the_files_beside_the_page(study, tmp_path):
+    shutil.copytree(study, tmp_path, ignore=shutil.ignore_patterns("cache", "cells"), dirs_exist_ok=True)
+    (tmp_path / "figures/mine_1.png").touch()
     main(["report", str(study), "--output_dir", str(tmp_path), "--metric", "image_auroc", "--figure_format", "svg"])
     text, latex = (tmp_path / "report.md").read_text("utf-8"), (tmp_path / "table.tex").read_text("utf-8")
     for said in (
@@ -104,6 +106,7 @@ def test_the_files_beside_the_page(study, tmp_path):
         r"=\<b\>x",
     ):
         assert said in text
+    assert [path.name for path in tmp_path.glob("figures/*.png")] == ["mine_1.png"] and "too few" in text
     assert (tmp_path / "figures/attacks_1.svg").exists() and "<b>" not in text + latex
     assert table(tmp_path / "tables/sharing_1.csv")[0]["table"].startswith("'=<b>x")
     values = arrange(read_results(study))[0].reference.values(AUROC)

@@ -104,6 +104,26 @@ def test_finished_work_is_kept_unless_overwriting_is_asked_for(run, make_config,
     assert not list((tmp_path / "out").glob(".partial*"))
 
 
+def test_a_users_own_files_are_never_replaced(run, tmp_path):
+    (tmp_path / "out/plate/sites").mkdir(parents=True)
+    with pytest.raises(FedRobustError, match="sites: would be replaced, and is not from a run"):
+        run()
+
+
+def test_a_site_that_falls_silent_cannot_overturn_a_certified_verdict(run, tmp_path):
+    run(aggregation__strategy="robust")
+    run(aggregation__strategy="robust", attack__type="non_finite", output__dir=tmp_path / "silent")
+    before, after = (load_model(tmp_path / name / "plate/sites/1") for name in ("out", "silent"))
+    assert np.array_equal(before.own.rows, after.own.rows) and "shared part" in str(
+        load_model(tmp_path / "out/plate").notes
+    )
+    rows = csv.DictReader((tmp_path / "out/plate/test_scores.csv").read_text().splitlines())
+    certified = [row for row in rows if row["site"] == "1" and row["certified"] != "open"]
+    assert certified
+    for row in certified:
+        assert (after.predict(row["path"]).score > before.threshold) == (row["certified"] == "caught")
+
+
 def test_two_runs_cannot_share_a_folder(make_config, tmp_path):
     from fedrobust.run.folder import claim
 

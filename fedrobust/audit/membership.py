@@ -6,6 +6,7 @@ candidate image and is told which site it belongs to.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -56,21 +57,23 @@ def attack_sums(sites: Sequence[SitePlan], store: FeatureStore, transcript: Sequ
     return scores / np.sqrt(energy.clip(1e-12))
 
 
-def success(scores: np.ndarray, members: np.ndarray) -> dict[str, float | int | None]:
+def success(scores: np.ndarray, members: np.ndarray) -> dict[str, Any]:
     outsiders = np.sort(scores[~members])[::-1]
-    cut = outsiders[int(FALSE_POSITIVE_RATE * len(outsiders))]
+    rank = max(1, int(FALSE_POSITIVE_RATE * (len(outsiders) + 1)))
+    cut = outsiders[rank - 1]
     return {
         "auc": auroc(outsiders, scores[members]),
         "tpr_at_1_percent_fpr": float(np.mean(scores[members] > cut)),
+        "false_positive_rate": rank / (len(outsiders) + 1),  # expected; over 1% with under 99 non-members
         "members": int(members.sum()),
         "non_members": len(outsiders),
     }
 
 
-def allowed(epsilon: float, delta: float) -> dict[str, float]:
+def allowed(epsilon: float, delta: float, false_positive_rate: float) -> dict[str, float]:
     """The most that any attack can reach against Gaussian noise of this budget (Dong et al., 2022)."""
     shift = 1 / exact_multiplier(epsilon, delta)
     return {
         "auc": float(ndtr(shift / math.sqrt(2))),
-        "tpr_at_1_percent_fpr": float(ndtr(shift + ndtri(FALSE_POSITIVE_RATE))),
+        "tpr_at_1_percent_fpr": float(ndtr(shift + ndtri(false_positive_rate))),
     }

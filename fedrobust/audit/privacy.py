@@ -72,7 +72,7 @@ def _audit_category(
     plan, transcript = last
     privacy = plan.config.differential_privacy
     result["private"] = membership.success(np.concatenate(private_scores), np.concatenate(members))
-    result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta)
+    result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta, result["private"]["false_positive_rate"])
     with stage(f"{name}: canary audit", len(transcript)) as advance:
         site = make_sites(plan, store, "audit")[0]
         games = canary.play(site, _canary(scratch, store.spec.size), transcript, trials, (1, CONTROL_NOISE), advance)
@@ -110,7 +110,7 @@ def print_audit(categories: dict[str, Any]) -> None:
         print_table(
             f"{name}: membership inference on what the server saw, {attacks['plain']['members']} members and "
             f"{attacks['plain']['non_members']} non-members over all runs",
-            ["", "AUC", "true positives at 1% false positives"],
+            ["", "AUC", f"true positives at {attacks['plain']['false_positive_rate']:.1%} false positives"],
             [[labels[arm], shown(a["auc"]), shown(a["tpr_at_1_percent_fpr"], ".1%")] for arm, a in attacks.items()],
         )
         if not game:

@@ -102,12 +102,7 @@ class MemoryBank:
     def input_dim(self) -> int:
         return self.rows.shape[1] if self.matrix is None else len(self.matrix)
 
-    @property
-    def is_tame(self) -> bool:
-        """No image's score can overflow."""
-        return all(np.abs(array).max() <= 1e6 for array in (self.rows, self.matrix) if array is not None)
-
-    def take(self, index: np.ndarray | slice) -> "MemoryBank":
+    def take(self, index: np.ndarray) -> "MemoryBank":
         return replace(self, rows=self.rows[index], sites=self.sites[index])
 
     def transform(self, patches: np.ndarray) -> np.ndarray:

@@ -104,12 +104,6 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
             samples.append(sample)
             advance(1)
     train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
-    trained_on = {photo.sha256 for photo in train}
-    if copies := [sample.photo.path for sample in test if sample.photo.sha256 in trained_on]:
-        log.warning(
-            "%s: %d test images are copies of training images, which distorts every figure (first: %s)",
-            *(name, len(copies), copies[0]),
-        )
     return Category(name, train, test, synthetic)
 
 

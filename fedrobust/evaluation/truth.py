@@ -13,8 +13,18 @@ _LARGEST_LABEL = 31
 
 def solid(mask: np.ndarray) -> np.ndarray:
     """A mask as booleans. Small whole numbers are class labels; otherwise soft edges are cut at half height."""
-    peak = mask.max()
-    return mask > (0 if mask.dtype.kind != "f" and peak <= _LARGEST_LABEL else peak / 2)
+    peak, marked = mask.max(), mask > 0
+    if mask.dtype.kind != "f" and peak <= _LARGEST_LABEL:
+        return marked
+    strong = mask > peak / 2
+    if np.count_nonzero(strong) < np.count_nonzero(marked):
+        from scipy import ndimage
+
+        # A region of one low value is another class, not the soft edge of anything.
+        labels, count = ndimage.label(marked, np.ones((3, 3)))
+        low, high = (f(mask, labels, np.arange(count + 1)) for f in (ndimage.minimum, ndimage.maximum))
+        strong |= ((low == high) & (low > peak / 8))[labels]
+    return strong
 
 
 @dataclass(frozen=True)

@@ -55,4 +55,4 @@ def total(shares: Iterable[np.ndarray], length: int) -> np.ndarray:
 
 
 def with_noise(exact: np.ndarray, std: float) -> np.ndarray:
-    return exact + std * secret_noise(exact.shape)
+    return exact.astype(np.float64, casting="safe") + std * secret_noise(exact.shape)

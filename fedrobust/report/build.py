@@ -2,7 +2,6 @@
 
 import base64
 import re
-import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import yaml
 
 from fedrobust.errors import require
-from fedrobust.files import atomic, write_csv, write_text
+from fedrobust.files import atomic, read_versioned, write_csv, write_json, write_text
 from fedrobust.report import charts
 from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import Dataset, Metric, arrange
@@ -21,6 +20,7 @@ from fedrobust.report.sections import PARTS, Chart, Section, Table, fairness_col
 from fedrobust.study.results import Results
 from fedrobust.text import markdown_table, markdown_text
 
+_FILE_LIST = ".report_files.json"
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -76,6 +76,11 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
     private = [config.privacy for config in configs if config.privacy]
     conditions = {privacy["condition"] for cell in cells if "condition" in (privacy := cell.summary["privacy"] or {})}
     missing = Counter(cell.status for cell in results.cells if not cell.record)
+    notes: dict[str, list[str]] = {}  # by their wording without its numbers
+    for cell in cells:
+        for note in cell.summary["notes"]:
+            if not re.search("synthetic|set aside|secure sum|shared part|very defects", note):  # said otherwise
+                notes.setdefault(re.sub(r"[\d.,]+", "", note), []).append(note)
     caveats = {
         "Some parts are synthetic, and their figures say nothing about real ones.": any(
             c.summary["synthetic"] for c in cells
@@ -98,6 +103,7 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
     return [
         *(text for text, applies in caveats.items() if applies),
         *(f"With shared noise, {condition}." for condition in conditions),
+        *(f"{len(found)} of the runs noted, for example: {found[0]}." for found in notes.values()),
         *(f"No result for {count} of the cells; {status}." for status, count in missing.items()),
     ]
 
@@ -188,9 +194,11 @@ def write_report(results: Results, out: Path, options: Options) -> dict[str, dic
             "\n".join(f"- **{q}** {markdown_text(a)}" for q, a in answers.items()),
         ]
     markdown += ["### Before you rely on this", "\n".join(f"- {markdown_text(caveat)}" for caveat in caveats)]
-    if (out / "report.md").exists():  # an earlier report's numbered files would pass for this one's
-        for folder in ("figures", "tables"):
-            shutil.rmtree(out / folder, ignore_errors=True)
+    if (out / _FILE_LIST).exists():  # an earlier report's numbered files would pass for this one's
+        listed = read_versioned(out / _FILE_LIST, 1)["files"]
+        for path in [*out.glob("figures/*"), *out.glob("tables/*")]:
+            if f"{path.parent.name}/{path.stem}" in listed:
+                path.unlink()
     with charts.styled():
         used: Counter[str] = Counter()
         sections = [
@@ -199,6 +207,8 @@ def write_report(results: Results, out: Path, options: Options) -> dict[str, dic
     config = yaml.safe_dump(results.manifest["config"] | {"study": results.manifest["study"]}, allow_unicode=True)
     template = jinja2.Template((Path(__file__).parent / "page.html.j2").read_text("utf-8"), autoescape=True)
     page = template.render(title=title, lead=lead, findings=found, caveats=caveats, sections=sections, config=config)
+    files = [f"{name}_{number + 1}" for name, count in used.items() for number in range(count)]
+    write_json(out / _FILE_LIST, {"format_version": 1, "files": files})
     write_text(out / "table.tex", latex_table(datasets, metric))
     write_text(out / "report.md", "\n\n".join(markdown) + "\n")
     write_text(out / "report.html", page)

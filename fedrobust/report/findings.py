@@ -63,7 +63,7 @@ def _lying(dataset: Dataset, metric: Metric) -> str | None:
         change = f" ({compare(worst, clean, metric)})" if clean else ""
         role = f"The best worst case is that of {method}:" if sentences else f"At worst {method} scores"
         sentences.append(f"{role} {worst.mean(metric):.3f}{change}, under {worst.threat}.")
-    return " ".join(sentences)
+    return " ".join([*sentences, f"Going alone scores {dataset.reference.mean(metric, 'local'):.3f}."])
 
 
 def losers(group: Group, metric: Metric) -> dict[str, float]:
@@ -79,15 +79,21 @@ def losers(group: Group, metric: Metric) -> dict[str, float]:
 
 
 def _losing(dataset: Dataset, metric: Metric) -> str | None:
-    plain = [group for group in dataset.clean if not group.config.privacy] or dataset.clean
-    found = {group.method: lost for group in plain if (lost := losers(group, metric))}
-    scope = "With no attack" + " and no privacy" * (plain != dataset.clean)
+    scopes = {"With no attack and no privacy": False, "With privacy": True}
+    groups = {
+        scope: [g for g in dataset.clean if bool(g.config.privacy) == private] for scope, private in scopes.items()
+    }
+    return " ".join(_losses(scope, found, metric) for scope, found in groups.items() if found)
+
+
+def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
+    found = {group.method: lost for group in groups if (lost := losers(group, metric))}
     if not found:
-        return f"{scope}, no site is clearly over {LOSS} worse off than alone." if plain else None
+        return f"{scope}, no site is clearly over {LOSS} worse off than alone."
     method = max(found, key=lambda name: max(found[name].values()))
     worst = max(found[method], key=lambda name: found[method][name])
     return (
-        f"{scope}, {len(found)} of {len(plain)} settings leave a site over {LOSS} worse off than alone. "
+        f"{scope}, {len(found)} of {len(groups)} settings leave a site over {LOSS} worse off than alone. "
         f"The most is {found[method][worst]:.3f}, for site {worst} under {method}."
     )
 
@@ -95,10 +101,11 @@ def _losing(dataset: Dataset, metric: Metric) -> str | None:
 def _best(dataset: Dataset, methods: list[str], metric: Metric, attackers: float) -> tuple[Group, Group | None]:
     """The worst-case groups of the best method and of the runner-up.
 
-    A method that was spared some attack would win unfairly, so only the most widely tested take part.
+    A method that was spared some attack would win unfairly, so only those that met the same attacks as the
+    most widely tested one take part.
     """
     met = {m: {g.threat for g in dataset.groups if g.method == m and g.attackers <= attackers} for m in methods}
-    tested = [method for method in methods if not any(met[method] < other for other in met.values())]
+    tested = [method for method in methods if met[method] == max(met.values(), key=len)]
     worst = [group for method in tested if (group := dataset.worst(method, metric, attackers))]
     ranked = sorted(worst, key=lambda group: -group.mean(metric))
     return ranked[0], ranked[1] if len(ranked) > 1 else None

@@ -11,8 +11,8 @@ from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.study.results import Result, Results
 
 NO_ATTACK = "no attack"
-_DATA_KEYS = ("data.synthetic", "data.test_part", "model", "preprocessing", "federated")
-_METHOD_KEYS = ("aggregation", "differential_privacy", "inference", "federated.num_rounds")
+_DATA_KEYS = ("data.hash", "data.synthetic", "data.test_part", "model", "preprocessing", "federated")
+_METHOD_KEYS = ("aggregation", "differential_privacy", "inference", "federated.num_rounds", "training", "fairness")
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class Group:
         return np.array([[metric.of(found[site][arm]) for site in sites or self.sites] for found in clients])
 
     def values(self, metric: Metric, arm: str = "federated") -> np.ndarray:
-        """For each seed, the mean over sites."""
-        return self.by_site(metric, arm).mean(1)
+        """For each seed, the mean over the sites whose test sets give the metric."""
+        return np.ma.masked_invalid(self.by_site(metric, arm)).mean(1).filled(np.nan)
 
     def mean(self, metric: Metric, arm: str = "federated") -> float:
         return float(self.values(metric, arm).mean())
@@ -133,6 +133,12 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]
             yield prefix + key, str(value)
 
 
+def _settings(cell: Result) -> Iterator[tuple[str, str]]:
+    yield from _flat(cell.config.model_dump(mode="json"))
+    if not cell.category.startswith("synthetic_"):  # generated parts differ from seed to seed
+        yield "data.hash", cell.data_sha256[:6]
+
+
 def _name_data(cell: Result) -> str:
     synthetic = " (synthetic)" if cell.category.startswith("synthetic_") else ""
     return f"{cell.category}{synthetic}, {cell.config.model.backbone}"
@@ -163,7 +169,7 @@ def _named(
     cells: Sequence[Result], name: Callable[[Result], str], belongs: Callable[[str], bool], scopes: Sequence[str]
 ) -> list[str]:
     """Each cell's plain name, with every setting that differs among cells of that name and scope."""
-    settings = [{k: v for k, v in _flat(c.config.model_dump(mode="json")) if belongs(k)} for c in cells]
+    settings = [{key: value for key, value in _settings(cell) if belongs(key)} for cell in cells]
     kinds = [(scope, name(cell)) for scope, cell in zip(scopes, cells, strict=True)]
     first: dict[tuple[str, str], dict[str, str]] = {}
     varying: dict[tuple[str, str], set[str]] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedrobust.errors import require
 from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.evaluation.tables import read_experiments
+from fedrobust.progress import log
 from fedrobust.report.groups import Group, Metric, arrange, name_data
 from fedrobust.study.results import MANIFEST, read_results
 
@@ -26,6 +27,10 @@ def _documented_name(group: Group) -> str | None:
 def _from_study(folder: Path, limit: float) -> Methods:
     """Means over seeds. Where several settings fit one name, such as several attacks, the worst stands for it."""
     datasets, methods = arrange(read_results(folder)), Methods()
+    if any(dataset.reference.config.attack.set_aside for dataset in datasets):
+        log.warning(
+            "%s: planted defects are left out of all test sets, so do not compare with published figures", folder
+        )
     cells = [dataset.reference.cells[0] for dataset in datasets]
     names = name_data(cells, ignored=("federated.partitioning",))
     if len(set(names)) == len({cell.category for cell in cells}):

@@ -117,7 +117,9 @@ def attacks(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     methods = [method for method in dataset.methods if method in tried]
     grid = [[dataset.find(method, threat) for method in methods] for threat in threats]
     values = np.array([[group.mean(metric) if group else np.nan for group in row] for row in grid])
-    yield Chart("attacks", charts.heat_table(dataset.name, threats, methods, values, metric.name))
+    alone = np.full((len(threats), 1), dataset.reference.mean(metric, "local"))
+    columns = [*methods, "alone"]
+    yield Chart("attacks", charts.heat_table(dataset.name, threats, columns, np.hstack([values, alone]), metric.name))
 
     def entry(group: Group | None, method: str, threat: str, shown: Metric) -> str:
         status = dataset.unfinished.get((method, threat), "-").split(":")[0]
@@ -128,7 +130,8 @@ def attacks(dataset: Dataset, metric: Metric) -> Iterator[Item]:
             [threat, *(entry(group, method, threat, shown) for group, method in zip(row, methods, strict=True))]
             for threat, row in zip(threats, grid, strict=True)
         ]
-        yield Table(f"attacks_{shown.key}", f"{dataset.name}: {shown.name} under attack", ["attack", *methods], rows)
+        rows = [[*row, with_interval(dataset.reference.values(shown, "local"))] for row in rows]
+        yield Table(f"attacks_{shown.key}", f"{dataset.name}: {shown.name} under attack", ["attack", *columns], rows)
 
 
 def detection(dataset: Dataset, metric: Metric) -> Iterator[Item]:
@@ -161,7 +164,7 @@ def trade_offs(dataset: Dataset, metric: Metric) -> Iterator[Item]:
                 g.mean(metric),
                 -g.epsilon,
                 w.mean(metric) if w else np.nan,
-                g.by_site(metric, sites=g.honest_sites).min(1).mean(),
+                np.nanmin(g.by_site(metric, sites=g.honest_sites), 1).mean(),
             ]
             for g, w in zip(groups, worst, strict=True)
         ]
@@ -296,7 +299,8 @@ PARTS: list[tuple[str, str, Part]] = [
     (
         "Alone, federated or pooled",
         "Each site with only its own images, with the federated model, and with all images in one place. "
-        "All three have the same bank size and held-out images. Bars are 95% intervals over seeds.",
+        "All three have the same held-out images and bank size, though a site that keeps its own bank has both. "
+        "Bars are 95% intervals over seeds.",
         sharing,
     ),
     (
@@ -313,7 +317,8 @@ PARTS: list[tuple[str, str, Part]] = [
     (
         "Trade-offs",
         "A setting is on the Pareto front if no other is at least as good on accuracy, privacy, the worst attack and "
-        "the worst site, and better on one. One that met no attack counts as withstanding none. Noise is ignored here.",
+        "the worst site, and better on one. One that met no attack counts as withstanding none. Noise is ignored here, "
+        "and so is how many attacks each met: see the table.",
         trade_offs,
     ),
     ("Fairness", "Jain's index is 1 when all score alike. The gap is the best less the worst.", fairness),

@@ -43,18 +43,19 @@ def _resampled(cell: Result, sites: list[str], arm: str, metric: Metric) -> np.n
     """How far each resample moves the cell's mean over sites. For AUC-sPRO, to first order."""
     assert cell.record is not None
     images, moves = cell.record["images"], dict[tuple[int, int], np.ndarray]()
-    views = [(images["sites"][site]["test"], images["sites"][site][arm]) for site in sites]
+    measured = [site for site in sites if not np.isnan(metric.of(cell.summary["clients"][site][arm]))]
+    views = [(images["sites"][site]["test"], images["sites"][site][arm]) for site in measured]
     for test, view in set(views):
-        names, defective = zip(*images["tests"][test], strict=True) if images["tests"][test] else ((), ())
+        names, defective = zip(*images["tests"][test], strict=True)
         weights, influence = np.array([_draws(name) for name in names], float).T, images["influence"][view]
         if metric.key == "auc_spro" and influence:
             moves[test, view] = (weights - 1) @ influence[str(metric.limit)]
-        elif metric.key == "image_auroc" and names:
+        elif metric.key == "image_auroc":
             scored = np.array(images["scores"][view]), np.array(defective)
             moves[test, view] = weighted_auroc(*scored, weights) - weighted_auroc(*scored, np.ones((1, len(names))))
         else:
             return np.full(RESAMPLES, np.nan)
-    return np.mean([moves[view] for view in views], 0)
+    return np.mean([moves[view] for view in views] or [np.full(RESAMPLES, np.nan)], 0)
 
 
 @dataclass(frozen=True)

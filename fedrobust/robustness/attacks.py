@@ -179,6 +179,10 @@ class Attack:
     on_sums: bool = True  # also makes sense on a private run's sums, taken as a bank of one row
 
     @property
+    def spies(self) -> bool:
+        return bool({"honest", "defect_patches"} & plugins.parameters(self.function).keys())
+
+    @property
     def plants(self) -> bool:
         return bool({"with_defects", "defect_patches"} & plugins.parameters(self.function).keys())
 

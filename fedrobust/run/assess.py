@@ -78,7 +78,10 @@ class Assessment:
                 "centralized": SiteModel(banks[NO_SITE], None, fixed, held_out if fixed is None else ()),
                 "local": SiteModel(banks[site.number], None, fixed, own_scores),
             }
-            own = outcome.bank.beside(banks[site.number].rows, site.number)
+            own = None
+            if config.privacy or config.aggregation.own_bank:
+                rows = self.scoring.store.bank(site.photos, config.bank_size, config.seed)
+                own = outcome.bank.beside(rows, site.number)
             if config.privacy:  # nothing computed from its own bank may leave a site, so it sets its own threshold
                 arms["with_own_bank"] = SiteModel(outcome.bank, own, fixed, own_scores)
                 arms["floor"] = SiteModel(OwnMeanPatch(), calibrate_on=held_out)

@@ -8,7 +8,7 @@ from fedrobust.evaluation.sorting import BYTES_IN_MEMORY
 from fedrobust.features.network import patch_shape
 from fedrobust.run.cluster import worker_count
 from fedrobust.run.plan import Plan
-from fedrobust.text import print_table, say
+from fedrobust.text import print_table, say, site_label
 
 _PROCESS_BYTES = 0.6e9  # Python with torch and a small backbone
 _RAY_BYTES = 0.4e9
@@ -27,7 +27,7 @@ def describe(plan: Plan) -> None:
         ["site", "bank images", "held out", "test images", "rows sent", ""],
         [
             [
-                s.name,
+                site_label(str(s.number), s.name),
                 *(f"{n:,}" for n in (len(s.photos), len(s.held_out), len(s.test), rows)),
                 "attacker" if s.number in plan.attackers else "",
             ]
@@ -49,7 +49,8 @@ def describe(plan: Plan) -> None:
     output = config.output
     models = 1 + config.federated.num_rounds // (output.checkpoint_every or math.inf)
     kept = output.save_maps * 4 * pixels + output.save_memory_bank * row * (
-        bank * (models + 2 * sites * config.aggregation.own_bank)
+        bank * models
+        + (bank + config.bank_size) * sites * config.aggregation.own_bank
         + output.save_uploads * (sum(uploads) + held * patches / 2)
     )
     say(f"expected memory: about {memory / 1e9:.1f} GB, with {workers} workers")

@@ -11,15 +11,16 @@ from fedrobust import protocol
 from fedrobust.bank.memory import MemoryBank, with_own
 from fedrobust.bank.search import Search
 from fedrobust.config import Config
-from fedrobust.detector import MODEL_FILE, Detector, load_model
+from fedrobust.detector import Detector, load_model
 from fedrobust.errors import require
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.files import read_arrays, read_versioned
 from fedrobust.run import outputs
 from fedrobust.run.federate import Outcome, bank_strategy
-from fedrobust.run.folder import claim, publish, refuse_finished
-from fedrobust.run.summary import FORMAT_VERSION
+from fedrobust.run.folder import claim, publish
+from fedrobust.run.summary import FORMAT_VERSION, SHARED_PART_ONLY
 from fedrobust.schema import validate
+from fedrobust.text import site_label
 
 
 def _held_out_scores(folder: Path, model: Detector, bank: MemoryBank, search: Search) -> dict[str, np.ndarray]:
@@ -44,11 +45,12 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     for site in sites:
         require(site in saved, f"--sites: {site} is not in this model; its sites are {', '.join(map(str, saved))}")
     require(source.resolve() != target.resolve(), "--output_dir: must differ from --model, which is left as it is")
-    refuse_finished([target / MODEL_FILE], overwrite)
+    outputs.refuse_to_replace(target, overwrite)
     record = read_versioned(source / "federated_config.json", FORMAT_VERSION)
     settings = {key: value for key, value in record.items() if key in Config.model_fields and key != "attack"}
     config, search = validate(Config, settings, source / "federated_config.json"), Search.best()
 
+    removed = ", ".join(site_label(str(site), record["in_effect"]["site_names"][str(site)]) for site in sites)
     strategy = bank_strategy(config, {site: site for site in record["in_effect"]["sites"]}, search)
     strategy.defended = config.aggregation.defended
     kept = [site for site in saved if site not in sites]
@@ -59,14 +61,12 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     strategy.merge()
     assert strategy.bank is not None
     own = {site: load_model(source / "sites" / str(site)) for site in kept if config.aggregation.own_bank}
-    for site, theirs in own.items():  # an own bank is as large as the shared one, and its rows are in greedy order
-        own[site] = replace(theirs, own=theirs.own and theirs.own.take(slice(len(strategy.bank.rows))))
     strategy.calibrate(
         _held_out_scores(source / outputs.UPLOADS / str(site), own.get(site, model), strategy.bank, search)
         for site in kept
     )
     outcome = Outcome.of(strategy, config)
-    notes = [*model.notes, f"made again without sites {', '.join(map(str, sites))}", outcome.threshold.note]
+    notes = [*model.notes, f"made again without sites {removed}", outcome.threshold.note]
     model = replace(
         model, bank=outcome.bank, threshold=outcome.threshold.value, notes=list(dict.fromkeys(filter(None, notes)))
     )
@@ -74,9 +74,10 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
         staged = scratch / "staged"
         model.save(staged)
         outputs.write_record(staged / "federated_config.json", record)
+        notes = [note for note in model.notes if note != SHARED_PART_ONLY]
         for site, theirs in own.items():
             threshold = (outcome.own_threshold or outcome.threshold).value
-            replace(model, own=theirs.own, threshold=threshold).save(staged / "sites" / str(site))
+            replace(model, own=theirs.own, threshold=threshold, notes=notes).save(staged / "sites" / str(site))
         for site in kept:
             shutil.copytree(source / outputs.UPLOADS / str(site), staged / outputs.UPLOADS / str(site))
         publish(staged, target, outputs.OWNED)

@@ -10,20 +10,30 @@ from PIL import Image
 
 from fedrobust.bank.memory import MemoryBank
 from fedrobust.detector import BANK_FILE, MODEL_FILE, Detector
+from fedrobust.errors import FedRobustError
 from fedrobust.features.store import FeatureStore
 from fedrobust.files import atomic, write_arrays, write_csv, write_json, write_text
 from fedrobust.run.assess import Assessment
+from fedrobust.run.folder import refuse_finished
 from fedrobust.run.gallery import draw_samples
 from fedrobust.run.plan import Plan
 from fedrobust.run.privacy import accountant_report
-from fedrobust.run.summary import FORMAT_VERSION, Summary
+from fedrobust.run.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
 
 UPLOADS = "uploads"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
     *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
-    *("checkpoints", "sites", "share", UPLOADS),
+    *("figures.json", "checkpoints", "sites", "share", UPLOADS),
 )
+
+
+def refuse_to_replace(folder: Path, overwrite: bool) -> None:
+    """Only an earlier run's files are ever replaced, and only when that is asked for."""
+    present = [folder / name for name in OWNED if (folder / name).exists()]
+    if present and not (folder / "federated_config.json").exists():
+        raise FedRobustError(f"{present[0]}: would be replaced, and is not from a run; choose another --output_dir")
+    refuse_finished(present, overwrite)
 
 
 def write_record(path: Path, content: dict[str, Any]) -> None:
@@ -41,6 +51,7 @@ def _write_settings(folder: Path, plan: Plan, store: FeatureStore) -> None:
     in_effect = {
         "category": plan.category.name,
         "sites": [site.number for site in plan.sites],
+        "site_names": {str(site.number): site.name for site in plan.sites},
         "num_byzantine": plan.f,
         "features": store.spec.model_dump(mode="json"),
         "device": store.device,
@@ -62,7 +73,8 @@ def _write_models(folder: Path, assessment: Assessment) -> None:
     outcome = assessment.outcome
     shared = _detector(assessment.plan, assessment.scoring.store, outcome.bank, outcome.threshold.value)
     shared = replace(shared, notes=[*shared.notes, *filter(None, [outcome.threshold.note])])
-    shared.save(folder)
+    note = [SHARED_PART_ONLY] if assessment.plan.config.aggregation.own_bank else []
+    replace(shared, notes=shared.notes + note).save(folder)
     for number, arms in assessment.models.items():
         if (model := arms["federated"]).own:
             replace(shared, own=model.own, threshold=assessment.threshold(model)).save(folder / "sites" / str(number))
@@ -130,6 +142,7 @@ def write_category(folder: Path, assessment: Assessment, summary: Summary) -> No
     server |= {"bank_rows": len(outcome.bank.rows), "feature_dim": outcome.bank.rows.shape[1]}
     scores = {str(site): vars(score) for site, score in outcome.scores.items()}
     write_record(folder / "server_stats.json", server | {"threshold": outcome.threshold.value, "client_scores": scores})
+    write_record(folder / "figures.json", summary)
     write_record(folder / "training_log.json", {"rounds": outcome.rounds})
     if output.save_client_stats:
         keys = ("name", "images", "held_out", "rows_sent", "rows_kept", "left_out_because")

@@ -200,6 +200,9 @@ def make_plan(config: Config, category: Category) -> Plan:
     notes = ["these parts are synthetic: the figures say nothing about real ones"] if category.synthetic else []
     if unused := len(category.train) - sum(map(len, shares.values())):
         notes.append(f"{unused} training images go unused, as federated.client_assignments gives them to no site")
+    trained_on = {photo.sha256 for photo in category.train}
+    if copies := [sample.photo.path.name for sample in category.test if sample.photo.sha256 in trained_on]:
+        notes.append(f"{len(copies)} test images, such as {copies[0]}, are copies of training images: figures are off")
     if set_aside:
         notes.append(f"{len(set_aside)} defective images are set aside for planting and left out of the test set")
     if attackers and config.attack.plant_test_defects:

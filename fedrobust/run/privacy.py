@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fedrobust.data.images import Photo
 from fedrobust.errors import require
 from fedrobust.features.spec import input_size
 from fedrobust.privacy import PrivacyAccountant
@@ -47,6 +48,10 @@ def check_promise(plan: "Plan") -> None:
         attack == "none" or not find_attack(attack).on_scores,
         f"attack.type: {attack} falsifies calibration scores, which a private site does not send",
     )
+    seen: dict[str, Photo] = {}
+    for photo in plan.category.train:
+        twin = seen.setdefault(photo.sha256, photo)
+        require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
     if privacy.unit == "patch":
         require(not promise.shared, f"{key}.noise: a secure sum adds arrays of one shape, and cannot merge banks")
         require(
@@ -65,6 +70,10 @@ def check_promise(plan: "Plan") -> None:
     )
     require(config.inference.num_neighbors == 1, "inference.num_neighbors: the private model has a single row")
     if promise.shared:
+        require(
+            attack == "none" or not find_attack(attack).spies,
+            f"attack.type: {attack} reads single sites' releases, which the promise of a secure sum rules out",
+        )
         require(
             not rule and not config.aggregation.nearest_neighbor_mixing,
             f"aggregation.strategy: {config.aggregation.strategy} must see each site's release, "

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from fedrobust.config import Config
-from fedrobust.detector import MODEL_FILE
 from fedrobust.features.cache import ArrayCache
 from fedrobust.files import write_json
 from fedrobust.progress import log
@@ -46,7 +45,8 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
     with claim(out) as scratch:
         plans = _plans(config, scratch)
         targets = [out if flat and len(plans) == 1 else out / plan.category.name for plan in plans]
-        refuse_finished([out / SUMMARY_FILE, *(target / MODEL_FILE for target in targets)], overwrite)
+        for target in targets:
+            outputs.refuse_to_replace(target, overwrite)
         maps = {plan.category.name: out / "anomaly_maps" / plan.category.name for plan in plans}
         refuse_finished(maps.values(), overwrite)
         cache = ArrayCache(scratch / "cache")

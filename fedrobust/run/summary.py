@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.stats import binom
 
 from fedrobust import __version__
 from fedrobust.bank.memory import NO_SITE
@@ -18,6 +19,7 @@ from fedrobust.run.scoring import Figures
 from fedrobust.threshold import images_needed
 
 FORMAT_VERSION = 1
+SHARED_PART_ONLY = "the model in the category's folder is the shared part alone; the run's figures are for sites/<n>"
 Summary = dict[str, Any]
 
 
@@ -36,7 +38,7 @@ def _gain(arms: Mapping[str, Figures]) -> Figures:
     }
 
 
-def _notes(assessment: Assessment) -> list[str]:
+def _notes(assessment: Assessment, federated: Figures) -> list[str]:
     """What this run could not measure or promise."""
     plan, outcome = assessment.plan, assessment.outcome
     test, rate = plan.category.test, plan.config.inference.false_alarm_rate
@@ -56,6 +58,14 @@ def _notes(assessment: Assessment) -> list[str]:
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
             f"(it needs {images_needed(rate)}), so they use their highest score"
         )
+    good, alarms = sum(not sample.defective for sample in plan.honest[0].test), federated["false_alarm_rate"]
+    if alarms and alarms > 2 * rate and binom.sf(round(alarms * good) - 1, good, rate) < 0.05:
+        notes.append(
+            f"{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is rough, "
+            "or they differ from the held-out images"
+        )
+    if plan.config.aggregation.own_bank:
+        notes.append(SHARED_PART_ONLY)
     if outcome.bank.quorum == 0:
         notes.append(f"with f = 0, {plan.config.aggregation.strategy} withstands no lying site")
     if plan.attackers and len(plan.attackers) > plan.f and plan.config.aggregation.defended:
@@ -133,7 +143,7 @@ def summarise_category(assessment: Assessment) -> Summary:
         "input_size": list(store.spec.size),
         "search": store.search.backend,
         "bytes_sent": outcome.traffic,
-        "notes": _notes(assessment) + _privacy_notes(assessment, means),
+        "notes": _notes(assessment, means["federated"]) + _privacy_notes(assessment, means),
     }
 
 

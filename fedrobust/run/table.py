@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedrobust.run.summary import Summary
-from fedrobust.text import print_table, say, shown
+from fedrobust.text import print_table, say, shown, site_label
 
 _LABELS = {
     "federated": "federated",
@@ -27,7 +27,7 @@ def _site_row(number: str, site: Summary, attackers: Sequence[int], category: Su
     }
     gain = site["gain_over_local"]
     return [
-        site["name"],
+        site_label(number, site["name"]),
         f"{site['images']}+{site['held_out']}",
         f"{'-' if site['rows_kept'] is None else site['rows_kept']}/{site['rows_sent']}",
         _pair(site["federated"]),
@@ -66,9 +66,9 @@ def _print_category(name: str, category: Summary) -> None:
         ["site", "images+held out", "rows kept/sent", "federated", "alone", "gain", ""],
         [_site_row(n, site, category["attackers"], category) for n, site in category["clients"].items()],
     )
-    for site in category["clients"].values():
+    for number, site in category["clients"].items():
         if site["left_out_because"]:
-            say(f"site {site['name']} was left out: {site['left_out_because']}")
+            say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
     if category["certificate"]:
         print_table(
             f"{name}: certified at this threshold, whatever that many sites had sent",
