@@ -33,6 +33,7 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Count = Annotated[int, Field(ge=1)]
@@ -54,13 +55,13 @@ class Synthetic(Record):
 class Data(Record):
     root: UserPath | None = None
     categories: Names = Field(default_factory=list)
-    test_part: Literal["all", "tuning", "final"] = "all"
+    test_part: Annotated[Literal["all", "tuning", "final"], _ANY_CASE] = "all"
     synthetic: Synthetic = Synthetic()
 
 
 class Federated(Record):
     num_clients: int = Field(default=5, ge=1, le=MAX_SITES)
-    partitioning: Literal["iid", "category", "quantity", "appearance", "folders"] = "iid"
+    partitioning: Annotated[Literal["iid", "category", "quantity", "appearance", "folders"], _ANY_CASE] = "iid"
     num_rounds: int = Field(default=1, ge=1, le=1000)
     client_assignments: dict[Natural, Names] = Field(
         default_factory=lambda: {
@@ -108,7 +109,7 @@ class Aggregation(Record):
     global_bank_size: BankRows = 10_000
     weighted_by_samples: bool = True
     oversample_factor: float = Field(default=2.0, ge=1, le=100)
-    client_scoring: Literal["none", "zscore"] = "none"
+    client_scoring: Annotated[Literal["none", "zscore"], _ANY_CASE] = "none"
     zscore_threshold: PositiveFloat = 2.5
     num_byzantine: Natural | None = None
     nearest_neighbor_mixing: bool = False
@@ -157,8 +158,8 @@ class Privacy(Record):
     epsilon: float = Field(default=1.0, ge=0.1, le=100)
     delta: float = Field(default=1e-5, ge=1e-10, le=0.1)
     clipping_norm: PositiveFloat = 1.0
-    unit: Literal["image", "patch"] = "image"
-    noise: Literal["site", "shared"] = "site"
+    unit: Annotated[Literal["image", "patch"], _ANY_CASE] = "image"
+    noise: Annotated[Literal["site", "shared"], _ANY_CASE] = "site"
     dropouts: Natural = 0
     colluders: Natural = 0
     ledger_dir: Annotated[UserPath, AfterValidator(Path.absolute)] | None = None
@@ -196,7 +197,7 @@ class Preprocessing(Record):
 class Training(Record):
     batch_size: Count = 32
     num_workers: int = Field(default=4, ge=0, le=64)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = "auto"
     ray_workers: Count | None = None
 
 

@@ -117,4 +117,5 @@ def parse_yaml(text: bytes | str, source: object) -> Any:
     try:
         return yaml.load(text, _TextLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise FedRobustError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
+        cause = re.sub(r'"<\w+ string>", ', "", " ".join(str(error).split()))
+        raise FedRobustError(f"{source}: not valid YAML: {cause}") from error

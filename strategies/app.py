@@ -88,7 +88,6 @@ def _size(message: Message) -> int:
 class Federation:
     grid: WatchedGrid
     nodes: dict[int, int]  # node id by site number
-    context: Context
 
 
 def _roll_call(grid: WatchedGrid, count: int) -> dict[int, int]:
@@ -112,6 +111,6 @@ def server_app(nodes: int, work: Callable[[Federation], None]) -> ServerApp:
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         watched = WatchedGrid(grid)
-        work(Federation(watched, _roll_call(watched, nodes), context))
+        work(Federation(watched, _roll_call(watched, nodes)))
 
     return app

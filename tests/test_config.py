@@ -32,6 +32,7 @@ def test_a_file_as_people_save_it(load, encoding):
     text = "differential_privacy:\r\n  delta: 1e-5\r\n  epsilon: 5\r\n"
     text += "data:\r\n  root: ~/é\r\n  categories: [010, no]\r\nmodel:\r\n"
     config = load(text.encode(encoding))
+    assert load("federated: {partitioning: IID}") == Config()
     assert (config.privacy.delta, config.privacy.epsilon) == (1e-5, 5.0)
     assert (config.data.root, config.data.categories) == (Path.home() / "é", ["010", "no"])
 

@@ -68,7 +68,7 @@ def test_the_page_in_a_browser(study):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == len(os.listdir(study / "figures")) >= 7 and min(widths) > 500  # noqa: PTH208
         assert page.inner_text("h1") == "<script>alert(1)</script>" and NAME in page.inner_text(".card h3")
-        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 12
+        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 13
         page.set_viewport_size({"width": 380, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         browser.close()

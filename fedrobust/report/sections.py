@@ -152,6 +152,18 @@ def detection(dataset: Dataset, metric: Metric) -> Iterator[Item]:
         yield Table("detection", f"{dataset.name}: detection over all seeds", header, rows)
 
 
+def certificates(dataset: Dataset, metric: Metric) -> Iterator[Item]:
+    rates = {"certified_catch_rate": "defects certified caught", "certified_pass_rate": "good parts certified passed"}
+    rows = []
+    for group in dataset.clean:
+        found = [cell.summary["certificate"] for cell in group.cells]
+        for liars in found[0] if all(found) else ():
+            values = (np.array([entry[liars][rate] for entry in found], float) for rate in rates)
+            rows.append([group.method, liars, *(with_interval(over_seeds, ".0%") for over_seeds in values)])
+    if rows:
+        yield Table("certificate", dataset.name, ["setting", "lying sites", *rates.values()], rows)
+
+
 def trade_offs(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     groups = dataset.clean
     if len(groups) < 2:
@@ -314,6 +326,11 @@ PARTS: list[tuple[str, str, Part]] = [
         attacks,
     ),
     ("Finding the attackers", "Sites that z-scores flagged, or whose replies were invalid.", detection),
+    (
+        "What is certain",
+        "Verdicts that would stand at the same threshold, whatever that many sites had sent.",
+        certificates,
+    ),
     (
         "Trade-offs",
         "A setting is on the Pareto front if no other is at least as good on accuracy, privacy, the worst attack and "
