@@ -23,7 +23,8 @@ study:
       strategy: [federated_coreset, robust]
       attack: [plant_defects]
       attack.plant_test_defects: [true]
-    - data:
+    - seed: [1, 2, 3, 4, 5]
+      data:
         commutator, DINOv2: *dino
       defence:
         union + zscore: {aggregation.client_scoring: zscore}

@@ -20,3 +20,5 @@ study:
     - category: [commutator]
       epsilon: [none, 5]
       trust: *trust
+    - category: [commutator]
+      epsilon: [1, 5, 10]

@@ -10,7 +10,10 @@ study:
   title: Sites with their own lighting, blur or noise
   seeds: [1, 2, 3, 4, 5]
   grids:
-    - data:
-        commutator, DINOv2: {data.categories: commutator, model.coreset_ratio: 0.055}
-        bottle, ResNet-18: {data.categories: bottle, model.backbone: resnet18, model.coreset_ratio: 0.023}
+    - category: [bottle]
+      model.backbone: [resnet18]
+      model.coreset_ratio: [0.023]
+      strategy: [robust]
+    - category: [commutator]
+      model.coreset_ratio: [0.055]
       strategy: [robust]
