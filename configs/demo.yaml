@@ -8,5 +8,7 @@ model:
   backbone: resnet18
 aggregation:
   global_bank_size: 2000
+inference:
+  expect_other_sites_parts: true  # every site is tested on all four variants
 output:
   dir: outputs/demo

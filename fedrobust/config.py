@@ -205,6 +205,7 @@ class Inference(Record):
     num_neighbors: int = Field(default=1, ge=1, le=100)
     anomaly_threshold: float | None = None
     false_alarm_rate: Probability = 0.05
+    expect_other_sites_parts: bool = False
 
 
 class Output(Record):

@@ -213,6 +213,14 @@ def test_unlike_sites_get_their_own_figures_and_models(run, make_config, tmp_pat
     assert model.threshold == found["clients"]["2"]["federated"]["threshold"]
 
 
+def test_sites_that_will_meet_others_variants_need_the_shared_threshold(run, tmp_path):
+    data = {"synthetic": {"train_images": 100, "test_images": 16, "variants": 4, "sites_per_variant": 2}}
+    own = run(data=data, aggregation__strategy="robust")["federated"]
+    shared = run(data=data, aggregation__strategy="robust", inference__expect_other_sites_parts=True)["federated"]
+    assert shared["threshold"] == load_model(tmp_path / "out/synthetic_plate").threshold > own["threshold"]
+    assert shared["false_alarm_rate"] < own["false_alarm_rate"] - 0.2 and shared["image_auroc"] == own["image_auroc"]
+
+
 def test_site_folders_with_and_without_their_own_tests(run, tmp_path):
     for seed, (site, tests) in enumerate((("=1+1", 3), ("b", 5), ("c", 0))):
         write_parts(tmp_path / "sites" / site / "plate", seed, [0] * (5 + seed), [0] * tests)

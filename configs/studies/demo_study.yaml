@@ -7,6 +7,8 @@ preprocessing:
   size: [160, 160]
 aggregation:
   global_bank_size: 1000
+inference:
+  expect_other_sites_parts: true  # every site is tested on all four variants
 output:
   dir: outputs/demo_study
 study:

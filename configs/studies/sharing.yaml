@@ -18,5 +18,8 @@ study:
   seeds: [1, 2, 3, 4, 5]
   grids:
     - data.synthetic.sites_per_variant: [3, 4, 5, 7]
-      strategy: [federated_coreset, robust]
+      defence:
+        union: {}
+        robust: {aggregation.strategy: robust}
+        robust, expecting others' parts: {aggregation.strategy: robust, inference.expect_other_sites_parts: true}
       attack: [none, plant_defects, plant_only]

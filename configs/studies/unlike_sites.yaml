@@ -14,6 +14,7 @@ study:
       model.backbone: [resnet18]
       model.coreset_ratio: [0.023]
       strategy: [robust]
-    - category: [commutator]
+    - seed: [1]
+      category: [commutator]
       model.coreset_ratio: [0.055]
       strategy: [robust]

@@ -61,6 +61,8 @@ class Outcome:
         else:
             outcome.own_threshold, outcome.uploads = strategy.own_threshold, strategy.uploads
             outcome.counts = strategy.counts
+        if config.inference.expect_other_sites_parts:  # which no own bank covers, so calibrate without them
+            outcome.own_threshold = None
         if config.inference.anomaly_threshold is not None:
             outcome.threshold = outcome.own_threshold = Threshold(config.inference.anomaly_threshold)
         return outcome
