@@ -23,7 +23,7 @@ study:
       strategy: [federated_coreset, robust]
       attack: [plant_defects]
       attack.plant_test_defects: [true]
-    - seed: [1, 2, 3, 4, 5]
+    - seed: [1]  # remove this axis to run all five
       data:
         commutator, DINOv2: *dino
       defence:
