@@ -94,6 +94,14 @@ def test_the_findings_are_the_results(study):
     assert compare(plain, plain, AUROC) == Difference(0, (0, 0), (0, 0)) and not compare(plain, plain, AUROC).clear
 
 
+def test_a_setting_with_fewer_seeds_is_marked_and_not_recommended(study):
+    results = read_results(study)
+    results.cells[:] = [c for c in results.cells if c.config.seed == 0 or c.config.privacy]
+    (dataset,) = arrange(results)
+    assert dataset.reference.method == "federated_coreset (1 of 2 seeds)"
+    assert "withstand: ε=50" in findings(dataset, SPRO, Limits())["Best setting"]
+
+
 def test_the_files_beside_the_page(study, tmp_path):
     shutil.copytree(study, tmp_path, ignore=shutil.ignore_patterns("cache", "cells"), dirs_exist_ok=True)
     (tmp_path / "figures/mine_1.png").touch()

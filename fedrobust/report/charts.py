@@ -94,7 +94,7 @@ def dots(title: str, rows: Sequence[str], series: Series, label: str, percent: b
 def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: np.ndarray, label: str) -> Figure:
     """Darker is worse. NaN is shown as n/a."""
     width = max(WIDTH, 3.2 + 0.52 * len(columns))
-    figure, axes = canvas(title, 2.3 + 0.3 * len(rows), width)
+    figure, axes = canvas(title, 1.6 + 0.045 * min(48, max(map(len, columns))) + 0.3 * len(rows), width)
     high = np.nanmax(values)
     low = min(np.nanmin(values), high - 0.2)  # or differences of no consequence would look large
     image = axes.imshow(values, cmap="cividis", aspect="auto", vmin=low, vmax=high)
@@ -104,7 +104,7 @@ def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: 
         axes.text(column, row, text, ha="center", va="center", fontsize=9, color="white" if dark else "black")
     axes.set_xticks(
         range(len(columns)),
-        [wrapped(c, 24) for c in columns],
+        [wrapped(c, 48) for c in columns],
         rotation=40,
         ha="right",
         rotation_mode="anchor",

@@ -101,9 +101,10 @@ def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
 def _best(dataset: Dataset, methods: list[str], metric: Metric, attackers: float) -> tuple[Group, Group | None]:
     """The worst-case groups of the best method and of the runner-up.
 
-    A method that was spared some attack would win unfairly, so only those that met the same attacks as the
+    A method that was spared some seed or attack could win unfairly, so only those that met the same as the
     most widely tested one take part.
     """
+    methods = [method for method in methods if dataset.seeds(method) == max(map(dataset.seeds, methods))]
     met = {m: {g.threat for g in dataset.groups if g.method == m and g.attackers <= attackers} for m in methods}
     tested = [method for method in methods if met[method] == max(met.values(), key=len)]
     worst = [group for method in tested if (group := dataset.worst(method, metric, attackers))]

@@ -116,6 +116,9 @@ class Dataset:
     def threats(self) -> list[str]:
         return sorted(dict.fromkeys(group.threat for group in self.groups), key=lambda name: name != NO_ATTACK)
 
+    def seeds(self, method: str) -> int:
+        return max((len(group.cells) for group in self.groups if group.method == method), default=0)
+
     def find(self, method: str, threat: str = NO_ATTACK) -> Group | None:
         return next((g for g in self.groups if (g.method, g.threat) == (method, threat)), None)
 
@@ -188,6 +191,16 @@ def name_data(cells: Sequence[Result], ignored: tuple[str, ...] = ()) -> list[st
     )
 
 
+def _mark_fewer_seeds(dataset: Dataset) -> None:
+    """A mean over fewer seeds is not like the others, so the setting's name says so wherever it is shown."""
+    seeds = {method: dataset.seeds(method) for method in dataset.methods}
+    most = max(seeds.values())
+    names = {method: f"{method} ({n} of {most} seeds)" if 0 < n < most else method for method, n in seeds.items()}
+    for group in dataset.groups:
+        group.method = names[group.method]
+    dataset.unfinished = {(names[method], threat): why for (method, threat), why in dataset.unfinished.items()}
+
+
 def arrange(results: Results) -> list[Dataset]:
     cells = results.cells
     data = name_data(cells)
@@ -204,6 +217,7 @@ def arrange(results: Results) -> list[Dataset]:
             groups[key] = Group(*key, [cell])
             datasets[key[0]].groups.append(groups[key])
     for dataset in datasets.values():
+        _mark_fewer_seeds(dataset)
         honest = [group.honest_sites for group in dataset.groups]
         for group in dataset.groups:
             group.sites = [s for s in group.honest_sites if all(s in sites for sites in honest)] or group.honest_sites

@@ -63,7 +63,8 @@ def _notes(assessment: Assessment, federated: Figures) -> list[str]:
         notes.append(
             f"{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is rough, "
             "or they differ from the held-out images"
-            + " (see inference.expect_other_sites_parts)" * bool(outcome.own_threshold)
+            + " (see inference.expect_other_sites_parts)"
+            * bool(outcome.own_threshold)
         )
     if plan.config.aggregation.own_bank:
         notes.append(SHARED_PART_ONLY)
