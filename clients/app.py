@@ -1,5 +1,6 @@
 """The ClientApp."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.app import Context, Message, MetricRecord, RecordDict
@@ -45,8 +46,8 @@ def _answer(message: Message, context: Context, folder: Path) -> RecordDict:
     raise Refusal(reason)  # outside the handlers, so that no traceback of the cause travels with it
 
 
-def client_app(folder: Path) -> ClientApp:
-    """Sites whose images and settings are described in `folder`. A message names the job, never a file."""
+def client_app(folder_of: Callable[[Context], Path]) -> ClientApp:
+    """Sites whose images and settings are described in their node's folder. A message names the job, never a file."""
     app = ClientApp(mods=[secure_sum.secure_sum_mod])
 
     @app.query()
@@ -57,6 +58,6 @@ def client_app(folder: Path) -> ClientApp:
     @app.train()
     @app.evaluate()
     def answer(message: Message, context: Context) -> Message:
-        return Message(_answer(message, context, folder), reply_to=message)
+        return Message(_answer(message, context, folder_of(context)), reply_to=message)
 
     return app

@@ -34,7 +34,7 @@ def exact_sum(site: Site, statistic: str, bank: MemoryBank | None, extra: Sequen
     else:
         assert bank.matrix is not None
         matrix = bank.matrix
-        shares = map(lambda rows: statistics.moment_share(rows, matrix), site.store.patches(photos))
+        shares = map(lambda rows: statistics.moment_share(rows, matrix), site.store.watched(photos))
     return statistics.total(shares, statistics.release_length(statistic, bank.rows.shape[1]))
 
 
@@ -47,19 +47,19 @@ def noisy_sum(site: Site, exact: np.ndarray, share: float) -> np.ndarray:
 
 def rows_per_image(config: Config, patches: int, images: int) -> int:
     """How many of an image's patches go out in each round under `unit: patch`."""
-    room = protocol.max_rows(config.bank_size, config.aggregation.oversample_factor) // images
+    room = config.max_rows // images
     return max(1, min(math.ceil(config.model.coreset_ratio * patches), room))
 
 
 def _noisy_rows(site: Site, server_round: int, extra: Sequence[Photo] = ()) -> np.ndarray:
     """Patches chosen without looking at them, and others in each round, so that rounds share one budget."""
     config, privacy, (height, width, _) = site.config, site.config.differential_privacy, site.store.shape
-    photos = [*extra, *site.photos][: protocol.max_rows(config.bank_size, config.aggregation.oversample_factor)]
+    photos = [*extra, *site.photos][: config.max_rows]
     count = rows_per_image(config, height * width, len(photos))
     rng = np.random.default_rng([config.seed, site.number])
     rows = [
         patches[rng.permutation(len(patches))[(server_round - 1) * count : server_round * count]]
-        for patches in site.store.patches(photos)
+        for patches in site.store.watched(photos)
     ]
     sanitizer = EmbeddingSanitizer(DPConfig(True, privacy.epsilon, privacy.delta, privacy.clipping_norm))
     return sanitizer.sanitize(np.concatenate(rows))
@@ -123,6 +123,5 @@ def release(site: Site, request: ConfigRecord, bank: MemoryBank | None, folder: 
 
     values = upload(site, ())
     if entry.statistic in (ROWS, MOMENTS):
-        max_rows = protocol.max_rows(site.config.bank_size, site.config.aggregation.oversample_factor)
-        values = falsify(values, site, folder, upload, max_rows, server_round).rows
+        values = falsify(values, site, folder, upload, site.config.max_rows, server_round).rows
     return values if entry.statistic == ROWS else values.ravel()

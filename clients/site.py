@@ -1,6 +1,5 @@
 """One site: its own images and settings, and what it computes from them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +48,13 @@ class Site:
     @staticmethod
     def load(folder: Path, job: str, number: int) -> "Site":
         require(job.replace("_", "").isalnum(), f"{job!r} is not the name of a job")
-        return _FORMAT.validate_json((folder / job / f"{number}.json").read_bytes())
+        path = folder / job / f"{number}.json"
+        require(path.exists(), f"{path}: is not there; every Ray node must see the output folder at the same path")
+        return _FORMAT.validate_json(path.read_bytes())
 
     def upload_size(self, max_rows: int) -> int:
         height, width, _ = self.store.shape
-        return min(max_rows, math.ceil(self.config.model.coreset_ratio * len(self.photos) * height * width))
+        return min(max_rows, self.config.upload_rows(len(self.photos) * height * width))
 
     def first_upload(self, max_rows: int, extra: Sequence[Photo] = ()) -> np.ndarray:
         return self.store.bank([*self.photos, *extra], self.upload_size(max_rows), self.config.seed)
@@ -79,7 +80,9 @@ class Site:
     def image_scores(self, grids: Sequence[np.ndarray]) -> np.ndarray:
         """The held-out images' scores, from their patch scores."""
         size = self.store.spec.size
-        return np.array([heat_map(g, size, p.size).max() for g, p in zip(grids, self.held_out, strict=True)], float)
+        return np.array(
+            [heat_map(g, size, p.size, p.ignore).max() for g, p in zip(grids, self.held_out, strict=True)], float
+        )
 
 
 _FORMAT = TypeAdapter(Site)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from fedrobust.errors import FedRobustError
 
 if TYPE_CHECKING:
-    from fedrobust.detector import Detector, Prediction, load_model
+    from fedrobust.detector import Detector, load_model
+    from fedrobust.prediction import Prediction
 
 __version__ = "0.1.0"
 __all__ = ["Detector", "FedRobustError", "Prediction", "load_model"]

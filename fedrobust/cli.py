@@ -12,10 +12,13 @@ from fedrobust.errors import FedRobustError
 COMMANDS = {
     "simulate": "train a federated detector and compare it with pooling and with going alone",
     "predict": "score images with a saved model",
+    "calibrate": "set a model's threshold from local good images, or add some to its bank",
+    "export": "bundle a model with its backbone, or write it as ONNX",
     "evaluate": "AUC-sPRO and AUC-ROC of a folder of anomaly maps",
     "study": "run a grid of settings over one start of Ray, resumably",
     "report": "make a study's HTML report, tables and figures",
     "audit": "attack a config's privacy, to check what it claims",
+    "deploy": "write a Flower app that runs a config on real sites",
     "exclude": "take sites out of a finished model",
 }
 

@@ -1,5 +1,7 @@
 """Every config key, with its default and its limits. docs/configuration.md explains them."""
 
+import math
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,16 +17,17 @@ from pydantic import (
 )
 
 from fedrobust import plugins
+from fedrobust.bank.merge import max_rows
 from fedrobust.data.synthetic import MAX_VARIANTS
-from fedrobust.errors import require
+from fedrobust.errors import require, unknown
 from fedrobust.fairness import FairnessConfig
-from fedrobust.features.spec import DINO, Side
-from fedrobust.limits import MAX_BANK_ROWS, MAX_SITES
+from fedrobust.features.spec import DINO, LEAST_SIDE
+from fedrobust.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_SITES
 from fedrobust.privacy.ledger import Ledger
 from fedrobust.privacy.promise import Promise
 from fedrobust.robustness.attacks import Knowledge, find_attack
 from fedrobust.robustness.defences import RuleInputs, find_defence
-from fedrobust.schema import Record, unknown
+from fedrobust.schema import Record
 
 STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
 
@@ -40,6 +43,8 @@ Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
+Side = Annotated[int, Field(ge=LEAST_SIDE, le=MAX_INPUT_SIDE)]
+Tiles = Annotated[int, Field(ge=1, le=32)]
 BankRows = Annotated[int, Field(ge=1, le=MAX_BANK_ROWS)]
 Scalar = Annotated[int | float | bool | str | None, Field(union_mode="left_to_right")]
 Params = dict[str, Scalar | list[Scalar]]
@@ -54,15 +59,29 @@ class Synthetic(Record):
 
 class Data(Record):
     root: UserPath | None = None
+    manifest: UserPath | None = None
     categories: Names = Field(default_factory=list)
+    good_labels: Names = Field(default=["OK", "good", "pass", "normal"], min_length=1)
+    defect_labels: Names = ["NG", "NOK", "bad", "fail", "defect", "defective"]  # noqa: RUF012 (pydantic copies it)
+    group_pattern: re.Pattern[str] | None = None
+    test_share: float = Field(default=0.25, ge=0, le=0.9)
+    ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
     test_part: Annotated[Literal["all", "tuning", "final"], _ANY_CASE] = "all"
     synthetic: Synthetic = Synthetic()
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        require(not (self.root and self.manifest), "give data.root (--data_root) or data.manifest, not both")
+        both = {name.casefold() for name in self.good_labels} & {name.casefold() for name in self.defect_labels}
+        require(not both, f"{min(both, default='')!r} is in good_labels and in defect_labels")
+        return self
 
 
 class Federated(Record):
     num_clients: int = Field(default=5, ge=1, le=MAX_SITES)
     partitioning: Annotated[Literal["iid", "category", "quantity", "appearance", "folders"], _ANY_CASE] = "iid"
     num_rounds: int = Field(default=1, ge=1, le=1000)
+    sample_share: Share = 1.0
     client_assignments: dict[Natural, Names] = Field(
         default_factory=lambda: {
             0: ["engine_wiring"],
@@ -188,6 +207,7 @@ class Privacy(Record):
 
 class Preprocessing(Record):
     size: tuple[Side, Side] | None = None
+    tiles: tuple[Tiles, Tiles] = (1, 1)
     resize_small: tuple[Side, Side] | None = None
     resize_large: tuple[Side, Side] | None = None
     normalize_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -198,7 +218,8 @@ class Training(Record):
     batch_size: Count = 32
     num_workers: int = Field(default=4, ge=0, le=64)
     device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = "auto"
-    ray_workers: Count | None = None
+    ray_workers: Natural | None = None
+    ray_address: str | None = None
 
 
 class Inference(Record):
@@ -215,6 +236,7 @@ class Output(Record):
     save_uploads: bool = True
     save_maps: bool = False
     checkpoint_every: Natural = 1
+    max_measured_sites: Count = 50
 
 
 class Config(Record):
@@ -248,3 +270,11 @@ class Config(Record):
     @property
     def bank_size(self) -> int:
         return min(self.aggregation.global_bank_size, self.model.max_memory_samples or MAX_BANK_ROWS)
+
+    @property
+    def max_rows(self) -> int:
+        return max_rows(self.bank_size, self.aggregation.oversample_factor)
+
+    def upload_rows(self, patches: int) -> int:
+        """What a site with that many patches sends in the first round."""
+        return min(self.max_rows, math.ceil(self.model.coreset_ratio * patches))

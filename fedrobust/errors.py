@@ -1,4 +1,8 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and the messages that many places share."""
+
+import importlib.util
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class FedRobustError(ValueError):
@@ -8,3 +12,15 @@ class FedRobustError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise FedRobustError(message)
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    close = get_close_matches(str(name), choices, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown {what} {name!r}{hint}; valid choices: {', '.join(choices) or 'none'}"
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    missing = ", ".join(name for name in modules if not importlib.util.find_spec(name))
+    require(not missing, f'this needs {missing}; in the fedrobust checkout, run: pip install ".[{extra}]"')

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import uuid
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ import yaml
 
 from fedrobust.errors import FedRobustError, require
 
+_MOST_PACKING = 200
 _FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
 
 
@@ -57,8 +57,12 @@ def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, TypeError, MemoryError, zipfile.BadZipFile) as error:
+            unpacked = sum(member.file_size for member in arrays.zip.infolist())
+            require(unpacked <= _MOST_PACKING * path.stat().st_size + 2**24, f"it would unpack to {unpacked:,} bytes")
+            found = dict(arrays)
+        require(all(isinstance(array, np.ndarray) for array in found.values()), "it holds other files than arrays")
+        return found
+    except Exception as error:  # NumPy, zipfile and the decompressors each raise several kinds
         raise FedRobustError(f"{path}: cannot be loaded: {getattr(error, 'strerror', None) or error}") from error
 
 

@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-os.environ.update(
-    FLWR_TELEMETRY_ENABLED="0",
-    FLWR_DISABLE_UPDATE_CHECK="1",
-    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+VARIABLES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     # Despite its name this keeps Ray on loopback on Linux too; without it Ray finds its own
     # address by aiming a socket at a public DNS server.
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
-    HF_HUB_DISABLE_TELEMETRY="1",
-)
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+os.environ.update(VARIABLES)
 
 # A program that imported Flower or Ray before us has already read the defaults.
 for _module, _name, _value in (

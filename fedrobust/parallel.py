@@ -1,5 +1,6 @@
-"""An ordered map over threads that keeps only a few results waiting."""
+"""The cores at hand, and an ordered map over threads that keeps only a few results waiting."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def read_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedrobust.errors import FedRobustError, require
+from fedrobust.errors import FedRobustError, require, unknown
 from fedrobust.hashing import file_digest
-from fedrobust.schema import unknown, validate
+from fedrobust.schema import validate
 
 Function = Callable[..., Any]
 

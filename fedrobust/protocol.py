@@ -1,7 +1,5 @@
 """The records that server and sites exchange. docs/architecture.md lists them message by message."""
 
-import math
-
 import numpy as np
 
 import fedrobust.offline  # noqa: F401 (must come before Flower)
@@ -32,8 +30,3 @@ def unpack_bank(record: ArrayRecord) -> MemoryBank:
     settings = {name: record[name].numpy().item() for name in _BANK_SETTINGS if name in record}
     matrix = record["matrix"].numpy() if "matrix" in record else None
     return MemoryBank(record[BANK].numpy(), record["sites"].numpy(), matrix=matrix, **settings)
-
-
-def max_rows(bank_size: int, oversample_factor: float) -> int:
-    """The largest upload in one round. No rule could use more from one site."""
-    return math.ceil(bank_size * oversample_factor)

@@ -1,21 +1,12 @@
 """The base of every validated record, and its error messages."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from fedrobust.errors import FedRobustError
+from fedrobust.errors import FedRobustError, unknown
 
 T = TypeVar("T")
-
-
-def unknown(what: str, name: object, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    close = get_close_matches(str(name), choices, n=1)
-    hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return f"unknown {what} {name!r}{hint}; valid choices: {', '.join(choices) or 'none'}"
 
 
 class Record(BaseModel):

@@ -19,6 +19,13 @@ def images_needed(false_alarm_rate: float) -> int:
     return math.ceil(round(1 / false_alarm_rate, 9)) - 1
 
 
+def too_few(images: int, false_alarm_rate: float) -> str:
+    return (
+        f"{images} held-out images are too few for a false alarm rate of {false_alarm_rate:g}, which "
+        f"needs {images_needed(false_alarm_rate)}" + f"; expect about {1 / (images + 1):.2f}" * bool(images)
+    )
+
+
 def conformal_quantile(scores: np.ndarray, false_alarm_rate: float) -> float:
     """A new good image exceeds it with at most that probability; the largest score if there are too few."""
     rank = math.ceil(round((len(scores) + 1) * (1 - false_alarm_rate), 9))
@@ -36,10 +43,7 @@ def calibrate(scores_by_site: Sequence[np.ndarray], false_alarm_rate: float, f: 
     pooled = np.concatenate(sites)
     value, notes = conformal_quantile(pooled, false_alarm_rate), []
     if len(pooled) < images_needed(false_alarm_rate):
-        notes.append(
-            f"{len(pooled)} held-out images are too few for a false alarm rate of {false_alarm_rate:g}, which "
-            f"needs {images_needed(false_alarm_rate)}; expect about {1 / (len(pooled) + 1):.2f}"
-        )
+        notes.append(too_few(len(pooled), false_alarm_rate))
     if f := min(f, (len(sites) - 1) // 2):
         quantiles = np.sort([conformal_quantile(scores, false_alarm_rate) for scores in sites])
         bounded = float(np.clip(value, quantiles[f], quantiles[-f - 1]))

@@ -1,8 +1,10 @@
 """The ServerApp: it waits for the nodes, learns which site each is, and hands them to the work."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
@@ -14,6 +16,8 @@ from fedrobust.progress import check_cancelled, stage
 from fedrobust.strategies.replies import error_text, worker_died
 
 _POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 0.5
+_IN_FLIGHT = 64  # Flower holds a copy of the bank for each message that it has been given
 _START_SECONDS = 600
 _TITLES = {"query": "starting the sites", "train": "sites are training", "evaluate": "sites are calibrating"}
 
@@ -54,12 +58,16 @@ class WatchedGrid(Grid):
         if not messages:
             return replies
         self.bytes_down += sum(map(_size, messages))
-        deadline = time.monotonic() + (timeout or float("inf"))
-        with stage(self.label + _TITLES[messages[0].metadata.message_type], len(messages)) as advance:
-            waiting = set(self.push_messages(messages))
-            self.unanswered += len(waiting)
-            while waiting and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+        started, unsent, waiting = time.monotonic(), iter(messages), set[str]()
+        kind = messages[0].metadata.message_type
+        with stage(self.label + _TITLES.get(kind, "sites are working"), len(messages)) as advance:
+            arrived: list[Message] = []
+            while len(replies) < len(messages) and (waited := time.monotonic() - started) < (timeout or math.inf):
+                if wave := list(islice(unsent, _IN_FLIGHT - len(waiting))):
+                    waiting.update(self.push_messages(wave))
+                    self.unanswered += len(wave)
+                elif not arrived:
+                    time.sleep(min(max(_POLL_SECONDS, waited / 50), _LONGEST_POLL_SECONDS))
                 arrived = list(self.pull_messages(waiting))
                 for reply in filter(worker_died, arrived):
                     raise WorkerDied(
@@ -100,8 +108,18 @@ def _roll_call(grid: WatchedGrid, count: int) -> dict[int, int]:
     for reply in replies:
         if reply.has_error():
             raise FedRobustError(f"a site could not start: {error_text(reply)}")
-    require(len(replies) == count, f"only {len(replies)} of {count} sites started")
-    return {int(str(r.content[protocol.METRICS][protocol.SITE])): r.metadata.src_node_id for r in replies}
+    require(len(replies) >= count, f"only {len(replies)} of {count} sites started")
+    numbers = [int(str(reply.content[protocol.METRICS][protocol.SITE])) for reply in replies]
+    require(
+        sorted(numbers) == list(range(count)),
+        f"each of {count} nodes needs its own {protocol.SITE} from 0 up, and they have {sorted(numbers)}",
+    )
+    return {number: reply.metadata.src_node_id for number, reply in zip(numbers, replies, strict=True)}
+
+
+def convene(grid: Grid, nodes: int) -> Federation:
+    watched = WatchedGrid(grid)
+    return Federation(watched, _roll_call(watched, nodes))
 
 
 def server_app(nodes: int, work: Callable[[Federation], None]) -> ServerApp:
@@ -110,7 +128,6 @@ def server_app(nodes: int, work: Callable[[Federation], None]) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        watched = WatchedGrid(grid)
-        work(Federation(watched, _roll_call(watched, nodes)))
+        work(convene(grid, nodes))
 
     return app

@@ -1,7 +1,8 @@
 """The strategy that every merging rule shares."""
 
 import math
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedrobust import plugins, protocol
 from fedrobust.bank.memory import MemoryBank
+from fedrobust.bank.merge import max_rows
 from fedrobust.bank.search import Search
 from fedrobust.errors import FedRobustError, require
 from fedrobust.limits import MAX_IMAGES_PER_SITE
@@ -37,6 +39,7 @@ class BankStrategy(Strategy):
         params: The rule's own parameters.
         sites: Site numbers by node id. Node ids are random, so without this the order of the sites,
             and with it the bank, changes from run to run. By default the nodes there at the first round.
+        samples: With `sites`, those to ask in each round. By default all. A first turn sends a whole bank.
         num_byzantine: Attackers to withstand. By default just under a third of the sites.
         feature_dim: The width of a row. By default that of most sites.
         rows_per_image: Rows that a site should send for each image it claims, to check that claim.
@@ -51,6 +54,7 @@ class BankStrategy(Strategy):
         params: Mapping[str, Any] | None = None,
         bank_size: int = 10_000,
         sites: Mapping[int, int] | None = None,
+        samples: Sequence[Sequence[int]] | None = None,
         num_byzantine: int | None = None,
         nearest_neighbor_mixing: bool = False,
         weighted_by_samples: bool = True,
@@ -67,8 +71,9 @@ class BankStrategy(Strategy):
         plugins.check_params(self._defence.function, self.params, plugins.offered_by(RuleInputs))
         require(bank_size >= 1, "bank_size must be 1 or more")
         self.bank_size, self.seed, self.search = bank_size, seed, search or Search.best()
-        self.max_rows = protocol.max_rows(bank_size, oversample_factor)
-        self.roster = Roster(sites, min_sites)
+        self.max_rows = max_rows(bank_size, oversample_factor)
+        require(sites or not samples, "samples needs sites, to know which node is which")
+        self.roster, self._samples = Roster(sites, min_sites), samples
         self.defended = self._defence.sites_needed is not None
         self._f, self._mixing, self._neighbors = num_byzantine, nearest_neighbor_mixing, num_neighbors
         self._weighted, self._oversample = weighted_by_samples, oversample_factor
@@ -83,10 +88,15 @@ class BankStrategy(Strategy):
 
     @property
     def f(self) -> int:
-        return default_f(len(self.roster.sites)) if self._f is None else self._f
+        return default_f(self.roster.enrolled) if self._f is None else self._f
 
     def expect_rounds(self, num_rounds: int) -> None:
-        require(num_rounds == 1 or not self._defence.one_round, f"{self.rule} takes one round, not {num_rounds}")
+        require(not self._samples or len(self._samples) == num_rounds, "samples must name the sites of each round")
+        turns = [site for sample in self._samples or [[0]] * num_rounds for site in sample]
+        require(
+            len(set(turns)) == len(turns) or not self._defence.one_round,
+            f"{self.rule} takes one round from each site, not {num_rounds}",
+        )
         self._last_round = num_rounds
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 1, *args: Any, **kwargs: Any) -> Result:
@@ -100,9 +110,14 @@ class BankStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         config = ConfigRecord({**config, protocol.ROUND: server_round, protocol.MAX_ROWS: self.max_rows})
+        if self._samples:
+            self.roster.sample(self._samples[server_round - 1])
         messages = self.roster.ask(grid, "train", arrays, config)
-        require(messages, "no node is connected yet; wait for the nodes before starting the strategy")
-        check_sites(self.rule, len(self.roster.sites), self.f)
+        require(self.roster.sites, "no node is connected yet; wait for the nodes before starting the strategy")
+        for message in messages:
+            if server_round > 1 and self.roster.sites[message.metadata.dst_node_id] not in self.uploads:
+                message.content[protocol.ARRAYS] = ArrayRecord()
+        check_sites(self.rule, self.roster.enrolled, self.f)
         return messages
 
     def aggregate_train(
@@ -132,8 +147,8 @@ class BankStrategy(Strategy):
         """Check this round's replies and add them to `uploads`."""
         accepted = self.roster.accept(replies, self._read_upload)
         widths = [rows.shape[1] for rows, _ in accepted.values()]
-        self._dim = self._dim or max(widths, key=widths.count)
-        typical = np.median([count for _, count in accepted.values()])
+        self._dim = self._dim or statistics.mode(widths)
+        typical = np.median([count for _, count in accepted.values()] or [0])
         self._latest = {}
         for site, (rows, count) in accepted.items():
             if rows.shape[1] != self._dim:
@@ -153,7 +168,7 @@ class BankStrategy(Strategy):
             sites=sites,
             weights=[self.counts[site] if self._weighted else 1 for site in sites],
             f=self.f,
-            enrolled=len(self.roster.sites),
+            enrolled=self.roster.enrolled,
             bank_size=self.bank_size,
             seed=self.seed,
             search=self.search,
@@ -171,6 +186,8 @@ class BankStrategy(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if self._samples:
+            self.roster.sample(None)
         return self.roster.ask(grid, "evaluate", arrays, config) if self._calibrates(server_round) else []
 
     def _calibrates(self, server_round: int) -> bool:

@@ -1,8 +1,7 @@
 """Nothing that a site sends is used before it has passed these checks."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -53,15 +52,32 @@ class Roster:
         self.dropped: dict[int, str] = {}
         self.flagged: dict[int, str] = {}
         self._min_sites = min_sites
+        self._sample: set[int] | None = None
+        self._unheard: set[int] = set()
+
+    @property
+    def enrolled(self) -> int:
+        """The sites that have been asked, whether or not they are still in."""
+        return len(self.sites) - len(self._unheard)
+
+    def sample(self, sites: Collection[int] | None) -> None:
+        """Ask only these from now on, or with None all that have been sampled before."""
+        if sites is not None:
+            self._unheard = (set(self.sites.values()) if self._sample is None else self._unheard) - set(sites)
+        self._sample = set(self.active().values() if sites is None else sites)
 
     def active(self) -> dict[int, int]:
         """Site numbers by node id, in the order of the sites."""
         ordered = sorted(self.sites.items(), key=lambda entry: entry[1])
-        return {node: site for node, site in ordered if site not in self.dropped and site not in self.flagged}
+        out = {*self.dropped, *self.flagged, *self._unheard}
+        return {node: site for node, site in ordered if site not in out}
+
+    def _asked(self) -> dict[int, int]:
+        return {node: site for node, site in self.active().items() if self._sample is None or site in self._sample}
 
     def ask(self, grid: Grid, kind: str, arrays: ArrayRecord, config: ConfigRecord) -> list[Message]:
         self.sites = self.sites or {node: node for node in grid.get_node_ids()}
-        return [Message(RecordDict({ARRAYS: arrays, CONFIG: config}), node, kind) for node in self.active()]
+        return [Message(RecordDict({ARRAYS: arrays, CONFIG: config}), node, kind) for node in self._asked()]
 
     def drop(self, site: int, reason: str) -> None:
         self.dropped[site] = reason
@@ -72,7 +88,7 @@ class Roster:
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         self.sites = self.sites or {node: node for node in by_node}
         accepted = {}
-        for node, site in self.active().items():
+        for node, site in self._asked().items():
             if node not in by_node:
                 self.drop(site, "did not answer in time")
             elif by_node[node].has_error():
@@ -86,11 +102,11 @@ class Roster:
         return accepted
 
     def check_enough(self) -> None:
-        needed = self._min_sites or math.floor(len(self.sites) / 2) + 1
-        left = len(self.sites) - len(self.dropped)
+        needed = self._min_sites or self.enrolled // 2 + 1
+        left = self.enrolled - len(self.dropped)
         reasons = "; ".join(f"site {site} {reason}" for site, reason in list(self.dropped.items())[:3])
         require(
             left >= needed,
-            f"only {left} of {len(self.sites)} sites gave a usable reply, and {needed} are needed "
+            f"only {left} of {self.enrolled} sites gave a usable reply, and {needed} are needed "
             f"(federated.min_clients): {reasons}",
         )

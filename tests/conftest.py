@@ -4,15 +4,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, local_federation
+from helpers import local_federation, small_config, write_plants
 from hypothesis import HealthCheck, settings
 
 import fedrobust.offline  # noqa: F401 (before anything imports Flower or Ray)
-from fedrobust.config import Config
-from fedrobust.config_files import overridden
 from fedrobust.data.synthetic import write_parts
 from fedrobust.features.weights import find_weights
-from fedrobust.schema import validate
+from fedrobust.run.simulation import simulate
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -49,14 +47,24 @@ def own_parts(parts, tmp_path):
 
 @pytest.fixture
 def make_config(parts, weights, tmp_path):
-    """Keys are dotted, with `__` for the dot."""
+    return lambda **changes: small_config(**{"data__root": parts, "output__dir": tmp_path / "out"} | changes)
 
-    def make(**changes):
-        keys = SMALL | {"data.root": parts, "output.dir": tmp_path / "out"}
-        keys |= {key.replace("__", "."): value for key, value in changes.items()}
-        return validate(Config, overridden({}, keys), "test")
 
-    return make
+@pytest.fixture(scope="session")
+def plant_run(weights, tmp_path_factory):
+    """Holds `plants` and their finished run, `out`. Do not change either."""
+    root = tmp_path_factory.mktemp("plant_run")
+    folders = {"data__root": write_plants(root / "plants"), "output__dir": root / "out"}
+    simulate(small_config(**folders, aggregation__strategy="robust", training__ray_workers=0))
+    return root
+
+
+@pytest.fixture(scope="session")
+def private_run(parts, weights, tmp_path_factory):
+    out = tmp_path_factory.mktemp("private_run")
+    privacy = {"epsilon": 100, "ledger_dir": out / "ledger"}
+    simulate(small_config(data__root=parts, output__dir=out, differential_privacy=privacy, federated__num_clients=1))
+    return out
 
 
 @pytest.fixture
@@ -71,7 +79,6 @@ def in_process(monkeypatch):
 @pytest.fixture
 def run(make_config, in_process):
     """Simulate, and return the summary of the one category."""
-    from fedrobust.run.simulation import simulate
 
     def run(**changes):
         (category,) = simulate(make_config(**changes), overwrite=True)["categories"].values()

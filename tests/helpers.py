@@ -1,4 +1,5 @@
 import copy
+import re
 import subprocess
 import sys
 import uuid
@@ -8,6 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from fedrobust import protocol
+from fedrobust.config import Config
+from fedrobust.config_files import overridden
+from fedrobust.data.images import Look
+from fedrobust.data.synthetic import draw_part
+from fedrobust.schema import validate
 
 # isort: split
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
@@ -28,6 +34,11 @@ def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
+
+
+def doc_commands(page):
+    """The shell blocks of a page of the docs."""
+    return re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs" / f"{page}.md").read_text("utf-8"), re.DOTALL)
 
 
 class LocalGrid:
@@ -67,7 +78,9 @@ def local_federation(sites, _training, scratch, work, _verbose=False, replies=No
     from fedrobust.clients.app import client_app
     from fedrobust.strategies.app import server_app
 
-    server_app(sites, work)(LocalGrid(client_app(scratch), sites, replies), Context(1, 0, {}, RecordDict(), {}))
+    server_app(sites, work)(
+        LocalGrid(client_app(lambda _: scratch), sites, replies), Context(1, 0, {}, RecordDict(), {})
+    )
 
 
 def upload(rows, count=10):
@@ -83,3 +96,20 @@ def clustered_banks(sites, seed=0, rows=60, dim=16, spread=0.05):
 
 def distances(a, b):
     return np.linalg.norm(np.asarray(a, float)[:, None] - np.asarray(b, float)[None], axis=2)
+
+
+def write_plants(root, names="abc"):
+    """Plants with unlike cameras: 20 images in OK and 4 in NG each."""
+    for seed, name in enumerate(names):
+        rng = np.random.default_rng(seed)
+        for file in [*(f"OK/{n:02}.png" for n in range(20)), *(f"NG/n{n}.png" for n in range(4))]:
+            (root / name / file).parent.mkdir(parents=True, exist_ok=True)
+            image = draw_part(rng, 0, "stain" if "NG" in file else None)[0].resize((96, 96))
+            Look(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
+    return root
+
+
+def small_config(**changes):
+    """Keys are dotted, with `__` for the dot."""
+    keys = SMALL | {key.replace("__", "."): value for key, value in changes.items()}
+    return validate(Config, overridden({}, keys), "test")

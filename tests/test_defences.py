@@ -148,7 +148,7 @@ def test_no_f_sites_can_push_a_score_outside_its_certificate(rule, seed, f, spar
     expected = np.minimum(seen[n // 2], 1.4 * seen[f]) if rule == "robust" else seen[f]
     np.testing.assert_allclose(bank.scorer(SEARCH)(patches), expected, atol=1e-5)
     liars = rng.permutation(n)[: rng.integers(1, f + 1)]
-    low, high = bank.combine(seen, -len(liars)), bank.combine(seen, len(liars))
+    low, high = bank.shifted(-len(liars)).combine(seen), bank.shifted(len(liars)).combine(seen)
     sent = dict(enumerate(banks))
     for site in liars:
         move = rng.choice(["copy", "far", "silent"]) if tactic == "mixed" else tactic

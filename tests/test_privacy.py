@@ -26,7 +26,8 @@ from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multipl
 from fedrobust.privacy.ledger import Ledger, Page, Refusal, Release
 from fedrobust.privacy.promise import Promise
 from fedrobust.run.federate import make_sites
-from fedrobust.run.plan import load_categories, make_plan
+from fedrobust.run.plan import make_plan
+from fedrobust.run.sources import load_categories
 from fedrobust.strategies.private_whitening import PrivateWhitening
 from fedrobust.strategies.secure_whitening import SecureWhitening
 
@@ -90,7 +91,7 @@ def sites(make_config, tmp_path):
         made = make_sites(plan, plan.open_store(ArrayCache(tmp_path / "cache")), "job")
         for site in made:
             site.save(tmp_path)
-        return made, LocalGrid(client_app(tmp_path), 5)
+        return made, LocalGrid(client_app(lambda _: tmp_path), 5)
 
     return make
 

@@ -16,8 +16,9 @@ from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
 from fedrobust.data.synthetic import write_parts
 from fedrobust.evaluation.folders import evaluate_folder
 from fedrobust.robustness.attacks import ATTACKS
-from fedrobust.run.plan import load_categories, make_plan
+from fedrobust.run.plan import make_plan
 from fedrobust.run.simulation import simulate
+from fedrobust.run.sources import load_categories
 
 
 def read(path):
@@ -125,7 +126,7 @@ def test_a_site_that_falls_silent_cannot_overturn_a_certified_verdict(run, tmp_p
 
 
 def test_two_runs_cannot_share_a_folder(make_config, tmp_path):
-    from fedrobust.run.folder import claim
+    from fedrobust.folder import claim
 
     with claim(tmp_path / "out"), pytest.raises(FedRobustError, match="another run"):
         simulate(make_config())

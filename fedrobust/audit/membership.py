@@ -33,7 +33,7 @@ def attack_banks(sites: Sequence[SitePlan], store: FeatureStore, uploads: Mappin
     for site in sites:
         bank = uploads[site.number]
         index = store.search.index(bank)
-        for rows in store.patches([*site.photos, *site.held_out]):
+        for rows in store.watched([*site.photos, *site.held_out]):
             scores.append(-row_distances(rows, bank[index.nearest(rows, 1)[:, 0]]).min())
     return np.array(scores, float)
 
@@ -46,7 +46,7 @@ def attack_sums(sites: Sequence[SitePlan], store: FeatureStore, transcript: Sequ
     for seen in transcript:
         if seen.statistic != MOMENTS or seen.matrix is None:
             continue
-        shares = np.array([moment_share(rows, seen.matrix) for rows in store.patches(photos)], np.float32)
+        shares = np.array([moment_share(rows, seen.matrix) for rows in store.watched(photos)], np.float32)
         typical = shares.mean(0)
         shares -= typical
         for site in sites:

@@ -13,12 +13,13 @@ from fedrobust.data.layout import Category
 from fedrobust.errors import require
 from fedrobust.features.cache import ArrayCache
 from fedrobust.files import write_json
+from fedrobust.folder import claim, refuse_finished
 from fedrobust.progress import stage
-from fedrobust.run.cluster import run_federation
 from fedrobust.run.federate import federate, make_sites
-from fedrobust.run.folder import claim, refuse_finished
-from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.run.launch import run_federation
+from fedrobust.run.plan import Plan, make_plan
 from fedrobust.run.privacy import guarantee
+from fedrobust.run.sources import load_categories
 from fedrobust.strategies.app import Federation
 from fedrobust.text import print_table, say, shown
 

@@ -34,6 +34,7 @@ def build_bank(
     radius: float | None = None,
     scratch: Path | None = None,
     advance: Callable[[int], None] = lambda steps: None,
+    device: str = "cpu",
 ) -> np.ndarray:
     """Up to `k` patch rows in farthest-first order, chosen on a random projection.
 
@@ -55,7 +56,7 @@ def build_bank(
         shape = (offsets[-1], matrix.shape[1])
         small = path.stat().st_size <= _BYTES_IN_MEMORY
         rows = np.fromfile(path, np.float32).reshape(shape) if small else _RowsOnDisk(path, shape)
-        picks = farthest_first(rows, k, None if start is None else start @ matrix, radius, advance)
+        picks = farthest_first(rows, k, None if start is None else start @ matrix, radius, advance, device)
     bank = np.empty((len(picks), len(matrix)), np.float32)
     owners = np.searchsorted(offsets, picks, side="right") - 1
     for owner in np.unique(owners):

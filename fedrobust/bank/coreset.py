@@ -107,11 +107,16 @@ def farthest_first(
     start: np.ndarray | None = None,
     radius: float | None = None,
     advance: Callable[[int], None] = lambda steps: None,
+    device: str = "cpu",
 ) -> np.ndarray:
     """Indices of up to `k` rows, each the farthest from `start` and the picks before it.
 
     Without `start` the first pick is row 0. With `radius`, selection ends once no row is farther.
     """
+    if device != "cpu":
+        from fedrobust.bank.device_coreset import farthest_first_on
+
+        return farthest_first_on(device, rows, k, start, radius, advance)
     k = min(k, len(rows))
     picks: list[int] = []
     if k and (start is None or not len(start)):

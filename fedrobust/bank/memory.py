@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from fedrobust.bank.crowd import Crowd
 from fedrobust.bank.search import Search, row_distances
 from fedrobust.errors import require
 from fedrobust.hashing import digest
@@ -16,6 +18,7 @@ NO_SITE = -1
 # chosen. Stored models are scored with them, so changing either takes a new format version.
 _OWN_WEIGHT = 1.2
 _QUORUM_WEIGHT = 1.4
+_SITES_SEARCHED_APART = 32
 Scorer = Callable[[np.ndarray], np.ndarray]
 
 
@@ -29,7 +32,7 @@ class OwnMeanPatch:
 
     key, quorum, rows = "own mean patch", None, ()
 
-    def combine(self, distances: np.ndarray, shift: int = 0) -> np.ndarray:
+    def from_parts(self, distances: np.ndarray) -> np.ndarray:
         return distances[0]
 
     @property
@@ -41,9 +44,9 @@ class OwnMeanPatch:
         return lambda patches: row_distances(patches, patches.mean(-2, keepdims=True))
 
 
-def with_own(shared: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """A site's patch scores when it keeps its own bank beside the shared one."""
-    return np.minimum(shared, _OWN_WEIGHT * own)
+def with_own(shared: Any, own: Any) -> Any:
+    """A site's patch scores when it keeps its own bank beside the shared one. Takes arrays or tensors."""
+    return shared.clip(max=_OWN_WEIGHT * own)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +70,11 @@ class MemoryBank:
     matrix: np.ndarray | None = None
     clip: float | None = None
     consensus: int | None = None
+    _shift: int = 0
 
     def __post_init__(self) -> None:
         require(
-            self.rows.ndim == 2 and len(self.rows) and np.isfinite(self.rows).all(),
+            self.rows.ndim == 2 and self.rows.size and np.isfinite(self.rows).all(),
             "a bank needs at least one row, and finite values",
         )
         require(self.sites.shape == (len(self.rows),), "a bank needs one site number for each row")
@@ -96,11 +100,18 @@ class MemoryBank:
     def key(self) -> str:
         """Equal for banks that give equal scores."""
         groups = None if self.quorum is None else self.sites
-        return digest(self.rows, groups, self.quorum, self.neighbors, self.matrix, self.clip, self.consensus)
+        return digest(
+            self.rows, groups, self.quorum, self.neighbors, self.matrix, self.clip, self.consensus, self._shift
+        )
 
     @property
     def input_dim(self) -> int:
         return self.rows.shape[1] if self.matrix is None else len(self.matrix)
+
+    @property
+    def private(self) -> bool:
+        """Only a private run gives a bank a linear map or a clip."""
+        return self.matrix is not None or self.clip is not None
 
     def take(self, index: np.ndarray) -> "MemoryBank":
         return replace(self, rows=self.rows[index], sites=self.sites[index])
@@ -114,38 +125,58 @@ class MemoryBank:
         sites = np.full(len(rows), site, np.int64)
         return replace(self, rows=self.transform(rows), sites=sites, quorum=None, consensus=None)
 
+    def shifted(self, places: int) -> "MemoryBank":
+        """Replacing k sites moves each order statistic by at most k places, so -k and k bound every score."""
+        return replace(self, _shift=places)
+
     @cached_property
-    def parts(self) -> list["MemoryBank"]:
-        """The banks that are searched separately."""
+    def by_site(self) -> list["MemoryBank"]:
+        """The banks whose distances `combine` takes."""
         if self.quorum is None:
             return [self]
-        plain = replace(self, quorum=None, consensus=None)
-        return [plain.take(self.sites == site) for site in np.unique(self.sites)]
+        order = np.argsort(self.sites, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(self.sites[order])) + 1)
+        return [MemoryBank(self.rows[i], self.sites[i], None, self.neighbors, self.matrix, self.clip) for i in groups]
 
-    def combine(self, distances: np.ndarray, shift: int = 0) -> np.ndarray:
-        """Scores from the distances to the parts, sorted along the first axis. An absent site is infinitely far.
+    @cached_property
+    def _crowded(self) -> bool:
+        return self.quorum is not None and self.neighbors == 1 and len(np.unique(self.sites)) > _SITES_SEARCHED_APART
 
-        Replacing k sites moves each order statistic by at most k places, so shifts of -k and k bound the score.
+    @property
+    def parts(self) -> list["MemoryBank"]:
+        """The banks whose scores are worth keeping apart, since other merges of the same sites share them."""
+        return [self] if self._crowded else self.by_site
+
+    def from_parts(self, distances: np.ndarray) -> np.ndarray:
+        return distances[0] if self._crowded else self.combine(distances)
+
+    def combine(self, distances: Any) -> Any:
+        """Scores from the distances to the sites, sorted along the first axis. An absent site is infinitely far.
+
+        Takes arrays or tensors.
         """
 
-        def ranked(rank: int) -> np.ndarray:
-            if 0 <= rank + shift < len(distances):
-                return distances[rank + shift]
-            return np.full_like(distances[0], 0 if rank + shift < 0 else np.inf)
+        def ranked(rank: int) -> Any:
+            if 0 <= rank + self._shift < len(distances):
+                return distances[rank + self._shift]
+            return distances[0] * 0 + (0 if rank + self._shift < 0 else np.inf)
 
         vouched = ranked(self.quorum or 0)
-        return vouched if self.consensus is None else np.minimum(ranked(self.consensus), _QUORUM_WEIGHT * vouched)
+        return vouched if self.consensus is None else ranked(self.consensus).clip(max=_QUORUM_WEIGHT * vouched)
 
     def scorer(self, search: Search) -> Scorer:
         """A function from patches `[..., d]` to scores `[...]`."""
-        if self.quorum is not None:
-            scorers = [part.scorer(search) for part in self.parts]
-            return lambda patches: self.combine(np.sort([score(patches) for score in scorers], 0))
-        index, k = search.index(self.rows), min(self.neighbors, len(self.rows))
+        indexes = (
+            [] if self._crowded else [(search.index(p.rows), min(self.neighbors, len(p.rows))) for p in self.by_site]
+        )
+        crowd = Crowd([part.rows for part in self.by_site]) if self._crowded else None
 
         def score(patches: np.ndarray) -> np.ndarray:
             queries = self.transform(patches.reshape(-1, patches.shape[-1]))
-            distances = [row_distances(queries, self.rows[found]) for found in index.nearest(queries, k).T]
-            return np.mean(distances, 0).reshape(patches.shape[:-1])
+            if crowd:
+                scores = np.concatenate([self.combine(ranking) for ranking in crowd.rankings(queries)])
+            else:
+                scores = self.combine(np.sort([index.distances(queries, k) for index, k in indexes], 0))
+            return scores.reshape(patches.shape[:-1])
 
         return score

@@ -1,5 +1,6 @@
 """Merging sites' banks with no defence: a union cut to size, or a rule over matched rows."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -11,15 +12,20 @@ from fedrobust.bank.search import Search
 _VALUES_AT_ONCE = 2**22
 
 
-def spread(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
+def max_rows(bank_size: int, oversample_factor: float) -> int:
+    """The largest upload in one round. No rule could use more from one site."""
+    return math.ceil(bank_size * oversample_factor)
+
+
+def spread(rows: np.ndarray, k: int, seed: int, device: str = "cpu") -> np.ndarray:
     """Indices of the `k` rows that cover the rest best, or of all rows if there are no more than that."""
     if len(rows) <= k:
         return np.arange(len(rows))
-    return farthest_first(rows @ projection(rows.shape[1], seed), k)
+    return farthest_first(rows @ projection(rows.shape[1], seed), k, device=device)
 
 
-def thin(rows: np.ndarray, k: int, seed: int) -> np.ndarray:
-    return rows[spread(rows, k, seed)]
+def thin(rows: np.ndarray, k: int, seed: int, device: str = "cpu") -> np.ndarray:
+    return rows[spread(rows, k, seed, device)]
 
 
 def share_out(total: int, weights: Sequence[float], room: Sequence[int]) -> list[int]:
@@ -40,10 +46,12 @@ def _with_earlier(new: Sequence[np.ndarray], sites: Sequence[int], previous: Mem
     return [np.concatenate([previous.rows[previous.sites == s], rows]) for s, rows in zip(sites, new, strict=True)]
 
 
-def simple_concatenate(banks: Sequence[np.ndarray], *, sites: Sequence[int], bank_size: int, seed: int) -> MemoryBank:
+def simple_concatenate(
+    banks: Sequence[np.ndarray], *, sites: Sequence[int], bank_size: int, seed: int, device: str = "cpu"
+) -> MemoryBank:
     """Pool all rows, then cut them to size farthest-first."""
     pool = MemoryBank.joined(banks, sites)
-    return pool.take(spread(pool.rows, bank_size, seed))
+    return pool.take(spread(pool.rows, bank_size, seed, device))
 
 
 def federated_coreset(
@@ -56,26 +64,31 @@ def federated_coreset(
     seed: int,
     weighted_by_samples: bool,
     oversample_factor: float,
+    device: str = "cpu",
 ) -> MemoryBank:
     """Draw each site's share of this round's rows, add the last round's bank, and cut to size."""
     weights = np.array([len(bank) if weighted_by_samples else 1 for bank in banks])
     quotas = np.ceil(bank_size * oversample_factor * weights / weights.sum()).astype(int)
-    drawn = [thin(rows, quota, seed) for rows, quota in zip(latest, quotas, strict=True)]
-    return simple_concatenate(_with_earlier(drawn, sites, previous), sites=sites, bank_size=bank_size, seed=seed)
+    drawn = [thin(rows, quota, seed, device) for rows, quota in zip(latest, quotas, strict=True)]
+    return simple_concatenate(
+        _with_earlier(drawn, sites, previous), sites=sites, bank_size=bank_size, seed=seed, device=device
+    )
 
 
-def diversity_preserving(banks: Sequence[np.ndarray], *, sites: Sequence[int], bank_size: int, seed: int) -> MemoryBank:
+def diversity_preserving(
+    banks: Sequence[np.ndarray], *, sites: Sequence[int], bank_size: int, seed: int, device: str = "cpu"
+) -> MemoryBank:
     """Every site keeps at least `min(100, bank_size // sites)` rows; the rest is shared by size."""
     sizes = [len(bank) for bank in banks]
     least = [min(100, bank_size // len(banks), size) for size in sizes]
     rest = share_out(bank_size - sum(least), sizes, [s - k for s, k in zip(sizes, least, strict=True)])
-    return MemoryBank.joined([thin(b, k + r, seed) for b, k, r in zip(banks, least, rest, strict=True)], sites)
+    return MemoryBank.joined([thin(b, k + r, seed, device) for b, k, r in zip(banks, least, rest, strict=True)], sites)
 
 
-def choose_anchors(banks: Sequence[np.ndarray], count: int, seed: int) -> np.ndarray:
+def choose_anchors(banks: Sequence[np.ndarray], count: int, seed: int, device: str = "cpu") -> np.ndarray:
     """An equal share from each site: farthest-first over the pool would hand them all to an attacker."""
     shares = share_out(count, [1] * len(banks), [len(bank) for bank in banks])
-    return np.concatenate([thin(bank, k, seed) for bank, k in zip(banks, shares, strict=True)])
+    return np.concatenate([thin(bank, k, seed, device) for bank, k in zip(banks, shares, strict=True)])
 
 
 def matched_rows(banks: Sequence[np.ndarray], anchors: np.ndarray, search: Search) -> Iterator[np.ndarray]:
@@ -90,5 +103,5 @@ def merge_aligned(
     banks: Sequence[np.ndarray], rule: Callable[[np.ndarray], np.ndarray], size: int, seed: int, search: Search
 ) -> np.ndarray:
     """Rows have no order, so a vector rule is applied to rows that were first matched across sites."""
-    stacks = matched_rows(banks, choose_anchors(banks, size, seed), search)
+    stacks = matched_rows(banks, choose_anchors(banks, size, seed, search.device), search)
     return np.concatenate([rule(stack) for stack in stacks])

@@ -2,48 +2,73 @@
 
 import importlib.util
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from fedrobust.devices import memory_for
 from fedrobust.errors import require
 
 _ENTRIES_AT_ONCE = 2**22
+_searching = memory_for("the search", "aggregation.global_bank_size")
 
 
 class Index(Protocol):
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
         """`[n, k]` row numbers, nearest first. `k` is at most the number of rows."""
 
+    def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
+        """`[n]` mean distances to those rows, recomputed directly and so free of the rounding in a search."""
+
 
 class _FaissIndex:
+    @_searching
     def __init__(self, rows: np.ndarray, gpu: bool) -> None:
         import faiss
 
+        self._rows = rows
         self._index: faiss.Index = faiss.IndexFlatL2(rows.shape[1])
         if gpu:
             self._index = faiss.index_cpu_to_all_gpus(self._index, ngpu=1)
         self._index.add(rows)
 
+    @_searching
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
         return self._index.search(queries, k)[1]
 
+    def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
+        return np.mean([row_distances(queries, self._rows[found]) for found in self.nearest(queries, k).T], 0)
+
+
+def nearest_in_torch(queries: Any, rows: Any, norms: Any, k: int) -> Any:
+    """`Index.nearest` on tensors. `norms` are the rows' squared lengths."""
+    import torch
+
+    chunks = queries.detach().split(max(64, _ENTRIES_AT_ONCE // len(rows) * (16 if rows.is_cuda else 1)))
+    products = (torch.addmm(norms, chunk, rows.T, alpha=-2) for chunk in chunks)
+    return torch.cat([p.min(1, keepdim=True).indices if k == 1 else p.topk(k, largest=False).indices for p in products])
+
+
+def distances_in_torch(queries: Any, rows: Any, norms: Any, k: int) -> Any:
+    """`Index.distances` on tensors, differentiable in the queries."""
+    return sum((queries - rows[found]).norm(dim=1) for found in nearest_in_torch(queries, rows, norms, k).unbind(1)) / k
+
 
 class _TorchIndex:
+    @_searching
     def __init__(self, rows: np.ndarray, device: str) -> None:
         import torch
 
         self._rows = torch.tensor(rows, device=device)
         self._norms = self._rows.square().sum(1)
 
+    @_searching
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
-        import torch
+        return nearest_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
 
-        chunks = torch.tensor(queries, device=self._rows.device).split(max(64, _ENTRIES_AT_ONCE // len(self._rows)))
-        found = [
-            torch.addmm(self._norms, chunk, self._rows.T, alpha=-2).topk(k, largest=False).indices for chunk in chunks
-        ]
-        return torch.cat(found).cpu().numpy()
+    @_searching
+    def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
+        return distances_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,10 @@ class Search:
             if faiss.get_num_gpus():
                 return cls("faiss-gpu")
         return cls(f"torch-{device}")
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.backend.endswith("cpu") else "cuda"
 
     def index(self, rows: np.ndarray) -> Index:
         # faiss ignores a NaN row while in torch it wins every query, so neither may see one.

@@ -1,7 +1,44 @@
 """One module for each command and script, with `add_arguments(parser)` and `run(arguments)`."""
 
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedrobust.detector import Detector
 
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def add_output_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--output_dir", required=True, type=user_path)
+    parser.add_argument("--overwrite", action="store_true", help="replace finished work in the output folder")
+
+
+def add_set_argument(parser: ArgumentParser, example: str) -> None:
+    parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=f"such as {example}")
+
+
+def add_device_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, type=user_path, help="RUN/CATEGORY, or RUN/CATEGORY/sites/NAME")
+    parser.add_argument("--weights", type=user_path, help="the backbone's safetensors file, for use offline")
+    add_device_argument(parser)
+    add_output_arguments(parser)
+
+
+def open_model(arguments: Namespace) -> "Detector":
+    """With its notes shown, and its backbone loaded and checked."""
+    from fedrobust.detector import load_model
+    from fedrobust.progress import log
+
+    model = load_model(arguments.model, weights=arguments.weights, device=arguments.device)
+    for note in filter(None, [*model.notes, model.threshold_note]):
+        log.warning("%s: %s", arguments.model, note)
+    model.warm_up()
+    return model

@@ -20,6 +20,6 @@ def run(arguments: Namespace) -> None:
 
     model = exclude_sites(arguments.model, arguments.sites, arguments.output_dir, arguments.overwrite)
     print(f"{arguments.output_dir}: {len(model.bank.rows):,} rows, threshold {shown(model.threshold, '.4g')}")
-    for note in model.notes:
+    for note in filter(None, [*model.notes, model.threshold_note]):
         say(f"note: {note}")
     print("The run's test figures describe the old model, so they are not copied.")

@@ -1,52 +1,54 @@
-"""Score images with a saved model, and write predictions.csv: path,score,is_defective."""
+"""Score images with a saved model. Writes predictions.csv (path,score,is_defective) and boxes.csv."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from fedrobust.commands import user_path
+from fedrobust.commands import add_model_arguments, open_model, user_path
 from fedrobust.errors import FedRobustError, require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", type=user_path, metavar="FILE_OR_FOLDER")
-    parser.add_argument("--model", required=True, type=user_path, help="RUN/CATEGORY")
-    parser.add_argument("--output_dir", required=True, type=user_path)
-    parser.add_argument("--weights", type=user_path, help="the backbone's safetensors file, for use offline")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing predictions.csv")
+    add_model_arguments(parser)
+    parser.add_argument("--overlays", action="store_true", help="also draw each image's map and boxes, in overlays/")
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.data.images import images_below
-    from fedrobust.detector import load_model
-    from fedrobust.files import write_csv
+    from fedrobust.data.images import list_inputs, read_image
+    from fedrobust.files import atomic, write_csv
+    from fedrobust.folder import claim, publish, refuse_finished
+    from fedrobust.prediction import Box
     from fedrobust.progress import log, stage
-    from fedrobust.run.folder import refuse_finished
 
-    target = arguments.output_dir / "predictions.csv"
-    refuse_finished([target], arguments.overwrite)
-    model = load_model(arguments.model, weights=arguments.weights, device=arguments.device)
-    paths: list[Path] = []
-    for given in arguments.inputs:
-        require(given.exists(), f"{given}: no such file or folder")
-        found = images_below(given) if given.is_dir() else [given]
-        require(found, f"{given}: holds no images")
-        paths += found
-    for note in model.notes:
-        log.warning("%s: %s", arguments.model, note)
-    model.warm_up()
-    rows, unreadable = [], 0
-    with stage("scoring images", len(paths)) as advance:
-        for path in paths:
-            try:
-                prediction = model.predict(path)
+    out = arguments.output_dir
+    finished = (out / "predictions.csv").exists()
+    refuse_finished([out / "predictions.csv"], arguments.overwrite)
+    for name in ("boxes.csv", "overlays"):
+        require(finished or not (out / name).exists(), f"{out / name}: would be replaced; choose another --output_dir")
+    drawn = (out / "overlays").resolve()
+    paths = [path for path in list_inputs(arguments.inputs) if drawn not in path.resolve().parents]
+    require(paths, f"{out / 'overlays'}: holds earlier results, not images to score")
+    model, rows, boxes = open_model(arguments), [], []
+    with claim(out) as scratch:
+        staged = scratch / "staged"
+        with stage("scoring images", len(paths)) as advance:
+            for path in paths:
+                advance(1)
+                try:
+                    picture = read_image(path)
+                except FedRobustError as error:
+                    log.warning("%s", error)
+                    continue
+                prediction = model.predict(picture)
                 rows.append((str(path), prediction.score, prediction.is_defective))
-            except FedRobustError as error:
-                unreadable += 1
-                log.warning("%s", error)
-            advance(1)
-    if rows:
-        write_csv(target, ["path", "score", "is_defective"], rows)
-        verdict = "no threshold" if model.threshold is None else f"{sum(bool(row[2]) for row in rows)} defective"
-        print(f"{len(rows)} images scored, {verdict}: {target}")
+                boxes += [(str(path), *box) for box in prediction.boxes]
+                if arguments.overlays:
+                    with atomic(staged / "overlays" / f"{len(rows):05}_{path.stem[:60]}.png") as file:
+                        prediction.overlay(picture).save(file, "PNG", compress_level=1)
+        if rows:
+            write_csv(staged / "predictions.csv", ["path", "score", "is_defective"], rows)
+            write_csv(staged / "boxes.csv", ["path", *Box._fields], boxes)
+            publish(staged, out, ["overlays"])
+            verdict = "no threshold" if model.threshold is None else f"{sum(bool(row[2]) for row in rows)} defective"
+            print(f"{len(rows)} images scored, {verdict}: {out / 'predictions.csv'}")
+    unreadable = len(paths) - len(rows)
     require(not unreadable, f"{unreadable} of {len(paths)} images could not be scored; they are named above")

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _rows(arguments: Namespace) -> list[dict[str, Any]]:
     from fedrobust.config import Config
     from fedrobust.config_files import overridden, parse_overrides
-    from fedrobust.run.plan import load_categories
+    from fedrobust.run.sources import load_categories
     from fedrobust.schema import validate
     from fedrobust.study.scenarios import gaussian_trial, image_trial, scenario_rows
 

@@ -3,15 +3,17 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from fedrobust.commands import add_set_argument
+
 
 def add_run_arguments(parser: ArgumentParser, data_root_required: bool = False) -> None:
     parser.add_argument("--config", required=True, help="a YAML file, or a shipped config such as demo")
-    parser.add_argument("--data_root", required=data_root_required, help="a folder of categories, or one category")
+    parser.add_argument(
+        "--data_root", required=data_root_required, help="a folder of categories or of sites, or one of them"
+    )
     parser.add_argument("--categories", nargs="+", metavar="NAME", help="default: all that are found")
     parser.add_argument("--output_dir", help="default: output.dir of the config")
-    parser.add_argument(
-        "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="such as model.backbone=resnet18"
-    )
+    add_set_argument(parser, "model.backbone=resnet18")
     parser.add_argument("--overwrite", action="store_true", help="replace finished work in the output folder")
     parser.add_argument("--dry_run", action="store_true", help="check config and data, print the plan, and stop")
     parser.add_argument("--verbose", action="store_true", help="show Flower's and Ray's own logs")

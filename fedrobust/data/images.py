@@ -3,13 +3,17 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
+from fedrobust.data.ignore import blanked
 from fedrobust.errors import FedRobustError, require
+from fedrobust.evaluation.truth import solid
 from fedrobust.hashing import file_digest
 from fedrobust.limits import MAX_IMAGE_PIXELS
 
@@ -80,6 +84,55 @@ def read_image(path: Path) -> Image.Image:
         return to_rgb(image)
 
 
+Frame = str | PathLike[str] | Image.Image | np.ndarray
+
+
+def as_picture(frame: Frame) -> Image.Image:
+    """A file, a Pillow image, or an array `[height, width]` or `[height, width, 1, 3 or 4]` in RGB order."""
+    if isinstance(frame, str | PathLike):
+        return read_image(Path(frame).expanduser())
+    if isinstance(frame, Image.Image):
+        return to_rgb(ImageOps.exif_transpose(frame))
+    values = np.atleast_3d(frame)
+    require(
+        np.ndim(frame) in (2, 3) and values.shape[2] in (1, 3, 4) and 0 < values[..., 0].size <= MAX_IMAGE_PIXELS,
+        f"a frame must be [height, width] or [height, width, 1, 3 or 4], of at most {MAX_IMAGE_PIXELS:,} pixels, "
+        f"not {list(np.shape(frame))}",
+    )
+    if values.dtype != np.uint8:
+        full = 65535 if values.dtype == np.uint16 else 1
+        require(
+            (full > 1 or values.dtype.kind == "f") and values.min() >= 0 and values.max() <= full,
+            f"a frame must hold uint8, uint16, or floats from 0 to 1; this one holds other {values.dtype} values",
+        )
+        values = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
+    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values[..., :3]).convert("RGB")
+
+
+def list_inputs(given: list[Path]) -> list[Path]:
+    """The image files that a command line names, as files or as folders."""
+    paths: list[Path] = []
+    for path in given:
+        require(path.exists(), f"{path}: no such file or folder")
+        found = images_below(path) if path.is_dir() else [path]
+        require(found, f"{path}: holds no images")
+        paths += found
+    return paths
+
+
+@dataclass(frozen=True)
+class IgnoreFile:
+    """A site's ignore mask: white is ignored."""
+
+    path: Path = field(repr=False)
+    sha256: str
+
+
+@lru_cache(maxsize=8)
+def _read_ignore(file: IgnoreFile) -> np.ndarray:
+    return solid(np.asarray(read_image(file.path)).max(2))
+
+
 @dataclass(frozen=True)
 class Look:
     """A simulated camera: its gamma, its blur as a share of the image's side, its noise in grey levels."""
@@ -103,6 +156,7 @@ class Photo:
     sha256: str
     size: tuple[int, int]
     look: Look | None = None
+    ignore_file: IgnoreFile | None = None
 
     @classmethod
     def checked(cls, path: Path) -> "Photo":
@@ -110,10 +164,14 @@ class Photo:
         return cls(path.absolute(), file_digest(path), size)
 
     @property
-    def key(self) -> tuple[str, Look | None]:
+    def key(self) -> tuple[object, ...]:
         """Equal for photos with equal pixels, wherever their files are."""
-        return self.sha256, self.look
+        return self.sha256, self.look, self.ignore_file
+
+    @property
+    def ignore(self) -> np.ndarray | None:
+        return _read_ignore(self.ignore_file) if self.ignore_file else None
 
     def read(self) -> Image.Image:
         image = read_image(self.path)
-        return self.look.apply(image, int(self.sha256[:8], 16)) if self.look else image
+        return blanked(self.look.apply(image, int(self.sha256[:8], 16)) if self.look else image, self.ignore)

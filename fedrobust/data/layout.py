@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from fedrobust.data.images import Photo, by_id, images_below, list_images, subfolders
 from fedrobust.data.masks import Annotations
-from fedrobust.errors import require
+from fedrobust.errors import require, unknown
 from fedrobust.evaluation.truth import GOOD, GroundTruth
-from fedrobust.parallel import read_ahead
+from fedrobust.parallel import cores, read_ahead
 from fedrobust.progress import log, stage
-from fedrobust.schema import unknown
 
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
 AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")
@@ -32,27 +33,43 @@ class Sample:
 
 @dataclass(frozen=True)
 class Category:
-    """One kind of part. `sites` is set where each real site has a folder: its share of the images."""
+    """One kind of part. `sites` is set where the sites are real: each one's share of the images.
+
+    The last four fields describe a site whose images came as camera folders or in a manifest.
+    """
 
     name: str
     train: list[Photo]
     test: list[Sample]
     synthetic: bool = False
     sites: list["Category"] = field(default_factory=list)
+    groups: dict[Path, str] = field(default_factory=dict)  # of each good image
+    calibration: frozenset[Path] = frozenset()  # training images that the user set apart for the threshold
+    sketches: dict[Path, np.ndarray] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_sites(cls, name: str, sites: list["Category"], notes: Sequence[str] = ()) -> "Category":
+        train, test = [p for site in sites for p in site.train], [s for site in sites for s in site.test]
+        return cls(name, train, test, sites=sites, notes=[*notes, *(note for site in sites for note in site.notes)])
 
 
-def _is_category(folder: Path) -> bool:
+def is_category(folder: Path) -> bool:
     return any((folder / name).is_dir() for name in ("train", "test"))
 
 
 def find_categories(root: Path, wanted: Sequence[str] = ()) -> dict[str, Path]:
     """Category folders by name. `root` holds them, or is one."""
     require(root.is_dir(), f"data.root: {root} is not a folder")
-    if _is_category(root):
+    if is_category(root):
         found = {Path(os.path.abspath(root)).name: root}  # noqa: PTH100 (a link keeps its own name)
     else:
-        found = {folder.name: folder for folder in subfolders(root) if _is_category(folder)}
-    require(found, f"data.root: {root} holds no category; expected <category>/train/good/ with images")
+        found = {folder.name: folder for folder in subfolders(root) if is_category(folder)}
+    require(
+        found,
+        f"data.root: {root} holds no category; expected <category>/train/good/ with images, "
+        "or <site>/OK/ (data.good_labels gives other names)",
+    )
     for name in wanted:
         require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
     return {name: found[name] for name in wanted or found}
@@ -76,6 +93,19 @@ def _list_tests(folder: Path, annotations: Annotations) -> list[tuple[Path, str,
     return listed
 
 
+def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotations) -> Sample:
+    if mask is None:
+        return Sample(photo, kind)
+    truth, (width, height) = annotations.read(mask), photo.size
+    require(
+        truth.shape == (height, width),
+        f"{photo.path}: is {width} x {height}, but its mask {mask} is {truth.shape[1]} x {truth.shape[0]}",
+    )
+    if not truth.defects:
+        log.warning("%s: its mask %s is empty, so it counts for image metrics only", photo.path, mask)
+    return Sample(photo, kind, truth if truth.defects else None)
+
+
 def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
     """Decodes every image and mask once, so that a bad file is named now and not an hour in."""
     annotations = Annotations.of(folder)
@@ -85,22 +115,12 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
 
     def check(entry: tuple[Path, str, Path | None]) -> Sample:
         path, kind, mask = entry
-        photo = Photo.checked(path)
-        if mask is None:
-            return Sample(photo, kind)
-        truth = annotations.read(mask)
-        require(
-            truth.shape[::-1] == photo.size,
-            f"{path}: is {photo.size[0]} x {photo.size[1]}, but its mask {mask} is {truth.shape[1]} x {truth.shape[0]}",
-        )
-        if not truth.defects:
-            log.warning("%s: its mask %s is empty, so it counts for image metrics only", path, mask)
-        return Sample(photo, kind, truth if truth.defects else None)
+        return with_truth(Photo.checked(path), kind, mask, annotations)
 
     entries = [(path, GOOD, None) for path in train_paths] + tests
     samples = []
     with stage(f"{name}: checking images", len(entries)) as advance:
-        for sample in read_ahead(check, entries, min(os.cpu_count() or 1, 8)):
+        for sample in read_ahead(check, entries, min(cores(), 8)):
             samples.append(sample)
             advance(1)
     train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
@@ -110,10 +130,10 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
 def load_site_folders(root: Path, wanted: Sequence[str] = ()) -> list[Category]:
     """`<root>/<site>/<category>/train/good`, or `<root>/<site>/train/good` for one category, `default`."""
     require(root.is_dir(), f"data.root: {root} is not a folder")
-    require(not _is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
+    require(not is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
     found: dict[str, dict[str, Path]] = {}
     for site in subfolders(root):
-        for name, folder in ({"default": site} if _is_category(site) else find_categories(site)).items():
+        for name, folder in ({"default": site} if is_category(site) else find_categories(site)).items():
             found.setdefault(name, {})[site.name] = folder
     require(found, f"data.root: {root} holds no site; expected <site>/<category>/train/good/ with images")
     categories = []
@@ -125,6 +145,5 @@ def load_site_folders(root: Path, wanted: Sequence[str] = ()) -> list[Category]:
             else Category(site.name, [], [])
             for site in subfolders(root)
         ]
-        train = [photo for site in sites for photo in site.train]
-        categories.append(Category(name, train, [s for site in sites for s in site.test], sites=sites))
+        categories.append(Category.of_sites(name, sites))
     return categories

@@ -59,6 +59,12 @@ def site_look(site: int) -> Look:
     )[site % 4]
 
 
+def sampled(sites: Sequence[int], share: float, rounds: int, seed: int) -> list[list[int]]:
+    """Each round's sites. They take turns in a shuffled order, so none is asked twice before all have been once."""
+    order, count = np.random.default_rng([seed, 2]).permutation(sites), max(1, round(share * len(sites)))
+    return [sorted(order.take(range(n * count, (n + 1) * count), mode="wrap").tolist()) for n in range(rounds)]
+
+
 def held_out_count(images: int) -> int:
     """A fifth, to the nearest image."""
     return (images + 2) // 5

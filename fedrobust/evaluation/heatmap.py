@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+
+from fedrobust.data.ignore import at_size, watched_patches
 
 _SMOOTHING = 4  # PatchCore's Gaussian, in pixels of the network's input
 
@@ -14,14 +15,21 @@ def _bilinear(source: int, target: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=64)
-def _axis(patches: int, network: int, image: int) -> np.ndarray:
+def map_axis(patches: int, network: int, image: int) -> np.ndarray:
     """Enlarging to the network's input, smoothing there, and resizing to the image, as one matrix."""
-    smoothed = gaussian_filter1d(_bilinear(patches, network), _SMOOTHING, axis=0)
+    reach = 4 * _SMOOTHING
+    kernel = np.exp(-0.5 * (np.arange(-reach, reach + 1) / _SMOOTHING) ** 2)
+    enlarged = np.pad(_bilinear(patches, network), ((reach, reach), (0, 0)), "symmetric")
+    smoothed = np.apply_along_axis(np.convolve, 0, enlarged, kernel / kernel.sum(), "valid")
     return (_bilinear(network, image) @ smoothed).astype(np.float32)
 
 
-def heat_map(grid: np.ndarray, input_size: tuple[int, int], image_size: tuple[int, int]) -> np.ndarray:
+def heat_map(
+    grid: np.ndarray, input_size: tuple[int, int], image_size: tuple[int, int], ignore: np.ndarray | None = None
+) -> np.ndarray:
     """Distances are kept as they are, so all maps of a model share one scale. Sizes are (width, height)."""
-    down = _axis(grid.shape[0], input_size[1], image_size[1])
-    across = _axis(grid.shape[1], input_size[0], image_size[0])
-    return down @ grid @ across.T
+    down = map_axis(grid.shape[0], input_size[1], image_size[1])
+    across = map_axis(grid.shape[1], input_size[0], image_size[0])
+    if ignore is None:
+        return down @ grid @ across.T
+    return (down @ (grid * watched_patches(ignore, grid.shape)) @ across.T) * ~at_size(ignore, image_size)

@@ -1,6 +1,7 @@
 """Runs the backbone over images."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -9,21 +10,24 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedrobust.devices import memory_for
 from fedrobust.errors import require
 from fedrobust.features.spec import FeatureSpec
 
 _PIXELS_IN_A_BATCH = 2**22
 
 
-def pick_device(device: str) -> str:
-    """`auto`, `cpu` or `cuda`, as `cpu` or `cuda`."""
-    require(device in ("auto", "cpu", "cuda"), f"unknown device {device!r}; valid choices: auto, cpu, cuda")
-    if device == "cpu":
-        return device
+@contextmanager
+def exact_inference() -> Iterator[None]:
+    """TF32 convolutions would make a GPU's scores differ from the CPU's in the third digit."""
     import torch
 
-    require(device == "auto" or torch.cuda.is_available(), "device: cuda was asked for, but torch finds no GPU")
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    with (
+        memory_for("the backbone", "training.batch_size or preprocessing.size"),
+        torch.no_grad(),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+    ):
+        yield
 
 
 class Embedder:
@@ -33,7 +37,7 @@ class Embedder:
         self.spec, self.weights, self.device = spec, weights, device
         # One image at a time is no slower on a CPU, and its features then never depend on its neighbours.
         most = max(1, _PIXELS_IN_A_BATCH // (spec.size[0] * spec.size[1]))
-        self._batch_size = 1 if device == "cpu" else min(batch_size, most)
+        self.batch_size = 1 if device == "cpu" else min(batch_size, most)
 
     @cached_property
     def network(self) -> Any:
@@ -49,12 +53,11 @@ class Embedder:
     def embed(self, prepared: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """`[h, w, d]` patches for each prepared image."""
         images = iter(prepared)
-        while batch := list(islice(images, self._batch_size)):
+        while batch := list(islice(images, self.batch_size)):
             import torch
 
-            inputs = torch.from_numpy(np.stack(batch)).to(self.device).permute(0, 3, 1, 2)
-            # TF32 convolutions would make a GPU's scores differ from the CPU's in the third digit.
-            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with exact_inference():
+                inputs = torch.from_numpy(np.stack(batch)).to(self.device).permute(0, 3, 1, 2)
                 patches = self.network(inputs).contiguous().cpu().numpy()
             require(np.isfinite(patches).all(), f"{self.weights}: these weights give NaN or infinite features")
             yield from patches

@@ -1,5 +1,6 @@
 """The backbones, as modules from normalised images `[n, 3, H, W]` to patches `[n, h, w, d]`."""
 
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import timm
@@ -10,9 +11,8 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.errors import FedRobustError, require
-from fedrobust.features.spec import DINO, FeatureSpec
-from fedrobust.schema import unknown
+from fedrobust.errors import FedRobustError, require, unknown
+from fedrobust.features.spec import BACKBONES, DINO, FeatureSpec, tile_step
 
 _STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
 _DINO_NAMES = {
@@ -68,7 +68,7 @@ class DinoPatches(nn.Module):
     def __init__(self, spec: FeatureSpec) -> None:
         super().__init__()
         self.body = timm.create_model(
-            "vit_small_patch14_dinov2", img_size=spec.size[::-1], num_classes=0, weight_init="skip"
+            "vit_small_patch14_dinov2", img_size=_window(spec)[::-1], num_classes=0, weight_init="skip"
         )
         self.grid = self.body.patch_embed.grid_size
 
@@ -90,8 +90,57 @@ class DinoPatches(nn.Module):
         return functional.normalize(tokens, dim=2).unflatten(1, self.grid)
 
 
-def _untrained(spec: FeatureSpec) -> CnnPatches | DinoPatches:
-    return DinoPatches(spec) if spec.backbone == DINO else CnnPatches(spec)
+class PluggedPatches(nn.Module):
+    """Another package's backbone, which gives `[n, d, h, w]`. Only installed ones are found, so a model file
+    that names one runs no code of its own choosing."""
+
+    def __init__(self, spec: FeatureSpec) -> None:
+        super().__init__()
+        self.body = entry_points(group=BACKBONES)[spec.backbone].load()()
+
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return weights
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.body(images).permute(0, 2, 3, 1)
+
+
+class Tiled(nn.Module):
+    """Runs each tile with a margin of its neighbours, so that a defect on a seam is seen whole, and joins the grids."""
+
+    def __init__(self, spec: FeatureSpec, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.spec = network, spec
+
+    def forward(self, images: Tensor) -> Tensor:
+        (width, height), (columns, rows) = _window(self.spec), self.spec.tiles
+        across, down = self.spec.size[0] // columns, self.spec.size[1] // rows
+
+        def tile(x: int, y: int) -> Tensor:
+            left = min(max(0, x - (width - across) // 2), self.spec.size[0] - width)
+            top = min(max(0, y - (height - down) // 2), self.spec.size[1] - height)
+            grid = self.network(images[:, :, top : top + height, left : left + width])
+            stride = width // grid.shape[2]
+            return grid[:, (y - top) // stride :, (x - left) // stride :][:, : down // stride, : across // stride]
+
+        return torch.cat([torch.cat([tile(c * across, r * down) for c in range(columns)], 2) for r in range(rows)], 1)
+
+
+def _window(spec: FeatureSpec) -> tuple[int, int]:
+    """A tile with its margins."""
+    margin = tile_step(spec.backbone) * (2 if spec.backbone == DINO else 1)
+    width, height = (min(side, side // n + 2 * margin) for side, n in zip(spec.size, spec.tiles, strict=True))
+    return width, height
+
+
+def _untrained(spec: FeatureSpec) -> CnnPatches | DinoPatches | PluggedPatches:
+    if spec.backbone == DINO:
+        return DinoPatches(spec)
+    return PluggedPatches(spec) if spec.backbone in entry_points(group=BACKBONES).names else CnnPatches(spec)
+
+
+def _whole(spec: FeatureSpec, network: nn.Module) -> nn.Module:
+    return (network if spec.tiles == (1, 1) else Tiled(spec, network)).eval().requires_grad_(False)
 
 
 def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:
@@ -102,12 +151,11 @@ def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:
         raise FedRobustError(f"{weights}: not a safetensors file ({error}); pickles are not read") from error
     except (RuntimeError, KeyError) as error:
         raise FedRobustError(f"{weights}: these are not weights of {spec.backbone}") from error
-    network.eval().requires_grad_(False)
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _whole(spec, network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def patch_shape(spec: FeatureSpec) -> tuple[int, int, int]:
     """(grid height, grid width, features), which needs no weights."""
     with torch.inference_mode():
-        _, height, width, dim = _untrained(spec).eval()(torch.zeros(1, 3, *spec.size[::-1])).shape
+        _, height, width, dim = _whole(spec, _untrained(spec))(torch.zeros(1, 3, *spec.size[::-1])).shape
     return height, width, dim

@@ -2,39 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import dataclass
 
 import numpy as np
-from pydantic import Field, PositiveFloat
 
+from fedrobust.errors import require
 from fedrobust.limits import MAX_INPUT_SIDE
-from fedrobust.schema import Record
 
 DINO = "dinov2_small"
+BACKBONES = "fedrobust.backbones"  # the entry-point group for other packages' backbones
+LEAST_SIDE = 32
 _DEFAULT_AREA = 256 * 256
 
-Side = Annotated[int, Field(ge=32, le=MAX_INPUT_SIDE)]
+Size = tuple[int, int]  # width, height
 
 
-class FeatureSpec(Record):
+@dataclass(frozen=True)
+class FeatureSpec:
+    """`size` is that of the whole resized image, which `tiles` cuts into columns and rows."""
+
     backbone: str
     weights_sha256: str
     layers: tuple[str, ...]
-    neighborhood_size: int = Field(ge=1, le=31)
-    size: tuple[Side, Side]  # width, height
+    neighborhood_size: int
+    size: Size
     mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    std: tuple[float, float, float]
+    tiles: tuple[int, int] = (1, 1)
+
+    def __post_init__(self) -> None:
+        require(
+            all(LEAST_SIDE <= side <= MAX_INPUT_SIDE for side in self.size),
+            f"preprocessing: the network's input would be {self.size[0]} x {self.size[1]} over all tiles, "
+            f"and a side must be from {LEAST_SIDE} to {MAX_INPUT_SIDE}",
+        )
+        whole = (
+            n >= 1 and side % (n * tile_step(self.backbone)) == 0 for side, n in zip(self.size, self.tiles, strict=True)
+        )
+        require(self.tiles == (1, 1) or all(whole), "the tiles do not divide the size")
+        require(self.neighborhood_size in range(1, 32, 2), "neighborhood_size must be odd, and at most 31")
+        require(
+            np.isfinite([self.mean, self.std]).all() and min(self.std) > 0, "mean and std must be finite, std above 0"
+        )
 
 
-def input_size(backbone: str, asked: tuple[int, int] | None, image_sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    """The size asked for, or the images' median shape at about 256 x 256 pixels' area.
+def tile_step(backbone: str) -> int:
+    """A length that is a whole number of patches in every layer."""
+    return 14 if backbone == DINO else 32
 
-    DINOv2 cuts its input into 14-pixel patches, so its sides are rounded to whole patches.
+
+def input_size(backbone: str, asked: Size | None, image_sizes: Sequence[Size], tiles: tuple[int, int] = (1, 1)) -> Size:
+    """All tiles together. Each has the size asked for, or its median shape at about 256 x 256 pixels' area.
+
+    DINOv2 cuts its input into 14-pixel patches, so its sides are rounded to whole patches; so are any tile's.
     """
-    if asked and backbone != DINO:
+    exact = backbone == DINO or tiles != (1, 1)
+    if asked and not exact:
         return asked
-    step = 14 if backbone == DINO else 16
-    aspect = float(np.median([width / height for width, height in image_sizes]))
-    sides = asked or (math.sqrt(_DEFAULT_AREA * aspect), math.sqrt(_DEFAULT_AREA / aspect))
+    step, sides = tile_step(backbone) if exact else 16, np.array(asked or (0, 0), float)
+    if not asked:
+        aspect = float(np.median([width / height for width, height in image_sizes])) * tiles[1] / tiles[0]
+        sides[:] = math.sqrt(_DEFAULT_AREA * aspect), math.sqrt(_DEFAULT_AREA / aspect)
     width, height = (min(max(3, round(side / step)), MAX_INPUT_SIDE // step) * step for side in sides)
-    return width, height
+    return width * tiles[0], height * tiles[1]

@@ -10,6 +10,7 @@ import numpy as np
 from fedrobust import __version__
 from fedrobust.bank.build import build_bank
 from fedrobust.bank.search import Search
+from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.embedder import Embedder
@@ -68,6 +69,11 @@ class FeatureStore:
                     self.cache.put(key, rows)
             yield rows
 
+    def watched(self, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
+        """As `patches`, less those that an ignore mask covers: the rows that a model may learn from."""
+        for photo, rows in zip(photos, self.patches(photos), strict=True):
+            yield rows if photo.ignore is None else rows[watched_patches(photo.ignore, self.shape).ravel()]
+
     def _embed(self, photos: list[Photo]) -> Iterator[np.ndarray]:
         prepared = read_ahead(lambda photo: self.embedder.prepare(photo.read()), photos, self.decode_threads)
         return (grid.reshape(-1, grid.shape[2]) for grid in self.embedder.embed(prepared))
@@ -81,19 +87,22 @@ class FeatureStore:
         radius: float | None = None,
         advance: Advance = check_cancelled,
     ) -> np.ndarray:
-        """The coreset of these photos' patches: see `build_bank`."""
-
-        def build() -> np.ndarray:
-            return build_bank(
-                self.patches(photos),
-                lambda i: next(self.patches([photos[i]])),
+        """The coreset of these photos' patches: see `build_bank`. A smaller one is the head of a larger."""
+        k = min(k, len(photos) * self.shape[0] * self.shape[1])
+        may_end_early = radius is not None or any(photo.ignore_file for photo in photos)
+        key = self.key("bank", [photo.key for photo in photos], k if may_end_early else None, seed, start, radius)
+        rows = self.cache.get(key)
+        if rows is None or (len(rows) < k and not may_end_early):
+            rows = build_bank(
+                self.watched(photos),
+                lambda i: next(self.watched([photos[i]])),
                 k,
                 seed,
                 start=start,
                 radius=radius,
                 scratch=self.cache.folder,
                 advance=advance,
+                device=self.device,
             )
-
-        self.cache.folder.mkdir(parents=True, exist_ok=True)
-        return self.cache.fetch(self.key("bank", [p.key for p in photos], k, seed, start, radius), build)
+            self.cache.put(key, rows)
+        return rows[:k]

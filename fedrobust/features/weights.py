@@ -1,10 +1,11 @@
 """Finding a backbone's pretrained weights. Their download is the product's only use of the network."""
 
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import fedrobust.offline  # noqa: F401
 from fedrobust.errors import FedRobustError, require
-from fedrobust.features.spec import DINO
+from fedrobust.features.spec import BACKBONES, DINO
 from fedrobust.progress import log
 
 
@@ -30,6 +31,10 @@ def find_weights(backbone: str, local: Path | None) -> Path:
     if local:
         require(local.is_file(), f"model.weights: {local} is not a file")
         return local.absolute()
+    require(
+        backbone not in entry_points(group=BACKBONES).names,
+        f"model.weights: the backbone {backbone} comes from another package, so its weights must be given as a file",
+    )
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     repository = _repository(backbone)

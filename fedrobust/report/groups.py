@@ -11,7 +11,7 @@ from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.study.results import Result, Results
 
 NO_ATTACK = "no attack"
-_DATA_KEYS = ("data.hash", "data.synthetic", "data.test_part", "model", "preprocessing", "federated")
+_DATA_KEYS = ("data.hash", "data.synthetic", "data.test_", "model", "preprocessing", "federated")
 _METHOD_KEYS = ("aggregation", "differential_privacy", "inference", "federated.num_rounds", "training", "fairness")
 
 

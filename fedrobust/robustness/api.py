@@ -9,12 +9,11 @@ import numpy as np
 
 from fedrobust.bank.merge import merge_aligned
 from fedrobust.bank.search import Search
-from fedrobust.errors import require
+from fedrobust.errors import require, unknown
 from fedrobust.limits import MAX_FEATURE_VALUE
 from fedrobust.robustness import attacks
 from fedrobust.robustness.updates import as_updates
 from fedrobust.robustness.vector_rules import coordinate_median
-from fedrobust.schema import unknown
 
 
 def _one_of(name: str, value: str, *choices: str) -> None:

@@ -13,9 +13,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from fedrobust import plugins
 from fedrobust.bank.merge import choose_anchors, matched_rows, thin
 from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances
-from fedrobust.errors import require
+from fedrobust.errors import require, unknown
 from fedrobust.robustness.quorum import offered_rows, quorum_radius, support
-from fedrobust.schema import unknown
 
 Share = Annotated[float, Field(gt=0, le=1)]
 

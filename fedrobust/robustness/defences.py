@@ -10,9 +10,8 @@ from fedrobust import plugins
 from fedrobust.bank import merge
 from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
-from fedrobust.errors import FedRobustError, require
+from fedrobust.errors import FedRobustError, require, unknown
 from fedrobust.robustness import quorum, vector_rules
-from fedrobust.schema import unknown
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,10 @@ class RuleInputs:
     previous: MemoryBank | None = None  # the shared bank of the round before
     weighted_by_samples: bool = True
     oversample_factor: float = 2.0
+
+    @property
+    def device(self) -> str:
+        return self.search.device
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ def check_sites(name: str, sites: int, f: int) -> None:
     if needed and sites < needed(f):
         raise FedRobustError(
             f"aggregation.strategy: {name} needs at least {needed(f)} sites to withstand f = {f} "
-            f"(aggregation.num_byzantine), and there are {sites}"
+            f"(aggregation.num_byzantine), and there are {sites}: with no honest majority, "
+            "a liar cannot be told from an unusual site"
         )
 
 
@@ -120,4 +124,8 @@ def merge_banks(
         f"not an array of shape {list(rows.shape)}",
     )
     bank = result if isinstance(result, MemoryBank) else MemoryBank.of(rows)
-    return bank if bank.quorum is not None else bank.take(merge.spread(bank.rows, inputs.bank_size, inputs.seed))
+    return (
+        bank
+        if bank.quorum is not None
+        else bank.take(merge.spread(bank.rows, inputs.bank_size, inputs.seed, inputs.device))
+    )

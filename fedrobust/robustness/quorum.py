@@ -30,7 +30,9 @@ def support(
     panel = np.sort(np.random.default_rng(seed).permutation(n)[:PANEL_SITES])
     rank = min(max(1, math.ceil(f * len(panel) / n)), len(panel) - 1) - 1
     pool = MemoryBank.joined(queries, range(n))
-    distances = np.array([nearest_distances(pool.rows, thin(banks[j], _PANEL_ROWS, seed), search) for j in panel])
+    distances = np.array(
+        [nearest_distances(pool.rows, thin(banks[j], _PANEL_ROWS, seed, search.device), search) for j in panel]
+    )
     distances[panel[:, None] == pool.sites] = np.inf
     return np.split(np.partition(distances, rank, 0)[rank], np.cumsum([len(rows) for rows in queries])[:-1])
 
@@ -53,28 +55,42 @@ def quorum(
     supports = support(offered, banks, f, seed, search)
     radius = quorum_radius(supports)
     kept = [rows[values <= radius] for rows, values in zip(offered, supports, strict=True)]
-    return simple_concatenate(kept, sites=sites, bank_size=bank_size, seed=seed)
+    return simple_concatenate(kept, sites=sites, bank_size=bank_size, seed=seed, device=search.device)
 
 
 def quorum_scoring(
-    banks: Sequence[np.ndarray], *, sites: Sequence[int], f: int, enrolled: int, bank_size: int, seed: int
+    banks: Sequence[np.ndarray],
+    *,
+    sites: Sequence[int],
+    f: int,
+    enrolled: int,
+    bank_size: int,
+    seed: int,
+    device: str = "cpu",
 ) -> MemoryBank:
     """Banks are kept apart, and a patch scores its distance to the (f + 1)-th nearest.
 
     Each site's share follows from the number enrolled, not the number that answered: the certificate
     needs a site's rows to depend on nothing that another site does.
     """
-    shares = [thin(bank, max(1, bank_size // enrolled), seed) for bank in banks]
+    shares = [thin(bank, max(1, bank_size // enrolled), seed, device) for bank in banks]
     return replace(MemoryBank.joined(shares, sites), quorum=f)
 
 
 def robust(
-    banks: Sequence[np.ndarray], *, sites: Sequence[int], f: int, enrolled: int, bank_size: int, seed: int
+    banks: Sequence[np.ndarray],
+    *,
+    sites: Sequence[int],
+    f: int,
+    enrolled: int,
+    bank_size: int,
+    seed: int,
+    device: str = "cpu",
 ) -> MemoryBank:
     """Quorum scoring in which the median site decides, unless f + 1 sites are clearly nearer.
 
     f planters and one honest site with a defect-like patch make a quorum, but a poor one. A good variant that
     f + 1 sites have seen is much nearer to them than to the rest.
     """
-    bank = quorum_scoring(banks, sites=sites, f=f, enrolled=enrolled, bank_size=bank_size, seed=seed)
+    bank = quorum_scoring(banks, sites=sites, f=f, enrolled=enrolled, bank_size=bank_size, seed=seed, device=device)
     return replace(bank, consensus=max(f, enrolled // 2))

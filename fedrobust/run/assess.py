@@ -1,9 +1,8 @@
 """The federated model beside pooling and going alone, for each site. Only a simulation can know this."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from fedrobust.run.federate import Outcome
 from fedrobust.run.plan import Plan, SitePlan
 from fedrobust.run.scoring import Figures, Scorable, Scoring, error_rates
 from fedrobust.threshold import calibrate
+from fedrobust.verdict import judge
 
 
 @dataclass(frozen=True)
@@ -54,40 +54,50 @@ class Assessment:
     sites: list[SitePlan]  # those to measure
 
     @cached_property
+    def honest(self) -> list[SitePlan]:
+        return [site for site in self.sites if site.number not in self.plan.attackers]
+
+    @cached_property
     def models(self) -> dict[int, dict[str, SiteModel]]:
         """Each site's model in each arm. Baselines get the federated model's bank size and held-out images."""
         plan, outcome, config = self.plan, self.outcome, self.plan.config
         size, fixed = len(outcome.bank.rows), config.inference.anomaly_threshold
-        if outcome.whitening:  # it has no rows to speak of, so take the bank of the same run without privacy
+        if (
+            outcome.bank.matrix is not None
+        ):  # it has no rows to speak of, so take the bank of the same run without privacy
             height, width, _ = self.scoring.store.shape
-            offered = (math.ceil(config.model.coreset_ratio * len(s.photos) * height * width) for s in plan.sites)
-            size = min(config.bank_size, sum(offered))
+            offered = [config.upload_rows(len(site.photos) * height * width) for site in plan.sites]
+            size = min(config.bank_size, sum(offered) * plan.schedule.enrolled // len(offered))
         groups = {site.number: site.photos for site in self.sites}
         groups[NO_SITE] = [photo for site in plan.sites for photo in site.photos]
-        banks = {}
+        banks, owns = {}, {}
         with stage(f"{plan.category.name}: building baselines", size * len(groups)) as advance:
             for number, photos in groups.items():
+                if number != NO_SITE and (
+                    config.privacy or config.aggregation.own_bank
+                ):  # the larger, so it goes first
+                    owns[number] = outcome.bank.beside(
+                        self.scoring.store.bank(photos, config.bank_size, config.seed), number
+                    )
                 rows = self.scoring.store.bank(photos, size, config.seed, advance=advance)
                 banks[number] = MemoryBank.of(rows, number, config.inference.num_neighbors)
         held_out = [photo for site in plan.sites for photo in site.held_out]
         models = {}
         for site in self.sites:
             own_scores = site.held_out if fixed is None else ()
+            at_site = site.held_out if plan.own_thresholds else ()
             arms = {
-                "federated": SiteModel(outcome.bank, threshold=outcome.threshold.value),
-                "centralized": SiteModel(banks[NO_SITE], None, fixed, held_out if fixed is None else ()),
+                "federated": SiteModel(outcome.bank, None, outcome.threshold.value, at_site),
+                "centralized": SiteModel(banks[NO_SITE], None, fixed, at_site or (held_out if fixed is None else ())),
                 "local": SiteModel(banks[site.number], None, fixed, own_scores),
             }
-            own = None
-            if config.privacy or config.aggregation.own_bank:
-                rows = self.scoring.store.bank(site.photos, config.bank_size, config.seed)
-                own = outcome.bank.beside(rows, site.number)
+            own = owns.get(site.number)
             if config.privacy:  # nothing computed from its own bank may leave a site, so it sets its own threshold
                 arms["with_own_bank"] = SiteModel(outcome.bank, own, fixed, own_scores)
-                arms["floor"] = SiteModel(OwnMeanPatch(), calibrate_on=held_out)
+                arms["floor"] = SiteModel(OwnMeanPatch(), calibrate_on=at_site or held_out)
             if config.aggregation.own_bank:
                 pooled = (outcome.own_threshold or outcome.threshold).value
-                arms["federated"] = arms.get("with_own_bank") or SiteModel(outcome.bank, own, pooled)
+                arms["federated"] = arms.get("with_own_bank") or SiteModel(outcome.bank, own, pooled, at_site)
             models[site.number] = arms
         return models
 
@@ -130,31 +140,41 @@ class Assessment:
     def sites_are_alike(self) -> bool:
         return len({self._view(self.models[s.number]["federated"], s) for s in self.sites}) == 1
 
+    def verdict(self, site: SitePlan) -> Figures | None:
+        """Federate or not, on the site's own test images. None if either model has no threshold."""
+        arms = [self.measured[site.number][arm] for arm in ("federated", "local")]
+        if any(arm["threshold"] is None for arm in arms):
+            return None
+        federated, alone = (np.array(arm["image_scores"]) > arm["threshold"] for arm in arms)
+        return judge(np.array([sample.defective for sample in site.test], bool), federated, alone)
+
+    @cached_property
+    def _shifted(self) -> Callable[[int], MemoryBank]:
+        return cache(self.outcome.bank.shifted)
+
     def certify(self, site: SitePlan, liars: int) -> list[str]:
         """For each test image, its verdict had any `liars` sites sent anything else: caught, passed or open."""
         model, photos = self.models[site.number]["federated"], _photos(site)
-        assert model.bank.quorum is not None and model.threshold is not None
-        distances = self.scoring.distances(model.bank, photos)
-        low, high = model.bank.combine(distances, -liars), model.bank.combine(distances, liars)
+        threshold = self.measured[site.number]["federated"]["threshold"]
+        low, high = (self.scoring.grids(self._shifted(places), photos) for places in (-liars, liars))
         if model.own:
             own = self.scoring.grids(model.own, photos)
             low, high = with_own(low, own), with_own(high, own)
-        caught = self.scoring.image_scores(low, photos) > model.threshold
-        passed = np.isfinite(high).all() and self.scoring.image_scores(high, photos) <= model.threshold
+        caught = self.scoring.image_scores(low, photos) > threshold
+        passed = np.isfinite(high).all() and self.scoring.image_scores(high, photos) <= threshold
         return np.where(caught, "caught", np.where(passed, "passed", "open")).tolist()
 
     @property
     def certifiable(self) -> bool:
         """Z-score detection lets other sites decide whose bank is in, which the proof does not allow."""
-        model = self.models[self.sites[0].number]["federated"]
-        screened = self.plan.config.aggregation.client_scoring != "none"
-        return model.bank.quorum is not None and model.threshold is not None and not screened
+        decides = all(arms["federated"]["threshold"] is not None for arms in self.measured.values())
+        return bool(self.outcome.bank.quorum) and decides and self.plan.config.aggregation.client_scoring == "none"
 
     def certificate(self) -> dict[str, Figures] | None:
         """By number of lying sites: the shares of defective images certified caught, and good ones passed."""
         if not self.certifiable:
             return None
-        honest = [site for site in self.sites if site.number not in self.plan.attackers]
+        honest = self.honest
         views = [self._view(self.models[site.number]["federated"], site) for site in honest]
         f = self.outcome.bank.quorum or 0
         certificate = {}

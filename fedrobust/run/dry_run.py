@@ -2,11 +2,10 @@
 
 import math
 
-from fedrobust import protocol
 from fedrobust.bank.coreset import PROJECTION_DIM
 from fedrobust.evaluation.sorting import BYTES_IN_MEMORY
 from fedrobust.features.network import patch_shape
-from fedrobust.run.cluster import worker_count
+from fedrobust.run.launch import worker_count
 from fedrobust.run.plan import Plan
 from fedrobust.text import print_table, say, site_label
 
@@ -18,8 +17,7 @@ def describe(plan: Plan) -> None:
     config, spec = plan.config, plan.features()
     height, width, dim = patch_shape(spec)
     patches, row = height * width, 4 * dim
-    cap = protocol.max_rows(config.bank_size, config.aggregation.oversample_factor)
-    uploads = [min(cap, math.ceil(config.model.coreset_ratio * len(s.photos) * patches)) for s in plan.sites]
+    uploads = [config.upload_rows(len(site.photos) * patches) for site in plan.sites]
     bank, sites = min(config.bank_size, sum(uploads)), len(plan.sites)
     print_table(
         f"{plan.category.name}: {spec.backbone} at {spec.size[0]} x {spec.size[1]}, {patches:,} patches of {dim} "
@@ -41,16 +39,16 @@ def describe(plan: Plan) -> None:
     memory = (
         _RAY_BYTES
         + (workers + 1) * (_PROCESS_BYTES + 6 * patches * row + 2 * bank * row)
-        + row * (3 * sum(uploads) + 2 * (sites + 1) * bank)
+        + row * (3 * sum(uploads) + 2 * (len(plan.measured) + 1) * bank)
         + min(projected, BYTES_IN_MEMORY)
         + min(8 * pixels, 2 * BYTES_IN_MEMORY)
     )
-    scratch = (trained + held) * patches * row + projected + row * (sum(uploads) + (sites + 1) * bank)
+    scratch = (trained + held) * patches * row + projected + row * (sum(uploads) + (len(plan.measured) + 1) * bank)
     output = config.output
     models = 1 + config.federated.num_rounds // (output.checkpoint_every or math.inf)
     kept = output.save_maps * 4 * pixels + output.save_memory_bank * row * (
         bank * models
-        + (bank + config.bank_size) * sites * config.aggregation.own_bank
+        + (bank + config.bank_size) * len(plan.measured) * (config.aggregation.own_bank or plan.real)
         + output.save_uploads * (sum(uploads) + held * patches / 2)
     )
     say(f"expected memory: about {memory / 1e9:.1f} GB, with {workers} workers")

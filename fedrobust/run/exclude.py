@@ -11,16 +11,17 @@ from fedrobust import protocol
 from fedrobust.bank.memory import MemoryBank, with_own
 from fedrobust.bank.search import Search
 from fedrobust.config import Config
-from fedrobust.detector import Detector, load_model
+from fedrobust.detector import MODEL_FILE, Detector, load_model
 from fedrobust.errors import require
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.files import read_arrays, read_versioned
+from fedrobust.folder import claim, publish
 from fedrobust.run import outputs
 from fedrobust.run.federate import Outcome, bank_strategy
-from fedrobust.run.folder import claim, publish
 from fedrobust.run.summary import FORMAT_VERSION, SHARED_PART_ONLY
 from fedrobust.schema import validate
 from fedrobust.text import site_label
+from fedrobust.threshold import calibrate
 
 
 def _held_out_scores(folder: Path, model: Detector, bank: MemoryBank, search: Search) -> dict[str, np.ndarray]:
@@ -33,7 +34,7 @@ def _held_out_scores(folder: Path, model: Detector, bank: MemoryBank, search: Se
         for peaks, values in zip(
             scores.values(), [grid, *([with_own(grid, own(patches))] if own else [])], strict=True
         ):
-            peaks.append(float(heat_map(values, model.features.size, (width, height)).max()))
+            peaks.append(float(heat_map(values, model.features.size, (width, height), model.ignore).max()))
     return {name: np.array(peaks) for name, peaks in scores.items()}
 
 
@@ -50,8 +51,11 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     settings = {key: value for key, value in record.items() if key in Config.model_fields and key != "attack"}
     config, search = validate(Config, settings, source / "federated_config.json"), Search.best()
 
-    removed = ", ".join(site_label(str(site), record["in_effect"]["site_names"][str(site)]) for site in sites)
-    strategy = bank_strategy(config, {site: site for site in record["in_effect"]["sites"]}, search)
+    facts = record["in_effect"]
+    names = {int(number): name for number, name in facts["site_names"].items()}
+    require(all(Path(name).name == name != ".." for name in names.values()), f"{source}: a site's name is a path")
+    removed = ", ".join(site_label(str(site), names[site]) for site in sites)
+    strategy = bank_strategy(config, {site: site for site in facts["heard"] or facts["sites"]}, search)
     strategy.defended = config.aggregation.defended
     kept = [site for site in saved if site not in sites]
     strategy.roster.dropped = {site: "excluded" for site in strategy.roster.sites if site not in kept}
@@ -60,24 +64,31 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
         strategy.uploads[site], strategy.counts[site] = upload["rows"], int(upload["images"])
     strategy.merge()
     assert strategy.bank is not None
-    own = {site: load_model(source / "sites" / str(site)) for site in kept if config.aggregation.own_bank}
-    strategy.calibrate(
-        _held_out_scores(source / outputs.UPLOADS / str(site), own.get(site, model), strategy.bank, search)
+    own = {site: load_model(path) for site in kept if ((path := source / "sites" / names[site]) / MODEL_FILE).exists()}
+    require(
+        len(own) == len(kept) or not config.aggregation.own_bank,
+        f"{source}: saved the own banks of only {len(own)} sites (output.max_measured_sites), too few to calibrate",
+    )
+    scores = {
+        site: _held_out_scores(source / outputs.UPLOADS / str(site), own.get(site, model), strategy.bank, search)
         for site in kept
-    )
+    }
+    strategy.calibrate(scores.values())
     outcome = Outcome.of(strategy, config)
-    notes = [*model.notes, f"made again without sites {removed}", outcome.threshold.note]
-    model = replace(
-        model, bank=outcome.bank, threshold=outcome.threshold.value, notes=list(dict.fromkeys(filter(None, notes)))
-    )
+    notes, pooled = [*model.notes, f"made again without sites {removed}"], outcome.threshold
+    model = replace(model, bank=outcome.bank, threshold=pooled.value, threshold_note=pooled.note, notes=notes)
     with claim(target) as scratch:
         staged = scratch / "staged"
         model.save(staged)
         outputs.write_record(staged / "federated_config.json", record)
         notes = [note for note in model.notes if note != SHARED_PART_ONLY]
         for site, theirs in own.items():
-            threshold = (outcome.own_threshold or outcome.threshold).value
-            replace(model, own=theirs.own, threshold=threshold, notes=notes).save(staged / "sites" / str(site))
+            threshold = outcome.own_threshold or pooled
+            if facts["own_thresholds"] and len(held_out := [*scores[site].values()][-1]):
+                threshold = calibrate([held_out], config.inference.false_alarm_rate)
+            replace(
+                theirs, bank=model.bank, threshold=threshold.value, threshold_note=threshold.note, notes=notes
+            ).save(staged / "sites" / names[site])
         for site in kept:
             shutil.copytree(source / outputs.UPLOADS / str(site), staged / outputs.UPLOADS / str(site))
         publish(staged, target, outputs.OWNED)

@@ -3,7 +3,7 @@
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,8 +26,9 @@ from fedrobust.progress import check_cancelled, stage
 from fedrobust.robustness import ClientScore
 from fedrobust.run.plan import Plan
 from fedrobust.run.privacy import check_lifetime, sum_rule
+from fedrobust.run.schedule import Schedule
 from fedrobust.strategies import BankStrategy, ZScoreFilter
-from fedrobust.strategies.app import Federation
+from fedrobust.strategies.app import Federation, WatchedGrid
 from fedrobust.strategies.private_rows import PrivateRows
 from fedrobust.strategies.private_whitening import PrivateWhitening
 from fedrobust.strategies.secure_whitening import SecureWhitening
@@ -69,14 +70,23 @@ class Outcome:
 
 
 def bank_strategy(
-    config: Config, sites: Mapping[int, int], search: Search, shape: tuple[int, int, int] | None = None
+    config: Config,
+    sites: Mapping[int, int],
+    search: Search,
+    shape: tuple[int, int, int] | None = None,
+    samples: Sequence[Sequence[int]] | None = None,
+    whole_images: bool = True,
 ) -> BankStrategy:
-    """The server's side of a config. It is given nothing of the `attack` section."""
+    """The server's side of a config. It is given nothing of the `attack` section.
+
+    A site's rows vouch for its image count only with `whole_images`: an ignore mask leaves fewer.
+    """
     aggregation, privacy = config.aggregation, config.privacy
     options: dict[str, Any] = {
         "params": aggregation.params,
         "bank_size": config.bank_size,
         "sites": sites,
+        "samples": samples,
         "num_byzantine": aggregation.num_byzantine,
         "nearest_neighbor_mixing": aggregation.nearest_neighbor_mixing,
         "weighted_by_samples": aggregation.weighted_by_samples,
@@ -90,7 +100,7 @@ def bank_strategy(
     }
     if privacy:
         return PrivateRows(aggregation.strategy, privacy.promise(len(sites)), privacy.clipping_norm, **options)
-    rows_per_image = config.model.coreset_ratio * shape[0] * shape[1] if shape else None
+    rows_per_image = config.model.coreset_ratio * shape[0] * shape[1] if shape and whole_images else None
     return BankStrategy(aggregation.strategy, rows_per_image=rows_per_image, **options)
 
 
@@ -113,17 +123,17 @@ def _private_strategy(config: Config, sites: Mapping[int, int], dim: int, f: int
 
 def make_sites(plan: Plan, store: FeatureStore, job: str) -> list[Site]:
     innocent = plan.config.model_copy(update={"attack": Attack()})
-    honest = [site.number for site in plan.honest]
+    honest, attackers = [site.number for site in plan.honest], set(plan.attackers)
     return [
         Site(
             site.number,
             job,
-            len(plan.sites),
+            plan.schedule.enrolled,
             site.photos,
             site.held_out,
             store,
-            innocent if site.number in honest else plan.config,
-            None if site.number in honest else Plot(site.defects, honest, len(plan.attackers), plan.f),
+            plan.config if site.number in attackers else innocent,
+            Plot(site.defects, honest, len(attackers), plan.f) if site.number in attackers else None,
         )
         for site in plan.sites
     ]
@@ -132,19 +142,39 @@ def make_sites(plan: Plan, store: FeatureStore, job: str) -> list[Site]:
 def federate(
     plan: Plan, store: FeatureStore, federation: Federation, scratch: Path, checkpoint: Checkpoint | None = None
 ) -> Outcome:
+    """Give simulated sites their files, and run the rounds."""
     check_lifetime(plan)
-    config, grid, job = plan.config, federation.grid, uuid.uuid4().hex
-    nodes = {federation.nodes[site.number]: site.number for site in plan.sites}
+    job, nodes = uuid.uuid4().hex, {federation.nodes[site.number]: site.number for site in plan.sites}
+    federation.grid.label = f"{plan.category.name}: "
+    try:
+        for site in make_sites(plan, store, job):
+            site.save(scratch)
+        return run_rounds(plan.config, plan.schedule, store, federation.grid, nodes, job, not plan.real, checkpoint)
+    finally:
+        shutil.rmtree(scratch / job, ignore_errors=True)
+
+
+def run_rounds(
+    config: Config,
+    schedule: Schedule,
+    store: FeatureStore,
+    grid: WatchedGrid,
+    nodes: Mapping[int, int],
+    job: str,
+    whole_images: bool,
+    checkpoint: Checkpoint | None = None,
+) -> Outcome:
+    """All that the server does, in a simulation and in a deployment alike."""
     inner: BankStrategy | PrivateWhitening
     screen, rounds = None, config.federated.num_rounds
     if config.privacy and config.privacy.unit == "image":
-        inner = _private_strategy(config, nodes, store.shape[2], plan.f)
+        inner = _private_strategy(config, nodes, store.shape[2], schedule.f)
         rounds = inner.rounds
     else:
-        inner = bank_strategy(config, nodes, store.search, store.shape)
+        inner = bank_strategy(config, nodes, store.search, store.shape, schedule.rounds, whole_images)
         if config.aggregation.client_scoring == "zscore":
             screen = ZScoreFilter(inner, config.aggregation.zscore_threshold)
-    grid.label, grid.bytes_down, grid.bytes_up = f"{plan.category.name}: ", 0, 0
+    grid.bytes_down = grid.bytes_up = 0
     # With many rounds, one bar for all of them says more than one for each exchange.
     progress = stage(f"{grid.label}federated rounds", rounds) if rounds > 2 else nullcontext(check_cancelled)
     times = []
@@ -155,21 +185,16 @@ def federate(
         if checkpoint and inner.bank:
             checkpoint(server_round, inner.bank)
 
-    try:
-        for site in make_sites(plan, store, job):
-            site.save(scratch)
-        with progress as advance:
-            result = (screen or inner).start(
-                grid,
-                ArrayRecord(),
-                rounds,
-                timeout=config.federated.round_timeout,
-                train_config=ConfigRecord({protocol.JOB: job}),
-                evaluate_config=ConfigRecord({protocol.JOB: job}),
-                evaluate_fn=after_round,
-            )
-    finally:
-        shutil.rmtree(scratch / job, ignore_errors=True)
+    with progress as advance:
+        result = (screen or inner).start(
+            grid,
+            ArrayRecord(),
+            rounds,
+            timeout=config.federated.round_timeout,
+            train_config=ConfigRecord({protocol.JOB: job}),
+            evaluate_config=ConfigRecord({protocol.JOB: job}),
+            evaluate_fn=after_round,
+        )
     outcome = Outcome.of(inner, config)
     outcome.scores = screen.scores if screen else {}
     outcome.traffic = {"to_sites": grid.bytes_down, "to_server": grid.bytes_up}

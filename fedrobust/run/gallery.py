@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from fedrobust.files import atomic
 from fedrobust.run.assess import Assessment
+from fedrobust.run.plan import SitePlan
 
 
 def _chosen(scores: np.ndarray, defective: np.ndarray) -> list[int]:
@@ -18,17 +19,18 @@ def _chosen(scores: np.ndarray, defective: np.ndarray) -> list[int]:
     return list(dict.fromkeys(chosen))
 
 
-def draw_samples(path: Path, assessment: Assessment) -> None:
-    category, site = assessment.plan.category, assessment.plan.honest[0]
+def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
+    category = assessment.plan.category
     figures = assessment.measured[site.number]["federated"]
     scores, threshold = np.array(figures["image_scores"]), figures["threshold"]
     grids = assessment.grids(assessment.models[site.number]["federated"], [s.photo for s in site.test])
     chosen = _chosen(scores, np.array([sample.defective for sample in site.test]))
     width, height = site.test[chosen[0]].photo.size
     row_height = float(np.clip(1.7 * height / width, 0.8, 2.6))
-    figure = Figure(figsize=(max(7, 1.75 * len(chosen) + 1.2), 3 * row_height + 1.2), layout="constrained")
-    axes = figure.subplots(3, len(chosen), squeeze=False)
-    for (top, middle, bottom), i in zip(axes.T, chosen, strict=True):
+    rows = ("image", "heat map", "true defect")[: 2 + any(sample.truth for sample in site.test)]
+    figure = Figure(figsize=(max(7, 1.75 * len(chosen) + 1.2), len(rows) * row_height + 1.2), layout="constrained")
+    axes = figure.subplots(len(rows), len(chosen), squeeze=False)
+    for (top, middle, *masks), i in zip(axes.T, chosen, strict=True):
         sample = site.test[i]
         image = sample.photo.read()
         verdict = "" if threshold is None else ": rejected" if scores[i] > threshold else ": passed"
@@ -37,17 +39,18 @@ def draw_samples(path: Path, assessment: Assessment) -> None:
         middle.imshow(image)
         heat = assessment.scoring.heat_map(grids[i], sample.photo)
         shown = middle.imshow(heat, cmap="inferno", alpha=0.8, vmin=np.quantile(grids, 0.05), vmax=scores.max())
-        bottom.imshow(sample.truth.union() if sample.truth else np.zeros(heat.shape), cmap="gray", vmin=0, vmax=1)
-        if sample.defective and not sample.truth:
-            bottom.text(0.5, 0.5, "no mask", color="white", ha="center", transform=bottom.transAxes)
+        for bottom in masks:
+            bottom.imshow(sample.truth.union() if sample.truth else np.zeros(heat.shape), cmap="gray", vmin=0, vmax=1)
+            if sample.defective and not sample.truth:
+                bottom.text(0.5, 0.5, "no mask", color="white", ha="center", transform=bottom.transAxes)
     for axis in axes.flat:
         axis.set(xticks=[], yticks=[])
-    for axis, label in zip(axes[:, 0], ("image", "heat map", "true defect"), strict=True):
+    for axis, label in zip(axes[:, 0], rows, strict=True):
         axis.set_ylabel(label)
     bar = figure.colorbar(shown, ax=axes, shrink=0.6, pad=0.015, label="anomaly score (line: threshold)")
     if threshold is not None:
         bar.ax.axhline(threshold, color="cyan", linewidth=2)
-    kind = " (synthetic parts)" if category.synthetic else ""
+    kind = " (synthetic parts)" * category.synthetic + f", site {site.name}" * site.own_test
     figure.suptitle(
         f"{category.name}{kind}: good images with the median and highest score, defects from lowest to highest",
         fontsize=10,

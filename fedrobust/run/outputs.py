@@ -1,6 +1,7 @@
 """The files of one category's folder. docs/run-folder.md describes them."""
 
-from dataclasses import replace
+import statistics
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from fedrobust.detector import BANK_FILE, MODEL_FILE, Detector
 from fedrobust.errors import FedRobustError
 from fedrobust.features.store import FeatureStore
 from fedrobust.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.folder import refuse_finished
 from fedrobust.run.assess import Assessment
-from fedrobust.run.folder import refuse_finished
 from fedrobust.run.gallery import draw_samples
-from fedrobust.run.plan import Plan
+from fedrobust.run.plan import Plan, SitePlan
 from fedrobust.run.privacy import accountant_report
 from fedrobust.run.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
+from fedrobust.threshold import images_needed, too_few
 
 UPLOADS = "uploads"
 OWNED = (
@@ -53,7 +55,9 @@ def _write_settings(folder: Path, plan: Plan, store: FeatureStore) -> None:
         "sites": [site.number for site in plan.sites],
         "site_names": {str(site.number): site.name for site in plan.sites},
         "num_byzantine": plan.f,
-        "features": store.spec.model_dump(mode="json"),
+        "heard": sorted({site for sample in plan.schedule.rounds for site in sample}) if plan.schedule.rounds else None,
+        "own_thresholds": plan.own_thresholds,
+        "features": asdict(store.spec),
         "device": store.device,
         "search": store.search.backend,
     }
@@ -69,22 +73,48 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
         write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": len(bank.rows)})
 
 
+def site_model(assessment: Assessment, site: SitePlan) -> Detector:
+    """What the site's figures describe. It stays at the site, so it may know the site's images."""
+    plan, model = assessment.plan, assessment.models[site.number]["federated"]
+    rate, detector = (
+        plan.config.inference.false_alarm_rate,
+        _detector(plan, assessment.scoring.store, assessment.outcome.bank, None),
+    )
+    pooled = assessment.outcome.own_threshold or assessment.outcome.threshold
+    note = (
+        too_few(len(site.held_out), rate) * (len(site.held_out) < images_needed(rate))
+        if model.calibrate_on
+        else pooled.note
+    )
+    return replace(
+        detector,
+        own=model.own,
+        threshold=assessment.threshold(model),
+        threshold_note=note,
+        ignore=site.photos[0].ignore,
+        frame_size=statistics.mode(photo.size for photo in site.photos),
+        trained_on=[photo.sha256 for photo in site.photos],
+    )
+
+
 def _write_models(folder: Path, assessment: Assessment) -> None:
-    outcome = assessment.outcome
-    shared = _detector(assessment.plan, assessment.scoring.store, outcome.bank, outcome.threshold.value)
-    shared = replace(shared, notes=[*shared.notes, *filter(None, [outcome.threshold.note])])
-    note = [SHARED_PART_ONLY] if assessment.plan.config.aggregation.own_bank else []
-    replace(shared, notes=shared.notes + note).save(folder)
-    for number, arms in assessment.models.items():
-        if (model := arms["federated"]).own:
-            replace(shared, own=model.own, threshold=assessment.threshold(model)).save(folder / "sites" / str(number))
+    plan, outcome = assessment.plan, assessment.outcome
+    by_site = plan.config.aggregation.own_bank or plan.real
+    shared = _detector(plan, assessment.scoring.store, outcome.bank, outcome.threshold.value)
+    if not plan.config.privacy:
+        shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
+    replace(shared, notes=[*shared.notes, *[SHARED_PART_ONLY] * by_site], threshold_note=outcome.threshold.note).save(
+        folder
+    )
+    for site in assessment.sites if by_site else ():
+        site_model(assessment, site).save(folder / "sites" / site.name)
 
 
 def _write_uploads(folder: Path, assessment: Assessment) -> None:
     """What `fedrobust exclude` needs to merge and calibrate again without a backbone."""
     outcome, store = assessment.outcome, assessment.scoring.store
     for site in assessment.plan.sites:
-        if site.number in outcome.dropped or site.number in outcome.flagged:
+        if site.number not in outcome.uploads or site.number in outcome.dropped or site.number in outcome.flagged:
             continue
         target = folder / str(site.number)
         write_arrays(target / "bank.npz", {"rows": outcome.uploads[site.number], "images": outcome.counts[site.number]})
@@ -154,6 +184,9 @@ def write_category(folder: Path, assessment: Assessment, summary: Summary) -> No
             _write_uploads(folder / UPLOADS, assessment)
     if plan.config.privacy:
         _write_privacy(folder, summary, plan)
-    if plan.honest[0].test:
+    if tested := [site for site in assessment.honest if site.test]:
         _write_test_scores(folder / "test_scores.csv", assessment)
-        draw_samples(folder / "samples.png", assessment)
+        draw_samples(folder / "samples.png", assessment, tested[0])
+    for site in tested:
+        if site.own_test:
+            draw_samples(folder / "sites" / site.name / "samples.png", assessment, site)

@@ -2,34 +2,25 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from fedrobust.bank.search import Search
-from fedrobust.config import Config, Synthetic
-from fedrobust.data import partition, synthetic
+from fedrobust.config import Config
+from fedrobust.data import holdout, partition
 from fedrobust.data.images import Photo
-from fedrobust.data.layout import (
-    AUTOVI_LARGE,
-    AUTOVI_SMALL,
-    Category,
-    Sample,
-    find_categories,
-    load_category,
-    load_site_folders,
-)
+from fedrobust.data.layout import Category, Sample
 from fedrobust.errors import require
 from fedrobust.features.cache import ArrayCache
-from fedrobust.features.embedder import pick_device
-from fedrobust.features.spec import DINO, FeatureSpec, input_size
+from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.store import FeatureStore
-from fedrobust.features.weights import find_weights
-from fedrobust.hashing import digest, file_digest
 from fedrobust.robustness.attacks import find_attack
-from fedrobust.robustness.defences import check_sites, find_defence
-from fedrobust.robustness.quorum import default_f
+from fedrobust.run.backbone import feature_spec, open_store
+from fedrobust.run.cautions import data_notes
 from fedrobust.run.privacy import check_promise
+from fedrobust.run.schedule import Schedule
+from fedrobust.run.sources import variants
+from fedrobust.threshold import images_needed
 
 
 @dataclass(frozen=True)
@@ -41,77 +32,50 @@ class SitePlan:
     held_out: list[Photo]
     test: list[Sample]
     defects: list[Photo]  # those it can plant
+    own_test: bool  # it is a real site, tested on its own images
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`sites` are all of the federation's, or in a deployment the one that this process knows."""
+
     config: Config
     category: Category
     sites: list[SitePlan]
+    schedule: Schedule
     attackers: list[int]
     set_aside: list[Sample]
     notes: list[str]
 
     @property
     def f(self) -> int:
-        asked = self.config.aggregation.num_byzantine
-        return default_f(len(self.sites)) if asked is None else asked
+        return self.schedule.f
 
     @property
+    def real(self) -> bool:
+        return bool(self.category.sites)
+
+    @property
+    def own_thresholds(self) -> bool:
+        """Real sites have unlike cameras, so a threshold from all their scores would suit none."""
+        inference = self.config.inference
+        return self.real and inference.anomaly_threshold is None and not inference.expect_other_sites_parts
+
+    @cached_property
     def honest(self) -> list[SitePlan]:
-        return [site for site in self.sites if site.number not in self.attackers]
+        attackers = set(self.attackers)
+        return [site for site in self.sites if site.number not in attackers]
 
     @property
-    def asked_size(self) -> tuple[int, int] | None:
-        options = self.config.preprocessing
-        small, large = options.resize_small, options.resize_large
-        return options.size or (dict.fromkeys(AUTOVI_SMALL, small) | dict.fromkeys(AUTOVI_LARGE, large)).get(
-            self.category.name
-        )
+    def measured(self) -> list[SitePlan]:
+        """Simulated sites are dealt their images at random, so the last of them are a fair sample, and honest."""
+        return self.sites if self.real else self.sites[-self.config.output.max_measured_sites :]
 
-    def features(self, weights_sha256: str = "") -> FeatureSpec:
-        model, options = self.config.model, self.config.preprocessing
-        convolutional = model.backbone != DINO
-        return FeatureSpec(
-            backbone=model.backbone,
-            weights_sha256=weights_sha256,
-            layers=tuple(model.layers) if convolutional else (),
-            neighborhood_size=model.neighborhood_size if convolutional else 1,
-            size=input_size(model.backbone, self.asked_size, [p.size for p in self.category.train]),
-            mean=options.normalize_mean,
-            std=options.normalize_std,
-        )
+    def features(self) -> FeatureSpec:
+        return feature_spec(self.config, self.category.name, [photo.size for photo in self.category.train])
 
     def open_store(self, cache: ArrayCache) -> FeatureStore:
-        model, training = self.config.model, self.config.training
-        weights, device = find_weights(model.backbone, model.weights), pick_device(training.device)
-        search = Search.best(device, model.use_faiss)
-        spec = self.features(file_digest(weights))
-        return FeatureStore(spec, weights, cache, search, device, training.batch_size, training.num_workers)
-
-
-def _variants(parts: Synthetic, count: int) -> list[int]:
-    return [i % parts.variants for i in range(count)]
-
-
-def load_categories(config: Config, scratch: Path) -> list[Category]:
-    """The config's data, checked. With no data root, parts are generated in `scratch`."""
-    data, by_folders = config.data, config.federated.partitioning == "folders"
-    if data.root is None:
-        require(not by_folders, "federated.partitioning: 'folders' needs a data root")
-        require(
-            set(data.categories) <= {synthetic.NAME},
-            f"data.categories: {', '.join(data.categories)} needs a data root (--data_root)",
-        )
-        parts = data.synthetic
-        folder = scratch / "synthetic" / digest(config.seed, parts.train_images, parts.test_images, parts.variants)
-        synthetic.write_parts(
-            folder, config.seed, _variants(parts, parts.train_images), _variants(parts, parts.test_images)
-        )
-        return [load_category(synthetic.NAME, folder, synthetic=True)]
-    if by_folders:
-        return load_site_folders(data.root, data.categories)
-    return [load_category(name, folder) for name, folder in find_categories(data.root, data.categories).items()]
+        return open_store(self.config, self.features(), cache)
 
 
 def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
@@ -135,7 +99,7 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
             parts.sites_per_variant <= sites and federated.partitioning != "quantity",
             f"data.synthetic.sites_per_variant: must be at most the {sites} sites, and not with 'quantity'",
         )
-        return partition.by_variant(_variants(parts, images), sites, parts.sites_per_variant, rng)
+        return partition.by_variant(variants(parts, images), sites, parts.sites_per_variant, rng)
     if federated.partitioning == "quantity":
         return partition.by_quantity(images, sites, federated.dirichlet_alpha, rng)
     return partition.iid(images, sites, rng)
@@ -175,47 +139,47 @@ def _test_part(category: Category, part: str) -> Category:
     return cut(category)
 
 
-def make_plan(config: Config, category: Category) -> Plan:
-    require(
-        config.data.test_part == "all" or not config.output.save_maps,
-        "output.save_maps: the evaluator needs the whole test set, and data.test_part takes a part",
-    )
+def _held_out_first(
+    config: Config, category: Category, real: Category | None, indices: list[int]
+) -> tuple[list[int], int]:
+    """A site's images with those for its threshold in front, and how many those are."""
+    if not real or not real.groups:
+        return indices, partition.held_out_count(len(indices))
+    chosen = holdout.for_calibration(real, images_needed(config.inference.false_alarm_rate), config.seed)
+    return sorted(indices, key=lambda i: (category.train[i].path not in chosen, i)), len(chosen)
+
+
+def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
+    """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
     category = _test_part(category, config.data.test_part)
     shares = _partition(config, category, np.random.default_rng(config.seed))
     attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category)
     aside = {sample.photo.path for sample in set_aside}
+    everyones = [sample for sample in category.test if sample.photo.path not in aside]
+    held = category.test if config.attack.plant_test_defects else set_aside
     sites = []
     for number, indices in shares.items():
         look = partition.site_look(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
+        indices, kept_out = _held_out_first(config, category, real, indices)
         photos = [replace(category.train[i], look=look) for i in indices]
-        samples = [s for s in (real.test if real and real.test else category.test) if s.photo.path not in aside]
-        test = [replace(s, photo=replace(s.photo, look=look)) for s in samples] if look else samples
-        held = category.test if config.attack.plant_test_defects else set_aside
+        own_test = bool(real and (real.test or real.groups))
+        test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
+        test = [replace(s, photo=replace(s.photo, look=look)) for s in test] if look else test
         defects = [replace(s.photo, look=look) for s in held if s.defective] if number in attackers else []
-        kept_out = partition.held_out_count(len(photos))
-        name = real.name if real else str(number)
-        sites.append(SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, defects))
+        number, name = deployed_as or number, real.name if real else str(number)
+        sites.append(SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, defects, own_test))
 
-    notes = ["these parts are synthetic: the figures say nothing about real ones"] if category.synthetic else []
-    if unused := len(category.train) - sum(map(len, shares.values())):
-        notes.append(f"{unused} training images go unused, as federated.client_assignments gives them to no site")
-    trained_on = {photo.sha256 for photo in category.train}
-    if copies := [sample.photo.path.name for sample in category.test if sample.photo.sha256 in trained_on]:
-        notes.append(f"{len(copies)} test images, such as {copies[0]}, are copies of training images: figures are off")
-    if set_aside:
-        notes.append(f"{len(set_aside)} defective images are set aside for planting and left out of the test set")
-    if attackers and config.attack.plant_test_defects:
-        notes.append("the attackers hold the very defects that are tested")
-    plan = Plan(config, category, sites, attackers, set_aside, notes)
-    least = config.federated.min_clients or 0
-    require(least <= len(sites), f"federated.min_clients: {least} is more than the {len(sites)} sites")
-    strategy = config.aggregation.strategy
-    check_sites(strategy, len(sites), plan.f)
-    require(
-        config.federated.num_rounds == 1 or config.privacy or not find_defence(strategy).one_round,
-        f"federated.num_rounds: {strategy} takes one round, because in later ones a site sends only "
-        "what the others lack, which no quorum could confirm",
-    )
+    if config.output.save_maps:
+        require(
+            config.data.test_part == "all",
+            "output.save_maps: the evaluator needs the whole test set, and data.test_part takes a part",
+        )
+        require(
+            all(len({(s.folder, s.photo.path.stem) for s in site.test}) == len(site.test) for site in sites),
+            "output.save_maps: two test images of a site have one name, so their maps would too",
+        )
+    numbers = list(shares) if deployed_as is None else list(range(config.federated.num_clients))
+    plan = Plan(config, category, sites, Schedule.of(config, numbers), attackers, set_aside, [])
     check_promise(plan)
-    return plan
+    return replace(plan, notes=data_notes(plan))

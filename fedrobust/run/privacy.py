@@ -10,6 +10,7 @@ from fedrobust.privacy.ledger import Page
 from fedrobust.privacy.promise import MAX_SECURE_IMAGES
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import find_defence
+from fedrobust.run.backbone import asked_size
 
 if TYPE_CHECKING:
     from fedrobust.run.plan import Plan
@@ -38,10 +39,13 @@ def check_promise(plan: "Plan") -> None:
     config, privacy, key = plan.config, plan.config.privacy, "differential_privacy"
     if not privacy:
         return
-    promise, attack = privacy.promise(len(plan.sites)), config.attack.type
-    shapes = {input_size(config.model.backbone, None, [size]) for size in {p.size for p in plan.category.train}}
+    promise, attack = privacy.promise(plan.schedule.enrolled), config.attack.type
+    shapes = {
+        input_size(config.model.backbone, None, [size], config.preprocessing.tiles)
+        for size in {p.size for p in plan.category.train}
+    }
     require(
-        plan.asked_size or len(shapes) == 1,
+        asked_size(config, plan.category.name) or len(shapes) == 1,
         "preprocessing.size: a private run on images of mixed shapes needs one, or the images would decide it",
     )
     require(

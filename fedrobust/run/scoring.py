@@ -73,10 +73,10 @@ class Scoring:
         return np.sort(np.array(found), 0)
 
     def grids(self, bank: Scorable, photos: Sequence[Photo]) -> np.ndarray:
-        return bank.combine(self.distances(bank, photos))
+        return bank.from_parts(self.distances(bank, photos))
 
     def heat_map(self, grid: np.ndarray, photo: Photo) -> np.ndarray:
-        return heat_map(grid, self.store.spec.size, photo.size)
+        return heat_map(grid, self.store.spec.size, photo.size, photo.ignore)
 
     def image_scores(self, grids: np.ndarray, photos: Sequence[Photo]) -> np.ndarray:
         return np.array([self.heat_map(g, photo).max() for g, photo in zip(grids, photos, strict=True)], float)
@@ -107,7 +107,7 @@ class Scoring:
             }
             return np.frombuffer(json.dumps(figures).encode(), np.uint8)
 
-        labels = [(s.photo.size, s.folder, s.truth and s.truth.key) for s in test]
+        labels = [(s.photo.size, s.photo.ignore_file, s.folder, s.truth and s.truth.key) for s in test]
         return json.loads(self.store.cache.fetch(self.store.key("measured", grids, labels, limits), measure).tobytes())
 
 

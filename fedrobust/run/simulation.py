@@ -8,15 +8,16 @@ from pathlib import Path
 from fedrobust.config import Config
 from fedrobust.features.cache import ArrayCache
 from fedrobust.files import write_json
+from fedrobust.folder import claim, publish, refuse_finished
 from fedrobust.progress import log
 from fedrobust.run import outputs
 from fedrobust.run.assess import Assessment
-from fedrobust.run.cluster import run_federation
 from fedrobust.run.federate import federate
-from fedrobust.run.folder import claim, publish, refuse_finished
-from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.run.launch import run_federation
+from fedrobust.run.plan import Plan, make_plan
 from fedrobust.run.privacy import check_lifetime
 from fedrobust.run.scoring import Scoring
+from fedrobust.run.sources import load_categories
 from fedrobust.run.summary import Summary, summarise_category, summarise_run
 from fedrobust.strategies.app import Federation
 
@@ -56,6 +57,8 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 "%s: %d sites, %s gives %d x %d patches of %d features, search on %s",
                 *(plan.category.name, len(plan.sites), store.spec.backbone, *store.shape, store.search.backend),
             )
+            for note in plan.notes if plan.real else ():  # they come again at the end, but may be worth stopping for
+                log.warning("%s", note)
         categories: dict[str, Summary] = {}
 
         def work(federation: Federation) -> None:
@@ -63,7 +66,7 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 name, staged = plan.category.name, scratch / "staged" / str(len(categories))
                 checkpoint = partial(outputs.write_checkpoint, staged, plan, store)
                 outcome = federate(plan, store, federation, scratch, checkpoint)
-                assessment = Assessment(plan, outcome, Scoring(store), plan.sites)
+                assessment = Assessment(plan, outcome, Scoring(store), plan.measured)
                 categories[name] = summarise_category(assessment)
                 outputs.write_category(staged, assessment, categories[name])
                 (out / SUMMARY_FILE).unlink(missing_ok=True)

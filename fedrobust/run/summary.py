@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from fedrobust import __version__
 from fedrobust.bank.memory import NO_SITE
@@ -14,12 +14,13 @@ from fedrobust.fairness import FairnessConfig, compute_all_metrics
 from fedrobust.privacy.sanitizer import image_epsilon
 from fedrobust.privacy.whitening import LEAST_SIGNAL
 from fedrobust.run.assess import Assessment, mean_of
+from fedrobust.run.cautions import majority_notes
 from fedrobust.run.privacy import SECURE_SUM_CONDITION, guarantee
 from fedrobust.run.scoring import Figures
-from fedrobust.threshold import images_needed
+from fedrobust.threshold import images_needed, too_few
 
 FORMAT_VERSION = 1
-SHARED_PART_ONLY = "the model in the category's folder is the shared part alone; the run's figures are for sites/<n>"
+SHARED_PART_ONLY = "the model in the category's folder is the shared part alone; the run's figures are for sites/<name>"
 Summary = dict[str, Any]
 
 
@@ -38,12 +39,16 @@ def _gain(arms: Mapping[str, Figures]) -> Figures:
     }
 
 
+def _too_many(alarms: float | None, good: int, rate: float) -> bool:
+    return bool(alarms and alarms > 2 * rate and bdtrc(round(alarms * good) - 1, good, rate) < 0.05)
+
+
 def _notes(assessment: Assessment, federated: Figures) -> list[str]:
     """What this run could not measure or promise."""
     plan, outcome = assessment.plan, assessment.outcome
     test, rate = plan.category.test, plan.config.inference.false_alarm_rate
     defective = [sample for sample in test if sample.defective]
-    notes = [*plan.notes, (outcome.own_threshold or outcome.threshold).note]
+    notes = [*plan.notes, "" if plan.own_thresholds else (outcome.own_threshold or outcome.threshold).note]
     if not test:
         notes.append("there are no test images, so the model is trained but nothing is measured")
     elif not defective:
@@ -53,23 +58,39 @@ def _notes(assessment: Assessment, federated: Figures) -> list[str]:
     if defective and not any(sample.truth for sample in defective):
         notes.append("there are no masks, so pixel AUROC and AUC-sPRO are not measured")
     short = [site for site in plan.honest if len(site.held_out) < images_needed(rate)]
-    if short and test and len(plan.sites) > 1 and plan.config.inference.anomaly_threshold is None:
+    if plan.own_thresholds:
+        notes += [f"site {site.name}: {too_few(len(site.held_out), rate)}" for site in short]
+    elif short and test and len(plan.sites) > 1 and plan.config.inference.anomaly_threshold is None:
         notes.append(
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
             f"(it needs {images_needed(rate)}), so they use their highest score"
         )
-    good, alarms = sum(not sample.defective for sample in plan.honest[0].test), federated["false_alarm_rate"]
-    if alarms and alarms > 2 * rate and binom.sf(round(alarms * good) - 1, good, rate) < 0.05:
+    good, alarms = sum(not sample.defective for sample in assessment.honest[0].test), federated["false_alarm_rate"]
+    if not plan.real and _too_many(alarms, good, rate):
         notes.append(
             f"{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is rough, "
             "or they differ from the held-out images"
             + " (see inference.expect_other_sites_parts)"
             * bool(outcome.own_threshold)
         )
-    if plan.config.aggregation.own_bank:
+    for site in assessment.honest if plan.real else ():
+        found, good = (
+            assessment.measured[site.number]["federated"]["false_alarm_rate"],
+            sum(not s.defective for s in site.test),
+        )
+        if _too_many(found, good, rate):
+            notes.append(f"site {site.name}: {found:.0%} of its good test images are rejected, for {rate:.0%} asked")
+    if plan.config.aggregation.own_bank or plan.real:
         notes.append(SHARED_PART_ONLY)
-    if outcome.bank.quorum == 0:
-        notes.append(f"with f = 0, {plan.config.aggregation.strategy} withstands no lying site")
+    notes += majority_notes(plan.config, plan.schedule)
+    if outcome.uploads and NO_SITE not in outcome.bank.sites:
+        silent = set(outcome.uploads) - set(outcome.bank.sites.tolist()) - {*outcome.dropped, *outcome.flagged}
+        if names := [site.name for site in plan.sites if site.number in silent]:
+            notes.append(f"the rule kept no row of {len(names)} sites: {', '.join(names[:10])}")
+    if any(len(set(site.groups.values())) < len(site.groups) for site in plan.category.sites):
+        notes.append(
+            "the intervals count images as independent; where a group's images are much alike, they are too narrow"
+        )
     if plan.attackers and len(plan.attackers) > plan.f and plan.config.aggregation.defended:
         notes.append(f"{len(plan.attackers)} sites attack, but the defence is set for f = {plan.f}")
     return [note for note in notes if note]
@@ -126,9 +147,10 @@ def summarise_category(assessment: Assessment) -> Summary:
             "rows_kept": int(np.sum(outcome.bank.sites == site.number)) if traced else 0 if out else None,
             "left_out_because": out,
             "gain_over_local": _gain(arms),
+            "verdict": assessment.verdict(site) if site.own_test else None,
         }
-    honest = [clients[str(site.number)] for site in plan.honest]
-    means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.models[plan.honest[0].number]}
+    honest = [clients[str(site.number)] for site in assessment.honest]
+    means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.models[assessment.honest[0].number]}
     return means | {
         "clients": clients,
         "attackers": plan.attackers,

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedrobust.run.summary import Summary
 from fedrobust.text import print_table, say, shown, site_label
+from fedrobust.verdict import CANNOT_TELL
 
 _LABELS = {
     "federated": "federated",
@@ -35,6 +36,26 @@ def _site_row(number: str, site: Summary, attackers: Sequence[int], category: Su
         f"{shown(gain['image_auroc'], '+.3f')} / {shown(gain['auc_spro']['0.3'], '+.3f')}",
         ", ".join(mark for mark, holds in marks.items() if holds),
     ]
+
+
+def _rate(found: Summary, arm: str) -> str:
+    low, high = found[arm]["interval"]
+    return f"{found[arm]['count']} of {found['images']} ({low:.0%} to {high:.0%})"
+
+
+def verdict_lines(name: str, verdict: Summary | None) -> list[str]:
+    if not verdict:
+        return [f"{name}: cannot tell: it has no test images of its own, or too few good ones for a threshold"]
+    lines = [f"{name}: {verdict['verdict']}: {verdict['reason']}"]
+    for key, label, kind in (("caught", "defects caught", "defective"), ("false_alarms", "false alarms", "good")):
+        found = verdict[key]
+        lines.append(
+            f"  {label}: federated {_rate(found, 'federated')}, alone {_rate(found, 'local')}; only federated is "
+            f"right on {found['only_federated_right']}, only alone on {found['only_local_right']}"
+        )
+        if found["more_images_needed"] and verdict["verdict"] == CANNOT_TELL:
+            lines.append(f"    roughly {found['more_images_needed']:,} more {kind} samples would settle this")
+    return lines
 
 
 def _print_category(name: str, category: Summary) -> None:
@@ -69,6 +90,10 @@ def _print_category(name: str, category: Summary) -> None:
     for number, site in category["clients"].items():
         if site["left_out_because"]:
             say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
+    if any(site["verdict"] for site in category["clients"].values()):
+        say(f"\n{name}: should each site federate? Rates with exact 95% intervals")
+        for site in category["clients"].values():
+            say("\n".join(verdict_lines(site["name"], site["verdict"])))
     if category["certificate"]:
         print_table(
             f"{name}: certified at this threshold, whatever that many sites had sent",

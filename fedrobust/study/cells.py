@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedrobust import __version__, plugins
-from fedrobust.config import Config
+from fedrobust.config import Config, Output
 from fedrobust.data.layout import Category
 from fedrobust.errors import FedRobustError
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
 from fedrobust.hashing import digest
-from fedrobust.run.plan import Plan, load_categories, make_plan
+from fedrobust.run.plan import Plan, make_plan
+from fedrobust.run.sources import load_categories
 from fedrobust.study.grid import Point
 
 # Where files lie and how the work is spread do not change a result.
 _INCIDENTAL = {
-    "output": True,
-    "training": {"num_workers", "ray_workers"},
-    "data": {"root", "categories"},
+    "output": set(Output.model_fields) - {"max_measured_sites"},
+    "training": {"num_workers", "ray_workers", "ray_address"},
+    "data": {"root", "manifest", "ignore_masks", "categories"},
     "model": {"weights"},
     "federated": {"round_timeout"},
 }
@@ -43,7 +44,10 @@ class Cell:
 
 def _data_digest(category: Category) -> str:
     tests = [(s.photo.sha256, s.folder, s.truth and s.truth.key) for s in category.test]
-    sites = [(site.name, len(site.train), len(site.test)) for site in category.sites]
+    sites = [
+        (site.name, len(site.test), [(p.key, site.groups.get(p.path), p.path in site.calibration) for p in site.train])
+        for site in category.sites
+    ]
     return digest(category.name, [photo.sha256 for photo in category.train], tests, sites)
 
 
@@ -54,7 +58,8 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
     cells: dict[str, Cell] = {}
     for point in points:
         config = point.config
-        source = digest(config.data, config.federated.partitioning == "folders", config.data.root or config.seed)
+        given = config.data.root or config.data.manifest
+        source = digest(config.data, config.federated.partitioning == "folders", given or config.seed)
         if source not in data:
             data[source] = [(category, _data_digest(category)) for category in load_categories(config, scratch)]
         for category, data_sha256 in data[source]:
@@ -67,7 +72,7 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
                 features = digest(data_sha256, config.model, config.preprocessing, config.training)
                 store = stores[features] = stores.get(features) or plan.open_store(cache)
             sources = [plugins.source_digest(name) for name in (config.aggregation.strategy, config.attack.type)]
-            settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)  # type: ignore[arg-type]
+            settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)
             key = digest(__version__, settings, data_sha256, store and store.spec, sources)[:24]
             cells.setdefault(key, Cell(key, point.labels, config, category.name, data_sha256, store, plan, impossible))
     return list(cells.values())

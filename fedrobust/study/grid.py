@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat
 
 from fedrobust.config import Attack, Config, Natural, Privacy, UserPath
 from fedrobust.config_files import Settings, overridden, read_settings
-from fedrobust.errors import require
+from fedrobust.errors import require, unknown
 from fedrobust.robustness.attacks import find_attack
-from fedrobust.schema import Record, unknown, validate
+from fedrobust.schema import Record, validate
 
 MAX_CELLS = 100_000
 AXES = {

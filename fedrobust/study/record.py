@@ -32,7 +32,7 @@ def _thumbnail(sample: Sample, folder: Path) -> str:
 
 def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, Any]]:
     """At the first honest site: the three lowest-scoring defective images and the two highest-scoring good ones."""
-    site = assessment.plan.honest[0]
+    site = assessment.honest[0]
     scores = assessment.measured[site.number]["federated"]["image_scores"]
     grids = assessment.grids(assessment.models[site.number]["federated"], [s.photo for s in site.test])
     order = np.argsort(scores, kind="stable").tolist()

@@ -17,11 +17,12 @@ from fedrobust.config import Config
 from fedrobust.errors import FedRobustError, require
 from fedrobust.features.cache import ArrayCache
 from fedrobust.files import read_versioned, write_json, write_text
+from fedrobust.folder import claim, refuse_finished
+from fedrobust.parallel import cores
 from fedrobust.progress import Cancelled, log, silently, stage
 from fedrobust.run.assess import Assessment
-from fedrobust.run.cluster import cores, run_federation
 from fedrobust.run.federate import Outcome, federate
-from fedrobust.run.folder import claim, refuse_finished
+from fedrobust.run.launch import run_federation
 from fedrobust.run.scoring import Scoring
 from fedrobust.strategies.app import Federation, WorkerDied
 from fedrobust.study.cells import Cell, make_cells
@@ -62,7 +63,9 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
             "labels": cell.labels,
             "category": cell.category,
             "config": cell.config.model_dump(
-                mode="json", exclude={"output": True, "data": {"root"}}, exclude_defaults=True
+                mode="json",
+                exclude={"output": True, "data": {"root", "manifest", "ignore_masks"}},
+                exclude_defaults=True,
             ),
             "data_sha256": cell.data_sha256,
             "weights_sha256": cell.store and cell.store.spec.weights_sha256,
@@ -75,7 +78,9 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
     manifest = {
         "format_version": FORMAT_VERSION,
         "study": study.model_dump(mode="json", exclude={"cache_dir"}),
-        "config": base.model_dump(mode="json", exclude={"output": True, "data": {"root"}}, exclude_defaults=True),
+        "config": base.model_dump(
+            mode="json", exclude={"output": True, "data": {"root", "manifest", "ignore_masks"}}, exclude_defaults=True
+        ),
         "versions": {"fedrobust": __version__, "python": platform.python_version()} | versions,
         "cells": entries,
     }
@@ -97,7 +102,8 @@ def _run_cells(
         assert cell.plan and cell.store
         try:
             with silently():
-                assessment = Assessment(cell.plan, outcome, Scoring(cell.store, keep=True), cell.plan.honest)
+                honest = [site for site in cell.plan.measured if site.number not in cell.plan.attackers]
+                assessment = Assessment(cell.plan, outcome, Scoring(cell.store, keep=True), honest)
                 write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, out / "thumbnails")))
         except Exception as error:
             fail(cell, error)

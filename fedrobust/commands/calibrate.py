@@ -1,0 +1,46 @@
+"""Set a model's threshold from good images of this line, or add confirmed good images to its own bank."""
+
+from argparse import ArgumentParser, Namespace
+
+from fedrobust.commands import add_model_arguments, open_model, user_path
+from fedrobust.errors import require
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="*", type=user_path, metavar="FILE_OR_FOLDER", help="good images not in the bank"
+    )
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--add", nargs="+", default=[], type=user_path, metavar="FILE_OR_FOLDER", help="for the own bank"
+    )
+    parser.add_argument("--false_alarm_rate", type=float, default=0.05, help="default: 0.05")
+
+
+def run(arguments: Namespace) -> None:
+    from fedrobust.calibration import with_good_images, with_new_threshold
+    from fedrobust.data.images import list_inputs
+    from fedrobust.detector import WEIGHTS_FILE
+    from fedrobust.model_folder import new_model_folder
+    from fedrobust.text import say, shown
+
+    require(0 < arguments.false_alarm_rate < 1, "--false_alarm_rate: must lie between 0 and 1")
+    require(arguments.inputs or arguments.add, "give good images to set the threshold by, or --add, or both")
+    good, added = list_inputs(arguments.inputs), list_inputs(arguments.add)
+    with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
+        old = model = open_model(arguments)
+        if added:
+            model = with_good_images(model, added)
+            say(f"{len(model.trained_on) - len(old.trained_on)} images were added to the model's own bank")
+        if good:
+            model, used, rejected = with_new_threshold(model, good, arguments.false_alarm_rate)
+            before, after = (shown(m.threshold, ".4g") for m in (old, model))
+            say(f"threshold {after}, from {used} images; the old one, {before}, rejects {rejected} of them")
+            if old.threshold and model.threshold and model.threshold > old.threshold:
+                say("note: a higher threshold passes more defects; score your defective samples again")
+            if model.threshold_note:
+                say(f"note: {model.threshold_note}")
+        else:
+            say("note: the threshold is unchanged while scores can only fall; score your defective samples again")
+        model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())
+    say(f"The model is in {arguments.output_dir}")

@@ -1,0 +1,61 @@
+"""Holding a plant's good images out by group, and finding frames that leak across the split all the same.
+
+Content decides every order, so the result depends on no file name and on no other site.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedrobust.data.images import Photo
+from fedrobust.data.layout import Category
+from fedrobust.data.partition import held_out_count
+from fedrobust.hashing import digest
+
+_SKETCH = (32, 32)
+_NEAR = 0.15  # of the median distance between two of the site's images
+_PAIRS_SAMPLED = 500
+
+
+def draw_groups(photos: Sequence[Photo], groups: Mapping[Path, str], count: int, leave: int, salt: object) -> set[Path]:
+    """Whole groups that come near `count` images, leaving at least `leave` groups."""
+    members: dict[str, list[Photo]] = {}
+    for photo in photos:
+        members.setdefault(groups[photo.path], []).append(photo)
+    order = sorted(members.values(), key=lambda group: digest(salt, min(photo.sha256 for photo in group)))
+    drawn: list[Photo] = []
+    for left, group in zip(range(len(order) - 1, leave - 1, -1), order, strict=False):
+        if len(drawn) < count and (len(drawn) + len(group) / 2 <= count or (not drawn and left == leave)):
+            drawn += group
+    return {photo.path for photo in drawn}
+
+
+def for_calibration(site: Category, needed: int, seed: int) -> set[Path]:
+    """A fifth of the training images, or up to a third where the false alarm rate needs more."""
+    count = max(held_out_count(len(site.train)), min(needed, len(site.train) // 3))
+    return set(site.calibration) or draw_groups(site.train, site.groups, count, 1, seed)
+
+
+def sketch(image: Image.Image) -> np.ndarray:
+    """A thumbnail that a flickering lamp does not change."""
+    values = np.asarray(image.convert("F").resize(_SKETCH, Image.Resampling.BILINEAR)).ravel()
+    return (values - values.mean()) / max(values.std(), 1e-3)
+
+
+def near_duplicates(site: Category, held_out: Sequence[Photo], kept: Sequence[Photo]) -> list[tuple[Path, Path]]:
+    """Held-out images with the kept image that each nearly repeats.
+
+    Good parts all look alike, so "nearly" is measured against how much this site's images usually differ.
+    """
+    from scipy.spatial.distance import cdist, pdist
+
+    if not held_out or not kept:
+        return []
+    ours, theirs = (np.array([site.sketches[photo.path] for photo in photos]) for photos in (held_out, kept))
+    limit = _NEAR * np.median(pdist(np.concatenate([ours[:_PAIRS_SAMPLED], theirs[:_PAIRS_SAMPLED]])))
+    distances = (cdist(row[None], theirs)[0] for row in ours)
+    return [
+        (photo.path, kept[d.argmin()].path) for photo, d in zip(held_out, distances, strict=True) if d.min() <= limit
+    ]

@@ -1,0 +1,128 @@
+"""From a listing of plants' images to categories whose sites each have their own training and test images."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust.data import holdout
+from fedrobust.data.ignore import blanked
+from fedrobust.data.images import IgnoreFile, Photo, read_image
+from fedrobust.data.layout import Category, Sample, with_truth
+from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
+from fedrobust.data.masks import Annotations
+from fedrobust.errors import require, unknown
+from fedrobust.evaluation.truth import GOOD
+from fedrobust.hashing import file_digest
+from fedrobust.parallel import cores, read_ahead
+from fedrobust.progress import stage
+
+_DEFECTIVE = "defective"
+
+
+@dataclass(frozen=True)
+class _Checked:
+    entry: Entry
+    sample: Sample
+    sketch: np.ndarray
+
+
+def _check(entry: Entry, kind: str, ignore: IgnoreFile | None) -> _Checked:
+    image = read_image(entry.path)
+    photo = Photo(entry.path.absolute(), file_digest(entry.path), image.size, ignore_file=ignore)
+    if ignore and (mask := photo.ignore) is not None:
+        require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
+        require(
+            abs(mask.shape[1] * image.height / (mask.shape[0] * image.width) - 1) < 0.02,
+            f"{ignore.path}: is {mask.shape[1]} x {mask.shape[0]}, another shape than {entry.path} "
+            f"({image.width} x {image.height})",
+        )
+    sample = with_truth(photo, kind, entry.mask, Annotations(Path(), None))
+    return _Checked(entry, sample, holdout.sketch(blanked(image, photo.ignore)))
+
+
+def _site(name: str, images: list[_Checked], test_share: float) -> Category:
+    """Every defective image is tested. Good ones are held out as `split` says, or else by group."""
+    images = sorted(images, key=lambda image: image.sample.photo.sha256)
+    first: dict[str, Entry] = {}
+    for image in images:
+        twin = first.setdefault(image.sample.photo.sha256, image.entry)
+        require(
+            twin.defective == image.entry.defective,
+            f"{twin.path}: is a copy of {image.entry.path}, with the other label",
+        )
+    good = {image.sample.photo: image.entry for image in images if not image.entry.defective}
+    groups = {photo.path: entry.group or photo.sha256 for photo, entry in good.items()}
+    splits: dict[str, set[str]] = {group: set() for group in groups.values()}
+    for photo, entry in good.items():
+        splits[groups[photo.path]] |= {entry.split} - {""}
+    split = {photo: entry.split or min(splits[groups[photo.path]], default="") for photo, entry in good.items()}
+    require(
+        len(splits) >= 3 or any(split.values()) or not any(entry.group for entry in good.values()),
+        f"site {name}: its good images form {len(splits)} groups, and bank, threshold and test need one each",
+    )
+    tested = {photo.path for photo in good if split[photo] == TEST} or holdout.draw_groups(
+        [photo for photo in good if not split[photo]],
+        groups,
+        round(test_share * len(good)),
+        0 if TRAIN in split.values() else 2,
+        TEST,
+    )
+    train = [photo for photo in good if photo.path not in tested]
+    calibration = frozenset(photo.path for photo in train if split[photo] == CALIBRATION)
+    require(len(train) > len(calibration), f"site {name}: of its {len(good)} good images, none is left for its bank")
+    notes = []
+    if torn := [group for group, found in splits.items() if len(found) > 1]:
+        notes.append(
+            f"site {name}: {len(torn)} groups, such as {torn[0][:40]}, lie in several splits, which flatters it"
+        )
+    if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
+        notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is trained on")
+    test = [image.sample for image in images if image.entry.defective or image.sample.photo.path in tested]
+    sketches = {image.sample.photo.path: image.sketch for image in images}
+    return Category(name, train, test, groups=groups, calibration=calibration, sketches=sketches, notes=notes)
+
+
+def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry:
+    if entry.group or entry.defective or not pattern:
+        return entry
+    relative = Path(os.path.relpath(entry.path, root)).as_posix()
+    match = pattern.search(relative)
+    require(match, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
+    return replace(entry, group=match[min(1, pattern.groups)] if match else "")
+
+
+def load_plants(
+    listing: Listing,
+    wanted: Sequence[str],
+    test_share: float,
+    group_pattern: re.Pattern[str] | None,
+    ignore_masks: Mapping[str, Path],
+) -> list[Category]:
+    """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
+    sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
+    for site, path in ignore_masks.items():
+        require(site in sites, f"data.ignore_masks: {unknown('site', site, sites)}")
+        require(path.is_file(), f"data.ignore_masks: {path} is not a file")
+    categories = []
+    for name in wanted or names:
+        require(name in names, f"data.categories: {unknown('category', name, names)}")
+        entries = [_grouped(e, listing.root, group_pattern) for e in listing.entries if e.category == name]
+        masks = {site: ignore_masks.get(site) or listing.ignore.get((site, name)) for site in sites}
+        ignore = {site: IgnoreFile(path.absolute(), file_digest(path)) for site, path in masks.items() if path}
+        several = len({entry.label.casefold() for entry in entries if entry.defective}) > 1
+        kinds = [GOOD if not e.defective else e.label.casefold() if several else _DEFECTIVE for e in entries]
+        jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
+        checked: dict[str, list[_Checked]] = {site: [] for site in sites}
+        with stage(f"{name}: checking images", len(entries)) as advance:
+            for image in read_ahead(lambda job: _check(*job), jobs, min(cores(), 8)):
+                checked[image.entry.site].append(image)
+                advance(1)
+        shares = [
+            _site(site, found, test_share) if found else Category(site, [], []) for site, found in checked.items()
+        ]
+        categories.append(Category.of_sites(name, shares, listing.notes))
+    return categories

@@ -1,0 +1,77 @@
+"""What the server and every site must agree on, and the Flower app that carries it."""
+
+import json
+import shlex
+from pathlib import Path
+
+import yaml
+
+from fedrobust import __version__, offline
+from fedrobust.config import Config
+from fedrobust.errors import require
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.files import parse_yaml, write_text
+from fedrobust.hashing import digest
+from fedrobust.run.schedule import Schedule
+from fedrobust.schema import validate
+
+CONFIG, TERMS, THRESHOLD, OWN_THRESHOLD = "config", "terms", "threshold", "own-threshold"
+PREPARE, FINISH = "prepare", "finish"
+_EACH_SITES_OWN = {
+    **dict.fromkeys(("data", "training", "output", "fairness"), True),
+    "model": {"weights", "use_faiss"},
+    "differential_privacy": {"ledger_dir", "lifetime_epsilon", "lifetime_delta"},
+}
+_PROJECT = """[project]
+name = "fedrobust-app"
+version = "{version}"
+description = "A fedrobust federation"
+license = "Apache-2.0"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fedrobust"
+
+[tool.flwr.app.components]
+serverapp = "fedrobust_app:server"
+clientapp = "fedrobust_app:client"
+
+[tool.flwr.app.config]
+config = {config}
+"""
+_MODULE = """from fedrobust.deployment.node import app as client
+from fedrobust.deployment.server import app as server
+"""
+
+
+def schedule_of(config: Config) -> Schedule:
+    """Refuses a config that cannot be deployed."""
+    require(config.attack.type == "none", "attack.type: attackers know other sites' images, so they are only simulated")
+    require(
+        config.preprocessing.size, "preprocessing.size: must be given, as no one sees all sites' images to choose it"
+    )
+    require(len(config.data.categories) <= 1, "data.categories: a deployment makes the model of one category")
+    return Schedule.of(config, list(range(config.federated.num_clients)))
+
+
+def terms(config: Config, spec: FeatureSpec) -> str:
+    return digest(__version__, config.model_dump_json(exclude=_EACH_SITES_OWN), spec)  # type: ignore[arg-type]
+
+
+def job_name(run_id: int) -> str:
+    return f"run_{run_id}"
+
+
+def read_config(text: object) -> Config:
+    return validate(Config, parse_yaml(str(text), "the app's config"), "the app's config")
+
+
+def write_app(config: Config, folder: Path) -> None:
+    schedule_of(config)
+    settings = yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), allow_unicode=True)
+    write_text(folder / "config.yaml", settings)
+    write_text(folder / "fedrobust_app.py", _MODULE)
+    write_text(folder / "offline.sh", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in offline.VARIABLES.items()))
+    write_text(
+        folder / "pyproject.toml", _PROJECT.format(version=__version__, config=json.dumps(settings, ensure_ascii=False))
+    )

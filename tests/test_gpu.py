@@ -1,0 +1,92 @@
+"""Each CUDA path against the CPU. Needs only torch, torchvision and timm: see experiments/benchmarks/gpu.py.
+
+The same comparisons run with torch on the CPU in the GPU's place, so their code is tested everywhere.
+"""
+
+import tempfile
+import unittest
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from fedrobust.bank.coreset import farthest_first
+from fedrobust.bank.memory import MemoryBank, with_own
+from fedrobust.bank.merge import merge_aligned, simple_concatenate
+from fedrobust.bank.search import Search
+from fedrobust.errors import FedRobustError
+from fedrobust.evaluation.heatmap import heat_map
+from fedrobust.features.embedder import Embedder, exact_inference
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.graph import DetectorGraph
+
+SPEC = FeatureSpec("resnet18", "", ("layer2", "layer3"), 3, (96, 64), (0.45,) * 3, (0.25,) * 3)
+
+
+class TorchOnTheCpu(unittest.TestCase):
+    device, search = "cpu:0", Search("torch-cpu")
+
+    def setUp(self):
+        self.rng = np.random.default_rng(0)
+        self.rows = (3 + self.rng.standard_normal((1500, 24))).astype(np.float32)
+
+    def test_coreset(self):
+        self.rows[700:720] = self.rows[0]
+        for k, start, radius in (
+            (300, None, None),
+            (2000, None, None),
+            (80, self.rows[:70] + 0.5, None),
+            (900, None, 5),
+        ):
+            picks = farthest_first(self.rows, k, start, radius, device=self.device).tolist()
+            expected = farthest_first(self.rows, k, start, radius).tolist()
+            self.assertEqual((picks[:1400], sorted(picks)), (expected[:1400], sorted(expected)))
+
+    def test_search(self):
+        bank, queries = self.rows[:1000], self.rows[990:]
+        expected = np.sort(np.linalg.norm(queries[:, None] - bank, axis=2), 1)
+        for k in (1, 3):
+            found = MemoryBank.of(bank, neighbors=k).scorer(self.search)(queries)
+            np.testing.assert_allclose(found, expected[:, :k].mean(1), rtol=1e-5)
+
+    def test_aggregation(self):
+        banks, options = np.split(self.rows, 5), {"sites": range(5), "bank_size": 100, "seed": 0}
+        found = simple_concatenate(banks, **options, device=self.device)
+        np.testing.assert_array_equal(found.rows, simple_concatenate(banks, **options).rows)
+        ours, expected = (
+            merge_aligned(banks, lambda s: s.mean(0), 50, 0, s) for s in (self.search, Search("torch-cpu"))
+        )
+        np.testing.assert_allclose(ours, expected, rtol=1e-5)
+
+    def test_embedding_and_the_whole_detector(self):
+        images = [Image.fromarray(self.rng.integers(0, 256, (100, 150, 3), np.uint8)) for _ in range(4)]
+        with tempfile.TemporaryDirectory() as folder:
+            torch.manual_seed(0)
+            save_file(timm.create_model("resnet18", zero_init_last=False).state_dict(), weights := Path(folder) / "w")
+            host, ours = Embedder(SPEC, weights), Embedder(SPEC, weights, self.device)
+            expected, found = (np.array(list(e.embed(map(e.prepare, images)))) for e in (host, ours))
+        np.testing.assert_allclose(found, expected, atol=1e-4 * expected.max())
+        shared = replace(
+            MemoryBank.joined(expected[1:].reshape(3, 96, -1), range(3)), quorum=1, consensus=2, neighbors=2
+        )
+        banks = [shared, shared.beside(expected[1, 0], 0)]
+        grid = with_own(*(bank.scorer(Search("torch-cpu"))(expected[0]) for bank in banks))
+        frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
+        with exact_inference():
+            drawn = DetectorGraph(ours.network, SPEC, banks, (150, 100), None)(frame)[0].cpu().numpy()
+        np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (150, 100)), rtol=1e-4)
+
+    def test_a_full_device_names_the_setting(self):
+        with self.assertRaisesRegex(FedRobustError, "lower training.batch_size"), exact_inference():
+            if self.device == "cuda":
+                torch.empty(2**42, device="cuda")
+            raise torch.OutOfMemoryError
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "no CUDA device")
+class TorchOnCuda(TorchOnTheCpu):
+    device, search = "cuda", Search("torch-cuda")
