@@ -17,7 +17,9 @@ COMMANDS = {
     "evaluate": "AUC-sPRO and AUC-ROC of a folder of anomaly maps",
     "study": "run a grid of settings over one start of Ray, resumably",
     "report": "make a study's HTML report, tables and figures",
-    "audit": "attack a config's privacy, to check what it claims",
+    "audit": "attack a detector, a classifier or a config's privacy",
+    "dashboard": "browse studies and audits, and try shifts on a model live",
+    "train": "train a small classifier to audit",
     "deploy": "write a Flower app that runs a config on real sites",
     "exclude": "take sites out of a finished model",
 }

@@ -33,12 +33,13 @@ STORED = "stored"  # the validation context of a config that is only read back: 
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
-_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
+LISTED = BeforeValidator(_listed)
+Names = Annotated[list[str], LISTED]
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -66,7 +67,7 @@ class Data(Record):
     group_pattern: re.Pattern[str] | None = None
     test_share: float = Field(default=0.25, ge=0, le=0.9)
     ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
-    test_part: Annotated[Literal["all", "tuning", "final"], _ANY_CASE] = "all"
+    test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
     synthetic: Synthetic = Synthetic()
 
     @model_validator(mode="after")
@@ -79,7 +80,7 @@ class Data(Record):
 
 class Federated(Record):
     num_clients: int = Field(default=5, ge=1, le=MAX_SITES)
-    partitioning: Annotated[Literal["iid", "category", "quantity", "appearance", "folders"], _ANY_CASE] = "iid"
+    partitioning: Annotated[Literal["iid", "category", "quantity", "appearance", "folders"], ANY_CASE] = "iid"
     num_rounds: int = Field(default=1, ge=1, le=1000)
     sample_share: Share = 1.0
     client_assignments: dict[Natural, Names] = Field(
@@ -128,7 +129,7 @@ class Aggregation(Record):
     global_bank_size: BankRows = 10_000
     weighted_by_samples: bool = True
     oversample_factor: float = Field(default=2.0, ge=1, le=100)
-    client_scoring: Annotated[Literal["none", "zscore"], _ANY_CASE] = "none"
+    client_scoring: Annotated[Literal["none", "zscore"], ANY_CASE] = "none"
     zscore_threshold: PositiveFloat = 2.5
     num_byzantine: Natural | None = None
     nearest_neighbor_mixing: bool = False
@@ -177,8 +178,8 @@ class Privacy(Record):
     epsilon: float = Field(default=1.0, ge=0.1, le=100)
     delta: float = Field(default=1e-5, ge=1e-10, le=0.1)
     clipping_norm: PositiveFloat = 1.0
-    unit: Annotated[Literal["image", "patch"], _ANY_CASE] = "image"
-    noise: Annotated[Literal["site", "shared"], _ANY_CASE] = "site"
+    unit: Annotated[Literal["image", "patch"], ANY_CASE] = "image"
+    noise: Annotated[Literal["site", "shared"], ANY_CASE] = "site"
     dropouts: Natural = 0
     colluders: Natural = 0
     ledger_dir: Annotated[UserPath, AfterValidator(Path.absolute)] | None = None
@@ -217,7 +218,7 @@ class Preprocessing(Record):
 class Training(Record):
     batch_size: Count = 32
     num_workers: int = Field(default=4, ge=0, le=64)
-    device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     ray_workers: Natural | None = None
     ray_address: str | None = None
 

@@ -15,17 +15,21 @@ _SHIPPED = Path(__file__).parent / "configs"
 Settings = dict[str, Any]
 
 
+def shipped(relative: str) -> Path:
+    return _SHIPPED / relative
+
+
 def find_config(name: str | Path) -> Path:
     """A path, or a shipped config by its name or by its path in the repository."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
-    shipped = sorted(_SHIPPED.rglob("*.yaml"))
-    for candidate in shipped:
+    ours = sorted(_SHIPPED.rglob("*.yaml"))
+    for candidate in ours:
         relative = candidate.relative_to(_SHIPPED)
         if path in (Path(candidate.stem), relative, relative.with_suffix(""), "configs" / relative):
             return candidate
-    raise FedRobustError(f"{name}: no such config file; shipped ones: {', '.join(p.stem for p in shipped)}")
+    raise FedRobustError(f"{name}: no such config file; shipped ones: {', '.join(p.stem for p in ours)}")
 
 
 def read_settings(name: str | Path) -> Settings:

@@ -8,7 +8,9 @@ from helpers import local_federation, small_config, write_plants
 from hypothesis import HealthCheck, settings
 
 import fedrobust.offline  # noqa: F401 (before anything imports Flower or Ray)
+from fedrobust.cli import main
 from fedrobust.data.synthetic import write_parts
+from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import find_weights
 from fedrobust.run.simulation import simulate
 
@@ -67,6 +69,16 @@ def private_run(parts, weights, tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="session")
+def detector_audit(plant_run, tmp_path_factory):
+    out, models = tmp_path_factory.mktemp("audits") / "audit", plant_run / "out/default"
+    flags = ["--names", "own", "<b>x", "--shift", "gaussian_blur", "--severity", "3", "--epsilons", "1/255", "--set"]
+    flags += ["adversarial.images=2", "adversarial.steps=2", "adversarial.queries=3", "adversarial.restarts=0"]
+    flags += ["explanations.images=2", "explanations.methods=[anomaly_map, grad_cam]"]
+    main(["audit", "detector", "--model", f"{models}/sites/a", str(models), "--output_dir", str(out), *flags])
+    return out
+
+
 @pytest.fixture
 def in_process(monkeypatch):
     """The real ServerApp and ClientApp, with a grid in this process in place of Ray. Yields all replies."""
@@ -77,14 +89,36 @@ def in_process(monkeypatch):
 
 
 @pytest.fixture
-def run(make_config, in_process):
-    """Simulate, and return the summary of the one category."""
+def run(make_config, in_process, remembered, monkeypatch):
+    """Simulate, without drawing samples.png, and return the summary of the one category."""
+    monkeypatch.setattr("fedrobust.run.outputs.draw_samples", lambda *_: None)
 
     def run(**changes):
         (category,) = simulate(make_config(**changes), overwrite=True)["categories"].values()
         return category
 
     return run
+
+
+_FEATURES = {}
+
+
+@pytest.fixture
+def remembered(monkeypatch):
+    """Most runs here embed the same few small images. Their features are kept for the session, to save CI minutes."""
+    embed = FeatureStore._embed
+
+    def remembering(store, photos):
+        for photo in photos:
+            if (key := store.key(photo.key)) not in _FEATURES:
+                (rows,) = embed(store, [photo])
+                if rows.nbytes > 2**18:
+                    yield rows
+                    continue
+                _FEATURES[key] = rows
+            yield _FEATURES[key].copy()
+
+    monkeypatch.setattr(FeatureStore, "_embed", remembering)
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,18 @@
 import copy
+import csv
 import re
+import shutil
+import socket
 import subprocess
 import sys
+import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from fedrobust import protocol
 from fedrobust.config import Config
@@ -21,6 +27,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCRIPTS = REPOSITORY / "experiments" / "scripts"
+FIXTURES = REPOSITORY / "tests" / "fixtures"
 SMALL = {
     "model.backbone": "resnet18",
     "preprocessing.size": [96, 96],
@@ -113,3 +120,30 @@ def small_config(**changes):
     """Keys are dotted, with `__` for the dot."""
     keys = SMALL | {key.replace("__", "."): value for key, value in changes.items()}
     return validate(Config, overridden({}, keys), "test")
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, what()
+        time.sleep(0.2)
+
+
+@contextmanager
+def browser_page():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    with api.sync_playwright() as playwright:
+        nowhere = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        with playwright.chromium.launch(executable_path=chromium, args=[nowhere]) as browser:
+            yield browser.new_page(viewport={"width": 1400, "height": 900})

@@ -7,31 +7,18 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from flwr.app import Context, RecordDict
-from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, write_plants
+from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, wait_for, write_plants
 
 from fedrobust import FedRobustError, load_model, offline
 from fedrobust.cli import main
 from fedrobust.config_files import overridden
 from fedrobust.deployment import node, server
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def wait_for(condition, what, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, what()
-        time.sleep(0.2)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,14 +18,19 @@ import psutil
 import pytest
 from helpers import REPOSITORY, SMALL_FLAGS, python
 
-from fedrobust import load_model
+from fedrobust import FedRobustError, load_model
+from fedrobust.run.simulation import simulate
 
 PLUGINS = """
 import os, pathlib, time
-import numpy as np
+import numpy as np, ray
 
 def negate_some(rows, *, honest, count: int = 1):
-    assert len(honest) == 4
+    assert len(honest) == 3
+    here = pathlib.Path(__file__).parent
+    (here / f"node_{ray.get_runtime_context().get_node_id()}").touch()
+    for _ in range(600):  # hold this worker, so that the second attacker gets the other
+        time.sleep(0.1 * (len(list(here.glob("node_*"))) < 2))
     return np.concatenate([-rows[:count], rows[count:]])
 
 def first_rows(banks, *, f, each: int):
@@ -36,6 +42,22 @@ def die(rows):
 def hang(rows):
     pathlib.Path("hanging").touch()
     time.sleep(900)
+"""
+CLUSTER = """
+import pathlib
+from fedrobust import offline
+from ray.cluster_utils import Cluster
+
+with offline.local_ray(pathlib.Path()):
+    cluster = Cluster()
+    try:
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, resources={"TPU": 0}, include_dashboard=False)
+        print(cluster.address, flush=True)
+        input()
+        print(sum(node.remaining_processes_alive() for node in cluster.list_all_nodes()), "nodes are still up")
+    finally:
+        cluster.shutdown()
 """
 
 
@@ -100,12 +122,25 @@ def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path)
     np.testing.assert_allclose(on_ray.rows, local.rows, atol=1e-4)
 
 
-def test_plug_ins_run_in_the_workers_and_on_the_server(start, tmp_path):
-    attack = ["attack.type=mine:negate_some", "attack.params.count=2"]
-    process = start(*attack, "aggregation.strategy=mine:first_rows", "aggregation.params.each=6")
-    assert process.wait(300) == 0, process.stderr.read()
+def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], cwd=tmp_path, **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        attack = ["attack.type=mine:negate_some", "attack.params.count=2", "attack.malicious_fraction=0.4"]
+        rule = ["aggregation.strategy=mine:first_rows", "aggregation.params.each=6"]
+        process = start(*attack, *rule, f"training.ray_address={address}")
+        assert process.wait(300) == 0, process.stderr.read()
+        assert cluster.communicate("\n")[0] == "2 nodes are still up\n"
     rows = load_model(tmp_path / "out/plate").bank.rows
-    assert len(rows) == 5 * 7 and np.flatnonzero(rows.sum(1) < 0).tolist() == [0, 1]
+    assert len(rows) == 5 * 7 and np.flatnonzero(rows.sum(1) < 0).tolist() == [0, 1, 7, 8]
+    assert len(list(tmp_path.glob("node_*"))) == 2
+
+
+def test_an_address_where_no_ray_answers_is_named(make_config):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(FedRobustError, match=r"training\.ray_address: no Ray answers"):
+            simulate(make_config(training__ray_address=f"127.0.0.1:{ours.getsockname()[1]}"))
 
 
 def test_a_secure_sum_runs_on_ray(start, tmp_path):

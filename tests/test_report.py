@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import shutil
@@ -6,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from helpers import SCRIPTS, SMALL, local_federation, python
+from helpers import SCRIPTS, SMALL, browser_page, local_federation, python
 from scipy import stats
 
 from fedrobust.cli import main, run_command
@@ -49,18 +48,9 @@ def study(tmp_path_factory, weights):
     return folder / "out"
 
 
-def table(path):
-    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
-
-
 def test_the_page_in_a_browser(study):
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
     problems, requests = [], []
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-        page = browser.new_page()
+    with browser_page() as page:
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda what: problems.append(what))
         page.on("request", lambda request: requests.append(request.url))
@@ -71,7 +61,6 @@ def test_the_page_in_a_browser(study):
         assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 13
         page.set_viewport_size({"width": 380, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
-        browser.close()
     assert not problems and [url for url in requests if not url.startswith("data:")] == [
         (study / "report.html").as_uri()
     ]

@@ -1,1 +1,1 @@
-"""Evidence about a finished method, gathered by attacking it."""
+"""Audits of a finished detector or classifier, and of a config's privacy."""

@@ -25,6 +25,11 @@ def add_device_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
 
 
+def add_labelled_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, type=user_path, help="class folders, or an .npz of images and labels")
+    parser.add_argument("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"), help="that images are resized to")
+
+
 def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", required=True, type=user_path, help="RUN/CATEGORY, or RUN/CATEGORY/sites/NAME")
     parser.add_argument("--weights", type=user_path, help="the backbone's safetensors file, for use offline")

@@ -1,34 +1,22 @@
-"""Attack the method, to see what it withstands."""
+"""Attack a model or a method, to see what it withstands."""
 
 from argparse import ArgumentParser, Namespace
 
-from fedrobust.commands import simulate
-from fedrobust.errors import require
+from fedrobust.commands import audit_classifier, audit_corrupt, audit_detector, audit_privacy
+
+_KINDS = {
+    "detector": audit_detector,
+    "classifier": audit_classifier,
+    "privacy": audit_privacy,
+    "corrupt": audit_corrupt,
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="KIND")
-    privacy = kinds.add_parser("privacy", help="membership inference, and a canary's lower bound on epsilon")
-    simulate.add_run_arguments(privacy)
-    privacy.add_argument("--runs", type=int, default=3, help="federations to attack, each with its own seed")
-    privacy.add_argument("--trials", type=int, default=2000, help="releases with the canary, and as many without")
+    for name, module in _KINDS.items():
+        module.add_arguments(kinds.add_parser(name, help=module.__doc__, description=module.__doc__))
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.config_files import load_config
-
-    config = load_config(arguments.config, simulate.overrides_of(arguments))
-
-    from fedrobust.audit.privacy import AUDIT_FILE, audit_privacy, print_audit
-    from fedrobust.run.simulation import dry_run
-
-    if arguments.dry_run:
-        dry_run(config)
-        return
-    found = audit_privacy(config, arguments.runs, arguments.trials, arguments.overwrite, arguments.verbose)
-    print_audit(found)
-    print(f"\nWritten to {config.output.dir / AUDIT_FILE}")
-    require(
-        not any(category["canary"] and category["canary"]["violation"] for category in found.values()),
-        "a lower bound is above the claimed epsilon; chance alone does that in under 5% of audits, so run it again",
-    )
+    _KINDS[arguments.kind].run(arguments)

@@ -18,6 +18,9 @@ def add_report_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--fpr_limit", type=float, choices=MAX_FPRS, help="of AUC-sPRO; default: 0.3")
     parser.add_argument("--max_epsilon", type=float, default=math.inf, help="recommend nothing less private")
     parser.add_argument("--attackers", type=int, default=0, help="lying sites that the recommendation must withstand")
+    parser.add_argument(
+        "--audits", nargs="+", default=[], type=user_path, metavar="DIR", help="besides those in its folder"
+    )
     parser.add_argument("--figure_format", choices=["png", "svg"], default="png")
 
 
@@ -34,14 +37,20 @@ def check_limits(arguments: Namespace) -> None:
 
 
 def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
+    from fedrobust.audit.record import AUDIT_FILE, read_audit
     from fedrobust.report.build import Options, write_report
     from fedrobust.report.findings import Limits
     from fedrobust.report.groups import Metric
     from fedrobust.text import say
 
+    folders = [*sorted(path.parent for path in results.folder.glob(f"*/{AUDIT_FILE}")), *arguments.audits]
+    audits = {folder.resolve().name: read_audit(folder) for folder in folders}
+    require(
+        len(audits) == len({folder.resolve() for folder in folders}), "--audits: two of these folders have one name"
+    )
     asked = arguments.metric or arguments.fpr_limit
     metric = Metric(arguments.metric or "auc_spro", arguments.fpr_limit or 0.3) if asked else None
-    options = Options(metric, Limits(arguments.max_epsilon, arguments.attackers), arguments.figure_format)
+    options = Options(metric, Limits(arguments.max_epsilon, arguments.attackers), arguments.figure_format, audits)
     for name, answers in write_report(results, out, options).items():
         say("\n".join([f"\n{name}", *(f"  {question} {answer}" for question, answer in answers.items())]))
     say(f"\nThe report is {out / 'report.html'}")

@@ -33,14 +33,11 @@ dependencies = []
 publisher = "fedrobust"
 
 [tool.flwr.app.components]
-serverapp = "fedrobust_app:server"
-clientapp = "fedrobust_app:client"
+serverapp = "fedrobust.deployment.server:app"
+clientapp = "fedrobust.deployment.node:app"
 
 [tool.flwr.app.config]
 config = {config}
-"""
-_MODULE = """from fedrobust.deployment.node import app as client
-from fedrobust.deployment.server import app as server
 """
 
 
@@ -70,7 +67,6 @@ def write_app(config: Config, folder: Path) -> None:
     schedule_of(config)
     settings = yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), allow_unicode=True)
     write_text(folder / "config.yaml", settings)
-    write_text(folder / "fedrobust_app.py", _MODULE)
     write_text(folder / "offline.sh", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in offline.VARIABLES.items()))
     write_text(
         folder / "pyproject.toml", _PROJECT.format(version=__version__, config=json.dumps(settings, ensure_ascii=False))

@@ -1,26 +1,23 @@
-"""Writes report.html, and beside it Markdown, CSV, LaTeX and figure files."""
+"""Puts a study's report together."""
 
-import base64
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import jinja2
 import numpy as np
-import yaml
 
+from fedrobust.audit.record import AuditRecord
 from fedrobust.errors import require
-from fedrobust.files import atomic, read_versioned, write_csv, write_json, write_text
+from fedrobust.files import write_text
 from fedrobust.report import charts
+from fedrobust.report.audits import audit_sections
 from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import Dataset, Metric, arrange
-from fedrobust.report.sections import PARTS, Chart, Section, Table, fairness_columns, gallery
+from fedrobust.report.page import Page, Section, Table, write_page
+from fedrobust.report.sections import PARTS, fairness_columns, gallery
 from fedrobust.study.results import Results
-from fedrobust.text import markdown_table, markdown_text
 
-_FILE_LIST = ".report_files.json"
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -37,6 +34,7 @@ class Options:
     metric: Metric | None = None  # by default AUC-sPRO@0.3, or image AUROC where there are no masks
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     figure_format: str = "png"
+    audits: dict[str, AuditRecord] = field(default_factory=dict)
 
 
 def latex_table(datasets: list[Dataset], metric: Metric) -> str:
@@ -152,29 +150,6 @@ def _sections(results: Results, datasets: list[Dataset], metric: Metric) -> list
     return [section for section in (*sections.values(), misses, repeat) if section.items]
 
 
-def _write_items(section: Section, out: Path, kind: str, used: Counter[str], markdown: list[str]) -> dict[str, Any]:
-    """Each chart and table as a file and as Markdown. Returns what the page needs."""
-    drawn = []
-    markdown += [f"## {section.title}", section.text]
-    for item in section.items:
-        folder = "figures" if isinstance(item, Chart) else "tables"
-        used[f"{folder}/{item.name}"] += 1
-        name = f"{folder}/{item.name}_{used[f'{folder}/{item.name}']}"
-        if isinstance(item, Table):
-            write_csv(out / f"{name}.csv", ["table", *item.header], [[item.title, *row] for row in item.rows])
-            markdown += [f"### {markdown_text(item.title)}", markdown_table(item.header, item.rows)]
-            continue
-        image = charts.render(item.figure, kind)
-        with atomic(out / f"{name}.{kind}") as file:
-            file.write(image)
-        title = re.sub(r"\s+", " ", item.figure.get_suptitle())
-        markdown.append(f"![{markdown_text(title)}]({name}.{kind})")
-        uri = f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image).decode()}"
-        drawn.append({"title": title, "uri": uri, "wide": item.figure.get_figwidth() > 1.2 * charts.WIDTH})
-    tables = [item for item in section.items if isinstance(item, Table)]
-    return {"title": section.title, "text": section.text, "charts": drawn, "tables": tables}
-
-
 def write_report(results: Results, out: Path, options: Options) -> dict[str, dict[str, str]]:
     """Returns the findings, by data set and question."""
     require(results.finished, f"{results.folder}: no cell of this study has finished")
@@ -186,30 +161,11 @@ def write_report(results: Results, out: Path, options: Options) -> dict[str, dic
     lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. "
     lead += f"Scores are {metric.name}: {meaning}, where 1 is best."
     found = {dataset.name: findings(dataset, metric, options.limits) for dataset in datasets}
-    caveats = _caveats(results, datasets)
-    markdown = [f"# {markdown_text(title)}", lead, "## Findings"]
-    for name, answers in found.items():
-        markdown += [
-            f"### {markdown_text(name)}",
-            "\n".join(f"- **{q}** {markdown_text(a)}" for q, a in answers.items()),
-        ]
-    markdown += ["### Before you rely on this", "\n".join(f"- {markdown_text(caveat)}" for caveat in caveats)]
-    if (out / _FILE_LIST).exists():  # an earlier report's numbered files would pass for this one's
-        listed = read_versioned(out / _FILE_LIST, 1)["files"]
-        for path in [*out.glob("figures/*"), *out.glob("tables/*")]:
-            if f"{path.parent.name}/{path.stem}" in listed:
-                path.unlink()
+    config = results.manifest["config"] | {"study": results.manifest["study"]}
     with charts.styled():
-        used: Counter[str] = Counter()
-        sections = [
-            _write_items(s, out, options.figure_format, used, markdown) for s in _sections(results, datasets, metric)
-        ]
-    config = yaml.safe_dump(results.manifest["config"] | {"study": results.manifest["study"]}, allow_unicode=True)
-    template = jinja2.Template((Path(__file__).parent / "page.html.j2").read_text("utf-8"), autoescape=True)
-    page = template.render(title=title, lead=lead, findings=found, caveats=caveats, sections=sections, config=config)
-    files = [f"{name}_{number + 1}" for name, count in used.items() for number in range(count)]
-    write_json(out / _FILE_LIST, {"format_version": 1, "files": files})
+        sections = _sections(results, datasets, metric)
+        for name, record in options.audits.items():
+            sections += audit_sections(record, f"Audit {name}: ")
+        write_page(Page(title, lead, found, _caveats(results, datasets), sections, config), out, options.figure_format)
     write_text(out / "table.tex", latex_table(datasets, metric))
-    write_text(out / "report.md", "\n\n".join(markdown) + "\n")
-    write_text(out / "report.html", page)
     return found

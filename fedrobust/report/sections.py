@@ -1,7 +1,6 @@
 """What each part of the report shows for one data set."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 
@@ -13,34 +12,11 @@ from fedrobust.evaluation.spro import CURVE_FPRS
 from fedrobust.fairness import compute_all_metrics
 from fedrobust.report import charts
 from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, Dataset, Group, Metric
+from fedrobust.report.page import Chart, Item, Table
 from fedrobust.report.statistics import compare, half_width, pareto_front, with_interval
 
 _ARMS = {"federated": "federated", "local": "alone", "centralized": "pooled"}
 _MOST_SITES = 30
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-
-
-@dataclass(frozen=True)
-class Chart:
-    name: str
-    figure: Figure
-
-
-Item = Table | Chart
-
-
-@dataclass
-class Section:
-    title: str
-    text: str
-    items: list[Item] = field(default_factory=list)
 
 
 def _series(samples: Sequence[np.ndarray]) -> tuple[list[float], list[float]]:

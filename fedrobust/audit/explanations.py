@@ -1,0 +1,82 @@
+"""Explanations of a decision, and how alike two of them are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from captum.attr import IntegratedGradients, LayerAttribution, LayerGradCam
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+from skimage.metrics import structural_similarity
+
+from fedrobust.audit.subject import Subject, as_tensor
+
+COMPLETENESS = 0.05
+_FIRST_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`heat` is `[height, width]` and not negative. `error` is the share by which Integrated Gradients misses
+    its sum."""
+
+    heat: np.ndarray
+    error: float | None = None
+
+
+def baseline_for(subject: Subject, image: np.ndarray) -> np.ndarray:
+    """What the image is explained against: the most similar reference, or else the image blurred."""
+    size = image.shape[1], image.shape[0]
+    references = [np.asarray(Image.fromarray(other).resize(size)) for other in subject.references]
+    others = [other for other in references if not np.array_equal(other, image)]
+    if not others:
+        return gaussian_filter(image, max(size) / 8, axes=(0, 1))
+    return min(others, key=lambda other: np.square(other - image.astype(np.float32)).sum())
+
+
+def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Tensor, label: int) -> Explanation:
+    """With twice the steps until the attributions add up to the change in score."""
+    method, steps, most = (
+        IntegratedGradients(lambda z: subject.explained(z, label)),
+        _FIRST_STEPS,
+        subject.config.explanations.max_steps,
+    )
+    with torch.no_grad():
+        change = float(subject.explained(x, label) - subject.explained(baseline, label))
+    while True:
+        parts = method.attribute(
+            x, baseline, n_steps=min(steps, most), method="riemann_middle", internal_batch_size=subject.batch_size
+        )
+        error = abs(float(parts.sum()) - change) / max(abs(change), 1e-12)
+        if error <= COMPLETENESS or steps >= most:
+            return Explanation(parts[0].sum(0).abs().detach().cpu().numpy(), error)
+        steps *= 2
+
+
+def explain(subject: Subject, image: np.ndarray, method: str, label: int, baseline: np.ndarray) -> Explanation | None:
+    """None if the model has no such explanation."""
+    torch.manual_seed(subject.config.seed)
+    if method == "anomaly_map":
+        maps = subject.decide([image]).maps
+        return Explanation(maps[0]) if maps else None
+    x = as_tensor([image], subject.device).requires_grad_()
+    with subject.passing_through():
+        if method == "integrated_gradients":
+            return _integrated_gradients(subject, x, as_tensor([baseline], subject.device), label)
+        if (layer := subject.layer(x)) is None:
+            return None
+        coarse = LayerGradCam(lambda z: subject.explained(z, label), layer).attribute(x, relu_attributions=True)
+    return Explanation(LayerAttribution.interpolate(coarse, image.shape[:2], "bilinear")[0, 0].detach().cpu().numpy())
+
+
+def similarity(a: np.ndarray, b: np.ndarray) -> dict[str, float | None]:
+    """Of two heat maps, each scaled to a peak of 1. A blank map explains nothing, so it has no similarity."""
+    if not a.any() or not b.any():
+        return {"ssim": None, "cosine": None}
+    a, b = a.astype(float) / a.max(), b.astype(float) / b.max()
+    cosine = (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())
+    return {"ssim": float(structural_similarity(a, b, data_range=1)), "cosine": float(cosine)}
+
+
+def share_on(heat: np.ndarray, mask: np.ndarray | None) -> float | None:
+    return float(heat[mask].sum() / heat.sum()) if mask is not None and heat.any() else None

@@ -1,0 +1,111 @@
+"""Searches for the image in a ball with the highest loss. They know nothing of the model behind it."""
+
+import math
+from collections.abc import Callable
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from fedrobust.audit.ball import Ball
+
+# For each image: its loss, and whether the search may stop at it.
+Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
+_MOMENTUM = 0.25
+_RAY_TOLERANCE = 1e-3
+
+
+def _each(flags: Tensor) -> Tensor:
+    return flags[:, None, None, None]
+
+
+def with_gradient(objective: Objective, x: Tensor, draws: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """Loss, stop flags and gradient. Over several `draws` of a random model: expectation over transformation."""
+    x, found = x.detach().requires_grad_(), []
+    with torch.enable_grad():
+        for _ in range(draws):
+            loss, done = objective(x)
+            found.append((loss.detach(), done, torch.autograd.grad(loss.sum(), x, materialize_grads=True)[0]))
+    losses, flags, gradients = map(torch.stack, zip(*found, strict=True))
+    return losses.mean(0), flags.all(0), gradients.mean(0).nan_to_num()
+
+
+def apgd(objective: Objective, clean: Tensor, start: Tensor, ball: Ball, steps: int, draws: int = 1) -> Tensor:
+    """Auto-PGD (Croce and Hein, 2020): momentum, and a step that halves from the best point when progress stalls."""
+    x = before = best = start
+    loss, done, gradient = with_gradient(objective, x, draws)
+    best_loss, best_gradient, loss_at_check = loss, gradient, loss
+    size, gains, halved = torch.full_like(loss, 2 * ball.epsilon), torch.zeros_like(loss), torch.ones_like(done)
+    window, since = max(1, round(0.22 * steps)), 0
+    for step in range(steps):
+        if done.all():
+            break
+        ahead = ball.project(clean, x + _each(size) * ball.steepest(gradient))
+        momentum = _MOMENTUM if step else 0
+        x, before = ball.project(clean, x + (1 - momentum) * (ahead - x) + momentum * (x - before)), x
+        new_loss, stop, gradient = with_gradient(objective, x, draws)
+        better = ~done & (stop | (new_loss > best_loss))
+        best, best_gradient = torch.where(_each(better), x, best), torch.where(_each(better), gradient, best_gradient)
+        best_loss, gains, loss, done = (
+            torch.where(better, new_loss, best_loss),
+            gains + (new_loss > loss),
+            new_loss,
+            done | stop,
+        )
+        if (since := since + 1) == window:
+            halved = (gains < 0.75 * window) | (~halved & (best_loss <= loss_at_check))
+            size, loss = torch.where(halved, size / 2, size), torch.where(halved, best_loss, loss)
+            x, gradient = torch.where(_each(halved), best, x), torch.where(_each(halved), best_gradient, gradient)
+            gains, loss_at_check, since = torch.zeros_like(gains), best_loss, 0
+            window = max(1, round(0.06 * steps), window - max(1, round(0.03 * steps)))
+    return best.detach()
+
+
+@torch.no_grad()
+def square_search(objective: Objective, clean: Tensor, ball: Ball, queries: int) -> Tensor:
+    """After Andriushchenko et al. (2020): paint ever smaller squares at the ball's edge, and keep those that help.
+
+    It starts from the clean image, since the paper's stripes would themselves look like a defect.
+    """
+    best, (best_loss, done), (height, width) = clean, objective(clean), clean.shape[2:]
+    for query in range(queries):
+        if done.all():
+            break
+        side = max(1, round(min(height, width) * 0.5 * 0.1 ** (query / queries)))
+        top, left = (int(torch.randint(length - side + 1, ())) for length in (height, width))
+        strength = ball.epsilon / (1 if ball.norm == "linf" else side * math.sqrt(6))
+        x, square = best.clone(), (..., slice(top, top + side), slice(left, left + side))
+        x[square] = clean[square] + strength * torch.randn_like(clean[:, :, :1, :1]).sign()
+        loss, stop = objective(x := ball.project(clean, x))
+        better = ~done & (stop | (loss > best_loss))
+        best, best_loss, done = torch.where(_each(better), x, best), torch.where(better, loss, best_loss), done | stop
+    return best
+
+
+@torch.no_grad()
+def rays(is_wrong: Callable[[Tensor, Tensor], Tensor], clean: Tensor, epsilon: float, queries: int) -> Tensor:
+    """RayS (Chen and Gu, 2020), in L-infinity and from decisions alone. `is_wrong` takes images and their indices.
+
+    Blocks of a sign pattern are flipped, from large to small, whenever that brings the decision's boundary nearer.
+    """
+    signs, radius = torch.ones_like(clean).flatten(1), torch.full((len(clean),), math.inf, device=clean.device)
+    spent = torch.zeros_like(radius)
+
+    def wrong_at(index: Tensor, pattern: Tensor, distance: Tensor) -> Tensor:
+        spent[index] += 1
+        return is_wrong((clean[index] + (distance[:, None] * pattern).view(-1, *clean.shape[1:])).clamp(0, 1), index)
+
+    levels = int(math.log2(signs.shape[1])) + 1
+    blocks = (block for level in count() for block in torch.arange(signs.shape[1]).tensor_split(2 ** (level % levels)))
+    block = torch.arange(0)
+    while len(index := ((radius > epsilon) & (spent < queries)).nonzero()[:, 0]):
+        pattern, high = signs[index], radius[index].clamp(max=1)
+        pattern[:, block] *= -1
+        hit, block = wrong_at(index, pattern, high), next(blocks)
+        index, pattern, high, low = index[hit], pattern[hit], high[hit], torch.zeros_like(high[hit])
+        while len(index) and (high - low).max() > _RAY_TOLERANCE:
+            hit = wrong_at(index, pattern, middle := (low + high) / 2)
+            low, high = torch.where(hit, low, middle), torch.where(hit, middle, high)
+        nearer = high < radius[index]
+        signs[index[nearer]], radius[index[nearer]] = pattern[nearer], high[nearer]
+    return (clean + (radius.clamp(max=epsilon)[:, None] * signs).view_as(clean)).clamp(0, 1)

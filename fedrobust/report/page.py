@@ -1,0 +1,101 @@
+"""Writes report.html, and beside it the same as Markdown, CSV and figure files."""
+
+import base64
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from matplotlib.figure import Figure
+
+from fedrobust.files import atomic, read_versioned, write_csv, write_json, write_text
+from fedrobust.report import charts
+from fedrobust.text import markdown_table, markdown_text
+
+_FILE_LIST = ".report_files.json"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    figure: Figure
+
+
+Item = Table | Chart
+
+
+@dataclass
+class Section:
+    title: str
+    text: str
+    items: list[Item] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    lead: str
+    findings: dict[str, dict[str, str]]  # by card, then by question
+    caveats: list[str]
+    sections: list[Section]
+    config: dict[str, Any]
+
+
+def _write_items(section: Section, out: Path, kind: str, used: Counter[str], markdown: list[str]) -> dict[str, Any]:
+    """Each chart and table as a file and as Markdown. Returns what the page needs."""
+    drawn = []
+    markdown += [f"## {markdown_text(section.title)}", markdown_text(section.text)]
+    for item in section.items:
+        folder = "figures" if isinstance(item, Chart) else "tables"
+        used[f"{folder}/{item.name}"] += 1
+        name = f"{folder}/{item.name}_{used[f'{folder}/{item.name}']}"
+        if isinstance(item, Table):
+            write_csv(out / f"{name}.csv", ["table", *item.header], [[item.title, *row] for row in item.rows])
+            markdown += [f"### {markdown_text(item.title)}", markdown_table(item.header, item.rows)]
+            continue
+        image = charts.render(item.figure, kind)
+        with atomic(out / f"{name}.{kind}") as file:
+            file.write(image)
+        title = re.sub(r"\s+", " ", item.figure.get_suptitle())
+        markdown.append(f"![{markdown_text(title)}]({name}.{kind})")
+        uri = f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image).decode()}"
+        drawn.append({"title": title, "uri": uri, "wide": item.figure.get_figwidth() > 1.2 * charts.WIDTH})
+    tables = [item for item in section.items if isinstance(item, Table)]
+    return {"title": section.title, "text": section.text, "charts": drawn, "tables": tables}
+
+
+def write_page(page: Page, out: Path, figure_format: str = "png") -> None:
+    """Call it inside `charts.styled()`."""
+    markdown = [f"# {markdown_text(page.title)}", page.lead, "## Findings"]
+    for name, answers in page.findings.items():
+        markdown += [
+            f"### {markdown_text(name)}",
+            "\n".join(f"- **{q}** {markdown_text(a)}" for q, a in answers.items()),
+        ]
+    markdown += ["### Before you rely on this", "\n".join(f"- {markdown_text(caveat)}" for caveat in page.caveats)]
+    if (out / _FILE_LIST).exists():  # an earlier report's numbered files would pass for this one's
+        listed = read_versioned(out / _FILE_LIST, 1)["files"]
+        for path in [*out.glob("figures/*"), *out.glob("tables/*")]:
+            if f"{path.parent.name}/{path.stem}" in listed:
+                path.unlink()
+    used: Counter[str] = Counter()
+    sections = [_write_items(section, out, figure_format, used, markdown) for section in page.sections]
+    template = jinja2.Template((Path(__file__).parent / "page.html.j2").read_text("utf-8"), autoescape=True)
+    html = template.render(
+        vars(page) | {"sections": sections, "config": yaml.safe_dump(page.config, allow_unicode=True)}
+    )
+    files = [f"{name}_{number + 1}" for name, count in used.items() for number in range(count)]
+    write_json(out / _FILE_LIST, {"format_version": 1, "files": files})
+    write_text(out / "report.md", "\n\n".join(markdown) + "\n")
+    write_text(out / "report.html", html)
