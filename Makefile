@@ -2,22 +2,28 @@ PYTHON ?= python3
 # cpu or gpu: which faiss to install
 FAISS ?= cpu
 BIN := .venv/bin
+# Two processes of one thread each are much faster than one of two.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all lint
 install: .venv/installed-$(FAISS)
 
 .venv/installed-$(FAISS): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$(FAISS),dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(FAISS),dev]"
 	touch $@
 
 demo: install
 	$(BIN)/python -m fedrobust.simulate --config demo --overwrite
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-all: install
+	$(PYTEST) -m ""
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

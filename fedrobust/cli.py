@@ -40,7 +40,8 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     except FedRobustError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        place = error.filename or getattr(arguments, "output_dir", None)
+        sys.exit(f"error: {place}: {error.strerror}" if place and error.strerror else f"error: {error}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -24,6 +24,7 @@ from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
 from fedrobust.files import atomic, read_arrays, read_versioned, write_arrays, write_json
+from fedrobust.folder import INCOMING
 from fedrobust.hashing import file_digest
 from fedrobust.prediction import Prediction
 from fedrobust.schema import Record, validate
@@ -155,6 +156,7 @@ def load_model(
     `weights` is the backbone's file, for a machine with no network and a model that is not bundled.
     """
     folder = Path(folder).expanduser()
+    require(not (folder / INCOMING).exists(), f"{folder}: its writing was cut off; run the command that made it again")
     inside = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{MODEL_FILE}")))
     require(
         (folder / MODEL_FILE).exists(),

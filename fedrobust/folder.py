@@ -10,6 +10,8 @@ from filelock import FileLock, Timeout
 from fedrobust.errors import FedRobustError, require
 
 _SCRATCH = ".partial"
+INCOMING = ".incoming"  # finished files on their way into place
+_STALE = ".stale"  # within it: an empty file for each old one that is to go
 
 
 def refuse_finished(markers: Iterable[Path], overwrite: bool) -> None:
@@ -32,7 +34,9 @@ def claim(folder: Path) -> Iterator[Path]:
     except Timeout:
         raise FedRobustError(f"{folder}: another run is writing to this folder") from None
     try:
-        shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
+        for incoming in [*folder.glob(INCOMING), *folder.glob(f"*/{INCOMING}")]:  # what a killed run left
+            _settle(incoming)
+        shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         yield scratch
     finally:
@@ -40,15 +44,31 @@ def claim(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _settle(incoming: Path) -> None:
+    """Can be cut off anywhere, and done again."""
+    for marker in list(incoming.glob(f"{_STALE}/*")):
+        _remove(incoming.parent / marker.name)
+    _remove(incoming / _STALE)
+    for path in list(incoming.iterdir()):
+        _remove(incoming.parent / path.name)
+        path.rename(incoming.parent / path.name)
+    incoming.rmdir()
+
+
 def publish(staged: Path, target: Path, owned: Iterable[str]) -> None:
-    """Move finished files into place. Of what was there, only entries with an `owned` name go."""
+    """Move finished files into place. Of what was there, only entries with an `owned` name go.
+
+    One rename commits it: before that the old files are whole, and after it the next `claim` finishes the move.
+    """
     target.mkdir(parents=True, exist_ok=True)
-    replaced = staged.with_name(f"{staged.name}.replaced")
-    replaced.mkdir()
-    new = sorted(path.name for path in staged.iterdir())
-    for name in {*owned, *new}:
-        if (target / name).exists():
-            (target / name).rename(replaced / name)
-    for name in new:
-        (staged / name).rename(target / name)
-    shutil.rmtree(replaced)
+    (staged / _STALE).mkdir()
+    for name in owned:
+        (staged / _STALE / name).touch()
+    _settle(staged.rename(target / INCOMING))

@@ -53,7 +53,7 @@ def linear(classes=3, **changes):
 @pytest.mark.parametrize(
     ("attack", "norm", "classes", "slack"),
     [
-        *(("apgd", norm, 2, 1.01) for norm in ("linf", "l2")),
+        *((name, norm, 2, 1.01) for norm in ("linf", "l2") for name in ("apgd", "momentum")),
         *((name, "linf", 2, 1.05) for name in ("fgsm", "bim", "pgd", "deepfool")),
         ("carlini_wagner", "l2", 2, 1.6),
         ("rays", "linf", 2, 1.3),
@@ -64,7 +64,7 @@ def linear(classes=3, **changes):
 )
 def test_attacks_find_a_linear_models_exact_distances(attack, norm, classes, slack):
     custom = {"adversarial__version": "custom", "adversarial__custom": ["apgd-dlr", "apgd-t", "fab-t"]}
-    cascade, exact = linear(classes, adversarial__attacks=attack, adversarial__queries=800, **custom)
+    cascade, exact = linear(classes, adversarial__attacks=attack, adversarial__queries=3000, **custom)
     epsilon = float(np.median(exact[norm]))
     (step,) = cascade.run(norm, [epsilon])
     assert not any(step.by[exact[norm] > 1.001 * epsilon]) and set(step.by[exact[norm] < epsilon / slack]) == {attack}

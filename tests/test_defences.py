@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 from test_strategies import grid_of
 
-from fedrobust.bank import MemoryBank
+from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
 from fedrobust.robustness import ZScoreDetector, attacks, quorum, vector_rules
 from fedrobust.robustness.defences import DEFENCES, RuleInputs, merge_banks

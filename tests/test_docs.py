@@ -1,11 +1,21 @@
 import importlib
+import json
 import re
+import shlex
 import shutil
 
+import numpy as np
 import pytest
 import yaml
-from helpers import REPOSITORY
+from helpers import FIXTURES, REPOSITORY, SMALL_FLAGS, doc_commands, python, write_plants
+from PIL import Image
+from safetensors.torch import save_file
 
+from fedrobust import load_model
+from fedrobust.audit.evasions import EVASIONS
+from fedrobust.audit.settings import load_audit_config
+from fedrobust.audit.shifts import SHIFTS
+from fedrobust.cli import COMMANDS, main
 from fedrobust.config import Config
 from fedrobust.config_files import load_config
 from fedrobust.robustness.attacks import ATTACKS
@@ -23,15 +33,112 @@ def blocks(language):
     return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
 
 
-def test_python_examples_run_and_print_what_they_say(run, parts, tmp_path, monkeypatch, capsys):
-    run()
-    shutil.copytree(tmp_path / "out/plate", tmp_path / "outputs/demo/synthetic_plate")
-    shutil.copy(parts / "plate/train/good/0000.png", tmp_path / "part.png")
+def commands(block):
+    return [
+        shlex.split(line, comments=True)
+        for line in block.replace("\\\n", "").splitlines()
+        if shlex.split(line, comments=True)
+    ]
+
+
+def smaller(words):
+    """The same command, with settings that make it quick."""
+    few = ["training.ray_workers=0", "data.synthetic={train_images: 40, test_images: 4, variants: 2}"]
+    brief = [
+        "adversarial={images: 2, norms: linf, linf: 0.01, l2: 1, steps: 2, restarts: 0, queries: 2, attacks: square}"
+    ]
+    extra = {
+        "simulate": [*SMALL_FLAGS, *few],
+        "study": [*SMALL_FLAGS, *few, "study.seeds=[0]"],
+        "audit privacy": ["--runs", "1", "--trials", "50", *SMALL_FLAGS, *few],
+        "audit detector": [
+            "--set",
+            *brief,
+            "shifts.images=2",
+            "explanations.methods=grad_cam",
+            "explanations.images=1",
+        ],
+        "audit classifier": ["--set", "adversarial.attacks=pgd"],
+    }
+    return [*words[1:], *extra.get(" ".join(words[1:3]), extra.get(words[1], []))]
+
+
+def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fedrobust.dashboard.server.bootstrap.run", lambda *_: None)  # test_dashboard.py serves it
+    for name, source in {
+        "images": "test/stain",
+        "good": "test/good",
+        "confirmed": "train/good",
+        "classes": "test",
+    }.items():
+        shutil.copytree(parts / "plate" / source, name)
+    for path in tmp_path.glob("classes/*/*"):
+        Image.open(path).resize((16, 16)).save(path)
+    shutil.copy(parts / "plate/train/good/0000.png", "part.png")
+    write_plants(tmp_path / "plants", "ab")
+    shell = [
+        b
+        for path, text in PAGES.items()
+        if path.stem != "deployment"
+        for b in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    ]
+    done = []
+    for words in (words for block in shell if not block.startswith("# Needs") for words in commands(block)):
+        if words == ["make", "demo"]:
+            words = [
+                "fedrobust",
+                "simulate",
+                *shlex.split(re.search("fedrobust.simulate (.*)", (REPOSITORY / "Makefile").read_text())[1]),
+            ]
+        assert words[0] == "fedrobust" or words == ["make", "test"], words
+        if words[0] == "fedrobust" and words not in done:
+            main(smaller(words))
+            done.append(words)
+    assert len(done) > 15
+    capsys.readouterr()
     for block in blocks("python"):
         exec(block, {})
         printed = capsys.readouterr().out.splitlines()
         assert all(said in printed for said in re.findall(r"print\(.*\)  # (.*)", block))
+    assert not [block for text in PAGES.values() for block in re.findall(r"```\n(?:fedrobust|make|python|flwr) ", text)]
+
+
+def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
+    """With ResNet-18 in place of DINOv2, for time."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "DATA").symlink_to(shared / "data/inspection")
+    (arrange,), (fit, *rest) = map(commands, doc_commands("plants"))
+    assert python(REPOSITORY / arrange[1], *arrange[2:]).returncode == 0
+    main([*fit[1:], "model.backbone=resnet18", "preprocessing.size=[96, 240]", "training.ray_workers=0"])
+    for words in rest:
+        main(words[1:])
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", None)
+    for site in json.loads((tmp_path / "run/summary.json").read_text())["categories"]["default"]["clients"].values():
+        model, verdict = load_model(f"models/{site['name']}"), site["verdict"]
+        alarms = np.mean([found.is_defective for found in model.predict_batch(tmp_path.glob(f"line/{site['name']}/*"))])
+        low, high = verdict["false_alarms"]["federated"]["interval"]
+        assert low <= alarms <= high < 0.6 and verdict["caught"]["images"] == 5 and site["rows_kept"]
+
+
+def test_the_page_on_extending(tmp_path, monkeypatch, remembered):
+    (tmp_path / "source").mkdir()
+    for name, language in (("mypkg.py", "python"), ("pyproject.toml", "toml")):
+        (tmp_path / "source" / name).write_text(re.search(rf"```{language}\n(.*?)```", page("extending"), re.DOTALL)[1])
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
+    assert python("-m", "pip", "install", *flags, tmp_path / "source").returncode == 0
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+    save_file(importlib.import_module("mypkg").tiny().state_dict(), "tiny.safetensors")
+    (words,) = commands(doc_commands("extending")[0])
+    main([*words[1:], "training.ray_workers=0", "data.synthetic={train_images: 20, test_images: 2}"])
+    model = load_model("outputs/mine/synthetic_plate")
+    honest, shifted = model.bank.rows[20:], model.bank.rows[:20]
+    assert (
+        model.bank.rows.shape == (100, 16)
+        and shifted.mean() > honest.mean()
+        and model.predict(FIXTURES / "part.png").score
+    )
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
@@ -40,15 +147,17 @@ def test_yaml_examples_load(block, tmp_path):
     assert (load_study if "study" in yaml.safe_load(block) else load_config)(tmp_path / "c.yaml", {})
 
 
-def test_every_key_rule_attack_and_public_name_is_documented():
+def test_every_key_rule_attack_and_command_is_documented():
     for section, keys in Config().model_dump().items():
         assert f"`{section}`" in page("configuration")
         assert all(f"`.{key}" in page("configuration") for key in (keys if isinstance(keys, dict) else ())), section
     assert [name for name in (*DEFENCES, *ATTACKS) if f"`{name}`" not in page("robustness")] == []
-    rows = re.findall(r"^\| `(fedrobust[\w.]*)` \| (.*) \|$", page("api"), re.MULTILINE)
-    assert len(rows) == 7
-    for module, names in rows:
-        assert set(importlib.import_module(module).__all__) == set(re.findall(r"`(\w+)`", names))
+    for section, keys in load_audit_config("detector", None, {}).model_dump().items():
+        assert all(
+            re.search(rf"[`.]{key}`", page("audit")) for key in (keys if isinstance(keys, dict) else [section])
+        ), section
+    assert all(f"`{name}`" in page("audit") + page("classifiers") for name in (*SHIFTS, *EVASIONS))
+    assert all(f"`{name}" in page("api") for name in COMMANDS)
 
 
 def test_links_lead_somewhere():

@@ -135,7 +135,7 @@ def test_masks_in_any_form_are_the_same_truth(own_parts, form):
 
 
 def test_a_mask_with_several_grey_classes_keeps_them_all():
-    from fedrobust.evaluation.truth import solid
+    from fedrobust.data.truth import solid
 
     mask = np.array([[85, 85, 0, 127, 0, 40, 255, 255, 0, 3]], np.uint8)
     assert solid(mask).tolist() == [[1, 1, 0, 1, 0, 0, 1, 1, 0, 0]]

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps, sorting
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
-from fedrobust.evaluation.truth import GroundTruth
 from fedrobust.threshold import calibrate, conformal_quantile
 
 

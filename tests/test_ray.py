@@ -143,6 +143,7 @@ def test_an_address_where_no_ray_answers_is_named(make_config):
             simulate(make_config(training__ray_address=f"127.0.0.1:{ours.getsockname()[1]}"))
 
 
+@pytest.mark.slow
 def test_a_secure_sum_runs_on_ray(start, tmp_path):
     process = start("differential_privacy={epsilon: 100, noise: shared}")
     assert process.wait(400) == 0, process.stderr.read()
@@ -152,20 +153,27 @@ def test_a_secure_sum_runs_on_ray(start, tmp_path):
 
 
 def test_a_dead_worker_ends_the_run(start, tmp_path):
-    process = start("attack.type=mine:die")
+    process = start("attack.type=mine:die", "training.ray_workers=1")
     error = process.communicate(timeout=300)[1]
     assert process.returncode == 1 and "a Ray worker died" in error and not (tmp_path / "out/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_site_that_never_answers_is_named_and_the_run_ends(start, tmp_path):
     process = start("attack.type=mine:hang", "federated.round_timeout=35", "training.ray_workers=2")
     error = process.communicate(timeout=300)[1]
     assert process.returncode == 0 and "site 0 is dropped: it did not answer" in error, error
 
 
-@pytest.mark.parametrize("send", [lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    "send",
+    [
+        pytest.param(lambda pid: os.killpg(pid, signal.SIGINT), id="Ctrl-C"),
+        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), id="SIGTERM", marks=pytest.mark.slow),
+    ],
+)
 def test_one_interrupt_stops_everything(start, tmp_path, send):
-    process = start("attack.type=mine:hang")
+    process = start("attack.type=mine:hang", "training.ray_workers=1")
     while not (tmp_path / "hanging").exists():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.1)

@@ -5,16 +5,16 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from helpers import SCRIPTS, SMALL, browser_page, local_federation, python
+from helpers import SCRIPTS, SMALL, browser_page, local_federation, python, table
 from scipy import stats
 
 from fedrobust.cli import main, run_command
 from fedrobust.config_files import overridden
 from fedrobust.data.synthetic import write_parts
+from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps
 from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc
-from fedrobust.evaluation.truth import GroundTruth
 from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import AUROC, Metric, arrange
 from fedrobust.report.statistics import Difference, compare, half_width, pareto_front, weighted_auroc

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import distances
 
-from fedrobust.bank import MemoryBank
+from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
 
 

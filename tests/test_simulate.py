@@ -275,6 +275,7 @@ def test_train_federated_writes_the_documented_files(parts, in_process, tmp_path
     assert read(tmp_path / "federated_config.json")["seed"] == 3
 
 
+@pytest.mark.slow
 def test_autovi_layout_through_the_category_config_the_evaluator_and_the_tables(in_process, weights, tmp_path, capsys):
     data, out = tmp_path / "autovi", tmp_path / "out"
     types = [{"defect_name": "d", "pixel_value": 254, "relative_saturation": True, "saturation_threshold": 0.6}]

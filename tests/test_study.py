@@ -16,8 +16,11 @@ from PIL import Image
 from fedrobust.cli import main
 from fedrobust.config_files import overridden
 from fedrobust.features.embedder import Embedder
+from fedrobust.features.store import FeatureStore
 from fedrobust.study import runner
 from fedrobust.study.grid import load_study
+
+EMBED = FeatureStore._embed
 
 
 @pytest.fixture
@@ -56,6 +59,7 @@ def rows(folder):
 def test_a_cell_is_the_run_of_its_config_and_each_image_is_embedded_once(
     flags, ran, run, tmp_path, monkeypatch, capsys
 ):
+    monkeypatch.setattr(FeatureStore, "_embed", EMBED)  # not the one that `run` speeds up
     prepared, prepare = [], Embedder.prepare
     monkeypatch.setattr(Embedder, "prepare", lambda self, image: prepared.append(1) or prepare(self, image))
     main(
@@ -136,6 +140,7 @@ def test_a_misspelt_axis_or_value_is_an_error_and_not_an_impossible_cell(flags):
             main(flags(grid))
 
 
+@pytest.mark.slow
 def test_killed_halfway_on_ray_and_resumed_it_equals_an_unbroken_run(flags, tmp_path, request):
     grid = {"strategy": ["federated_coreset", "robust"], "attack": ["none", "noise", "plant_defects"]}
     command, cells = [sys.executable, "-m", "fedrobust", *flags(grid, seeds=(0, 1))], tmp_path / "out/cells"

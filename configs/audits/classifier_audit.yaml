@@ -8,7 +8,7 @@ adversarial:
   linf: [1/255, 2/255, 4/255, 8/255]
   l2: [0.125, 0.25, 0.5]
   attacks: [autoattack, bpda, transfer]
-  steps: 50
+  steps: 100
   restarts: 1
   queries: 2000
 explanations:

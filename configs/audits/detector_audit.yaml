@@ -3,16 +3,16 @@ images: 200
 shifts:
   images: 24
 adversarial:
-  images: 8
+  images: 6
   norms: [linf, l2]
-  linf: [1/255, 2/255, 4/255, 8/255]
-  l2: [0.25, 0.5, 1, 2, 4]
-  attacks: [apgd, bpda, square, transfer]
-  steps: 20
+  linf: [1/255, 4/255, 16/255]
+  l2: [0.5, 2, 8]
+  attacks: [momentum, apgd, bpda, square, transfer]
+  steps: 30
   restarts: 1
-  queries: 50
+  queries: 20
 explanations:
-  images: 4
+  images: 2
   methods: [anomaly_map, grad_cam, integrated_gradients]
   names: [gaussian_blur, brightness]
   severities: [1]

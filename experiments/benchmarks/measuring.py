@@ -16,8 +16,8 @@ def use_cores(count: int) -> None:
 
 
 def measure(command: Sequence[object]) -> dict[str, float]:
-    """Seconds, the processor's share of them, and gigabytes of proportional set size, sampled every second."""
-    start, peak, spent = time.perf_counter(), 0, sum(os.times()[2:4])
+    """Seconds, and gigabytes of proportional set size, sampled every second."""
+    start, peak = time.perf_counter(), 0
     process = psutil.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):
@@ -26,5 +26,4 @@ def measure(command: Sequence[object]) -> dict[str, float]:
             process.wait(1)
     if process.returncode:
         raise SystemExit(f"{command[0]} ended with exit code {process.returncode}")
-    seconds, spent = time.perf_counter() - start, sum(os.times()[2:4]) - spent
-    return {"seconds": seconds, "cpu_seconds": spent, "gigabytes": peak / 1e9}
+    return {"seconds": time.perf_counter() - start, "gigabytes": peak / 1e9}

@@ -36,6 +36,7 @@ class Cascade:
     examples: Examples
     surrogate: Surrogate | None = None
     warnings: dict[str, None] = field(default_factory=dict)
+    _closest: dict[int, np.ndarray] = field(default_factory=dict)  # where the momentum search last ended
 
     def warn(self, text: str) -> None:
         self.warnings[f"{self.subject.name}: {text}"] = None
@@ -53,15 +54,21 @@ class Cascade:
             batch = indices[at : at + subject.batch_size]
             clean = as_tensor([self.examples.images[i] for i in batch], subject.device)
             labels = torch.tensor(self.examples.labels[batch], device=subject.device)
-            yield batch, Target(subject, clean, labels, ball, self.warn, self.surrogate)
+            starts = [as_tensor([self._closest.get(i, self.examples.images[i])], subject.device) for i in batch]
+            yield (
+                batch,
+                Target(subject, clean, labels, ball.project(clean, torch.cat(starts)), ball, self.warn, self.surrogate),
+            )
 
     def _broken(
         self, attack: Callable[[Target], torch.Tensor], indices: np.ndarray, ball: Ball
     ) -> dict[int, np.ndarray]:
         """Whatever an attack returns is forced into the ball, and counts only if the ordinary path is then wrong."""
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for batch, target in self._targets(indices, ball):
             images = as_images(self.subject.feasible(target.clean, attack(target).detach().nan_to_num(), ball))
+            if attack in (evasions.momentum, evasions.bpda):
+                self._closest.update(zip(batch.tolist(), images, strict=True))
             wrong = self.subject.decide(images).labels != self.examples.labels[batch]
             found |= {int(i): image for i, image, hit in zip(batch, images, wrong, strict=True) if hit}
         return found
@@ -69,6 +76,7 @@ class Cascade:
     def run(self, norm: str, epsilons: Sequence[float], advance: Advance = check_cancelled) -> list[Step]:
         """Epsilons ascend. An image stays broken, since a smaller ball lies inside a larger one."""
         torch.manual_seed(self.subject.config.seed)
+        self._closest.clear()
         images = list(self.examples.images)
         noise_broke = self.subject.decide(images).labels != self.examples.labels
         by, steps = np.where(noise_broke, "clean", "").astype(object), []
@@ -108,12 +116,13 @@ class Cascade:
         attacks, subject = self.attacks(last.ball.norm), self.subject
         white = [name for name in attacks if EVASIONS[name].white_box]
         if subject.draws > 1:
-            averaged = {"apgd", "bpda"} & set(attacks) or (
+            averaged = {"momentum", "apgd", "bpda"} & set(attacks) or (
                 "autoattack" in attacks and subject.config.adversarial.version == "rand"
             )
             self.warn(
                 f"its outputs are random, so it decides by the majority of {subject.draws} draws"
-                + "; only apgd, bpda and AutoAttack's version rand average over them, and none ran" * (not averaged)
+                + "; only momentum, apgd, bpda and AutoAttack's version rand average over them, and none ran"
+                * (not averaged)
             )
         sample = np.flatnonzero(last.by != "clean")[: max(_CHECKED_IMAGES, subject.batch_size)]
         gradients = [searches.with_gradient(t.objective, t.clean)[2] for _, t in self._targets(sample, last.ball)]
@@ -131,10 +140,16 @@ class Cascade:
                 f"white-box "
                 "ones had not, so stronger attacks would break more"
             )
+        tried = [self._closest[i] for i in np.flatnonzero(last.by == "").tolist() if i in self._closest]
+        if close := tried and subject.close_calls(subject.decide(tried)):
+            self.warn(
+                f"in {last.ball.norm}, {close} of the images that held came within 10% of the threshold, so more "
+                "adversarial.steps would probably break them"
+            )
         left = standing = np.flatnonzero(last.by == "")[:_CHECKED_IMAGES]
         if last.ball.epsilon and last.ball.norm == subject.config.adversarial.norms[0]:
             for epsilon in _UNBOUNDED:
-                attack = evasions.bpda if "bpda" in attacks else evasions.apgd
+                attack = evasions.bpda if "bpda" in attacks else evasions.momentum
                 left = np.setdiff1d(left, list(self._broken(attack, left, Ball("linf", epsilon))))
             if len(left):
                 self.warn(

@@ -8,7 +8,6 @@ import numpy as np
 from fedrobust.audit.classifier import ClassifierSubject
 from fedrobust.audit.evasions import Surrogate
 from fedrobust.audit.parts import Audit
-from fedrobust.audit.record import Source
 from fedrobust.audit.settings import AuditConfig, DefenceSettings
 from fedrobust.audit.subject import Examples, Subject, balanced_order
 from fedrobust.classifiers.data import LabelledImages, read_labelled
@@ -16,6 +15,7 @@ from fedrobust.classifiers.loading import Classifier, load_classifier
 from fedrobust.devices import pick_device
 from fedrobust.errors import require
 from fedrobust.features.spec import Size
+from fedrobust.report.audit_record import Source
 
 
 def examples_of(data: LabelledImages, count: int, size: Size, seed: int) -> Examples:

@@ -65,6 +65,9 @@ class DetectorSubject(Subject):
     def feasible(self, clean: Tensor, x: Tensor, ball: Ball) -> Tensor:
         return ball.in_whole_levels(clean, x)
 
+    def close_calls(self, decisions: Decisions) -> int:
+        return int((np.abs(decisions.values / self.threshold - 1) < 0.1).sum())
+
     def aims(self, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {"hide a defect": labels == 1, "raise a false alarm": labels == 0}
 

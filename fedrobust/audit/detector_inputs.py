@@ -10,7 +10,6 @@ import numpy as np
 from fedrobust.audit.detector import DetectorSubject
 from fedrobust.audit.evasions import Surrogate
 from fedrobust.audit.parts import Audit
-from fedrobust.audit.record import Source
 from fedrobust.audit.settings import AuditConfig, DefenceSettings
 from fedrobust.audit.subject import Examples, Subject, balanced_order
 from fedrobust.bank.memory import MemoryBank
@@ -25,6 +24,7 @@ from fedrobust.features.spec import DINO, FeatureSpec, input_size
 from fedrobust.features.weights import find_weights
 from fedrobust.files import read_versioned
 from fedrobust.hashing import file_digest
+from fedrobust.report.audit_record import Source
 from fedrobust.run.sources import load_categories
 from fedrobust.schema import validate
 

@@ -25,6 +25,7 @@ class Target:
     subject: Subject
     clean: Tensor
     labels: Tensor
+    start: Tensor  # the best that a smaller ball gave
     ball: Ball
     warn: Callable[[str], None]
     surrogate: "Surrogate | None" = None
@@ -44,13 +45,14 @@ class Surrogate:
 
 
 def apgd(target: Target) -> Tensor:
-    """From the clean image, then from random starts."""
+    """From the clean image, then from random starts. The runs share the steps."""
     settings, draws = target.subject.config.adversarial, target.subject.draws
+    steps = max(1, settings.steps // (1 + settings.restarts))
     best, left = target.clean.clone(), torch.arange(len(target.clean), device=target.clean.device)
     for restart in range(1 + settings.restarts):
         rest = replace(target, clean=target.clean[left], labels=target.labels[left])
         start = rest.clean.lerp(rest.ball.random(rest.clean), 0.5) if restart else rest.clean
-        best[left] = x = searches.apgd(rest.objective, rest.clean, start, rest.ball, settings.steps, draws)
+        best[left] = x = searches.apgd(rest.objective, rest.clean, start, rest.ball, steps, draws)
         with torch.no_grad():
             left = left[~torch.stack([replace(rest, stop_early=True).objective(x)[1] for _ in range(draws)]).all(0)]
         if not len(left):
@@ -58,9 +60,14 @@ def apgd(target: Target) -> Tensor:
     return best
 
 
+def momentum(target: Target) -> Tensor:
+    steps, draws = target.subject.config.adversarial.steps, target.subject.draws
+    return searches.momentum(target.objective, target.clean, target.start, target.ball, steps, draws)
+
+
 def bpda(target: Target) -> Tensor:
     with target.subject.passing_through():
-        return apgd(target)
+        return momentum(target)
 
 
 def square(target: Target) -> Tensor:
@@ -73,11 +80,7 @@ def transfer(target: Target) -> Tensor:
     assert target.surrogate is not None
     found, key = target.surrogate.found, digest(target.clean.cpu().numpy(), target.labels.tolist(), target.ball)
     if key not in found:
-        other, steps = (
-            replace(target, subject=target.surrogate.subject, stop_early=False),
-            target.subject.config.adversarial.steps,
-        )
-        found[key] = searches.apgd(other.objective, target.clean, target.clean, target.ball, steps)
+        found[key] = momentum(replace(target, subject=target.surrogate.subject, start=target.clean, stop_early=False))
     return found[key]
 
 
@@ -93,7 +96,7 @@ def rays(target: Target) -> Tensor:
 class _Logits(nn.Module):
     def __init__(self, subject: Subject) -> None:
         super().__init__()
-        self.forward = subject.outputs  # type: ignore[method-assign]
+        self.forward = subject.outputs
         self.eval()
 
 
@@ -151,6 +154,7 @@ def _quick(options: dict[str, Any], **names: str) -> Evasion:
 
 
 EVASIONS = {
+    "momentum": Evasion(momentum),
     "apgd": Evasion(apgd),
     "bpda": Evasion(bpda),
     "square": Evasion(square, white_box=False),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ def ranking(
 ) -> Iterator[Row]:
     """For each gap, the measures from the strongest tau down, with 95% intervals from resampling the models."""
     for gap, values in targets.items():
-        found = []
+        found: list[Any] = []
         for measure, scores in measured.items():
             pairs = np.array([scores, values], float)
             pairs = pairs[:, np.isfinite(pairs).all(0)]

@@ -74,7 +74,7 @@ def path_norm(network: nn.Module, x: Tensor) -> float:
     return float(network(x[:1].double()).sum().sqrt())
 
 
-def _log(value: float) -> float:
+def _log(value: Any) -> float:
     return math.log10(value) if value > 0 else math.nan
 
 

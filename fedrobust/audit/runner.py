@@ -9,12 +9,12 @@ import torch
 from fedrobust.audit import parts
 from fedrobust.audit.evasions import EVASIONS
 from fedrobust.audit.parts import Audit, Tables
-from fedrobust.audit.record import AUDIT_FILE, AuditRecord, read_audit
 from fedrobust.audit.settings import AuditConfig
 from fedrobust.errors import require, unknown
 from fedrobust.files import write_csv, write_json
 from fedrobust.folder import publish
 from fedrobust.progress import log
+from fedrobust.report.audit_record import AUDIT_FILE, AuditRecord, read_audit
 from fedrobust.report.audits import write_audit_report
 
 Part = Callable[[Audit], Tables]

@@ -11,8 +11,9 @@ from fedrobust.audit.ball import Ball
 
 # For each image: its loss, and whether the search may stop at it.
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
-_MOMENTUM = 0.25
-_RAY_TOLERANCE = 1e-3
+_INERTIA, _DECAY = 0.25, 0.85
+_LONGEST_STRIDE = 2.5 / 255  # of one pixel in one step: more would itself look like a defect
+_RAY_TOLERANCE = 0.004  # of the distance
 
 
 def _each(flags: Tensor) -> Tensor:
@@ -41,8 +42,8 @@ def apgd(objective: Objective, clean: Tensor, start: Tensor, ball: Ball, steps: 
         if done.all():
             break
         ahead = ball.project(clean, x + _each(size) * ball.steepest(gradient))
-        momentum = _MOMENTUM if step else 0
-        x, before = ball.project(clean, x + (1 - momentum) * (ahead - x) + momentum * (x - before)), x
+        inertia = _INERTIA if step else 0
+        x, before = ball.project(clean, x + (1 - inertia) * (ahead - x) + inertia * (x - before)), x
         new_loss, stop, gradient = with_gradient(objective, x, draws)
         better = ~done & (stop | (new_loss > best_loss))
         best, best_gradient = torch.where(_each(better), x, best), torch.where(_each(better), gradient, best_gradient)
@@ -59,6 +60,25 @@ def apgd(objective: Objective, clean: Tensor, start: Tensor, ball: Ball, steps: 
             gains, loss_at_check, since = torch.zeros_like(gains), best_loss, 0
             window = max(1, round(0.06 * steps), window - max(1, round(0.03 * steps)))
     return best.detach()
+
+
+def momentum(objective: Objective, clean: Tensor, start: Tensor, ball: Ball, steps: int, draws: int = 1) -> Tensor:
+    """PGD along a running sum of gradients (Dong et al., 2018), with a step that falls to zero.
+
+    A map's peak jumps from spot to spot, which makes APGD zigzag. The sum lowers all the spots together.
+    """
+    x, best, heading = start, start, torch.zeros_like(start)
+    best_loss, done = torch.full_like(x[:, 0, 0, 0], -math.inf), torch.zeros_like(x[:, 0, 0, 0], dtype=torch.bool)
+    for step in range(steps + 1):
+        loss, stop, gradient = with_gradient(objective, x, draws)
+        better = ~done & (stop | (loss > best_loss))
+        best, best_loss, done = torch.where(_each(better), x, best), torch.where(better, loss, best_loss), done | stop
+        if done.all():
+            break
+        heading = _DECAY * heading + gradient / gradient.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-30)
+        stride = (ball.epsilon * max(0.5, 2 / steps) * ball.steepest(heading)).clamp(-_LONGEST_STRIDE, _LONGEST_STRIDE)
+        x = ball.project(clean, x + (1 - step / steps) * stride)
+    return best
 
 
 @torch.no_grad()
@@ -103,7 +123,7 @@ def rays(is_wrong: Callable[[Tensor, Tensor], Tensor], clean: Tensor, epsilon: f
         pattern[:, block] *= -1
         hit, block = wrong_at(index, pattern, high), next(blocks)
         index, pattern, high, low = index[hit], pattern[hit], high[hit], torch.zeros_like(high[hit])
-        while len(index) and (high - low).max() > _RAY_TOLERANCE:
+        while len(index) and (high - low > _RAY_TOLERANCE * high.clamp(min=epsilon)).any():
             hit = wrong_at(index, pattern, middle := (low + high) / 2)
             low, high = torch.where(hit, low, middle), torch.where(hit, middle, high)
         nearer = high < radius[index]

@@ -145,7 +145,7 @@ def _spatter(
 ) -> Pixels:
     drops = (_blur(rng.normal(mean, spread, (*x.shape[:2], 1)), sigma) > cut) * 1.0
     if not mud:  # the original shades each drop by its edges; this one by a light from the corner
-        return x + edge * drops * (0.5 + _blur(drops - np.roll(drops, (1, 1), (0, 1)), 1)).clip(0, 1) * (
+        return x + 0.45 * edge * drops * (0.5 + _blur(drops - np.roll(drops, (1, 1), (0, 1)), 1)).clip(0, 1) * (
             0.69,
             0.93,
             0.93,

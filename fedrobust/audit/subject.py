@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fedrobust import plugins
 from fedrobust.audit.ball import Ball
 from fedrobust.audit.settings import AuditConfig
+from fedrobust.data.truth import GroundTruth
 from fedrobust.errors import require
-from fedrobust.evaluation.truth import GroundTruth
 
 Images = Sequence[np.ndarray]  # each [height, width, 3]: uint8, or floats from 0 to 1
 Row = dict[str, object]
@@ -112,6 +112,10 @@ class Subject(ABC):
     def aims(self, labels: np.ndarray) -> dict[str, np.ndarray]:
         """The groups of images that get a curve each."""
         return {"misclassify": np.ones(len(labels), bool)}
+
+    def close_calls(self, decisions: Decisions) -> int:
+        """How many of these decisions lie within a tenth of the threshold, where there is one."""
+        return 0
 
     def feasible(self, clean: Tensor, x: Tensor, ball: Ball) -> Tensor:
         """The input near `x` that an attacker could really supply."""

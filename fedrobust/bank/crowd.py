@@ -1,6 +1,6 @@
 """Distances to the banks of very many sites, in one matrix product where a search of each would be slow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,9 +28,11 @@ class Ranking:
 
 
 class Crowd:
-    def __init__(self, banks: Sequence[np.ndarray]) -> None:
-        """Banks are padded to one length with repeats, which changes no distance."""
-        self._rows = np.stack([np.resize(bank, (max(map(len, banks)), bank.shape[1])) for bank in banks])
+    def __init__(self, rows: np.ndarray, sites: np.ndarray) -> None:
+        """Banks are padded to one length with repeats, which changes no distance. No step loops over the sites."""
+        order = np.argsort(sites, kind="stable")
+        _, starts, sizes = np.unique(sites[order], return_index=True, return_counts=True)
+        self._rows = rows[order.take(starts[:, None] + np.arange(int(sizes.max())) % sizes[:, None])]
         self._flat = self._rows.transpose(1, 0, 2).reshape(-1, self._rows.shape[2])
         self._norms = np.einsum("ij,ij->i", self._flat, self._flat)
 

@@ -169,7 +169,7 @@ class MemoryBank:
         indexes = (
             [] if self._crowded else [(search.index(p.rows), min(self.neighbors, len(p.rows))) for p in self.by_site]
         )
-        crowd = Crowd([part.rows for part in self.by_site]) if self._crowded else None
+        crowd = Crowd(self.rows, self.sites) if self._crowded else None
 
         def score(patches: np.ndarray) -> np.ndarray:
             queries = self.transform(patches.reshape(-1, patches.shape[-1]))

@@ -34,7 +34,7 @@ class LabelledImages:
 
     def pixels(self, indices: np.ndarray, size: Size) -> np.ndarray:
         """uint8 `[n, height, width, 3]`. Images are resized whole, never cropped."""
-        return np.stack([self._picture(i).resize(size, Image.Resampling.BILINEAR) for i in indices])
+        return np.stack([np.asarray(self._picture(i).resize(size, Image.Resampling.BILINEAR)) for i in indices])
 
 
 def checked_size(size: list[int] | None) -> Size | None:

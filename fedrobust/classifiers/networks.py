@@ -15,7 +15,8 @@ class Normalise(nn.Module):
         self.mean, self.std = (nn.Buffer(torch.tensor(v).view(3, 1, 1), persistent=False) for v in (mean, std))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        # Not channels-last: with it, torch 2.14 crashed on the CPU in the backward pass of very narrow ResNets.
+        return ((x - self.mean) / self.std).contiguous()
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, side: int = 3) -> nn.Conv2d:

@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> None:
 
     from fedrobust.audit.classifier_inputs import examples_of, open_audit
     from fedrobust.audit.measures import measures
-    from fedrobust.audit.runner import SHARED_PARTS, run_audit
+    from fedrobust.audit.runner import SHARED_PARTS, Part, run_audit
     from fedrobust.audit.uncertainty import uncertainty
     from fedrobust.classifiers.data import checked_size, read_labelled
     from fedrobust.folder import claim
@@ -30,7 +30,10 @@ def run(arguments: Namespace) -> None:
     audit, models, size = open_audit(sources, arguments.data, checked_size(arguments.size), config, arguments.device)
     train = arguments.train_data and examples_of(read_labelled(arguments.train_data), config.images, size, config.seed)
     initials = {source.name: model.initial for source, model in zip(sources, models, strict=True)}
-    parts = SHARED_PARTS | {"uncertainty": uncertainty, "measures": partial(measures, initials=initials, train=train)}
+    parts: dict[str, Part] = SHARED_PARTS | {
+        "uncertainty": uncertainty,
+        "measures": partial(measures, initials=initials, train=train),
+    }
     names = arguments.parts or [*_PARTS, *["measures"] * bool(train)]
     facts = {"kind": "classifier", "models": sources, "data": arguments.data.absolute(), "size": size}
     with claim(arguments.output_dir) as scratch:

@@ -9,8 +9,8 @@ from fedrobust.commands import add_device_argument, add_output_arguments, add_se
 from fedrobust.errors import require, require_extra
 
 if TYPE_CHECKING:
-    from fedrobust.audit.record import AuditRecord, Source
     from fedrobust.audit.settings import AuditConfig
+    from fedrobust.report.audit_record import AuditRecord, Source
 
 PARTS = ("shifts", "adversarial", "dar", "explanations")
 MODULES = ("captum", "skimage", "pyautoattack", "foolbox")
@@ -38,7 +38,7 @@ def add_audit_arguments(parser: ArgumentParser, model_help: str, parts: Sequence
 def prepare(arguments: Namespace) -> tuple["AuditConfig", list["Source"]]:
     """Checks all that needs no model and no image."""
     require_extra("audit", *MODULES)
-    from fedrobust.audit.record import name_sources
+    from fedrobust.audit.naming import name_sources
     from fedrobust.audit.settings import load_audit_config
     from fedrobust.config_files import parse_overrides
 

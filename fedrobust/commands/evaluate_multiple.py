@@ -9,9 +9,9 @@ from fedrobust.commands import user_path
 from fedrobust.commands.evaluate import DEFAULT_THREADS
 from fedrobust.data.images import subfolders
 from fedrobust.data.masks import Annotations
+from fedrobust.data.truth import GOOD
 from fedrobust.errors import FedRobustError, require
 from fedrobust.evaluation.folders import evaluate_folder, list_objects
-from fedrobust.evaluation.truth import GOOD
 from fedrobust.files import read_json, write_json
 from fedrobust.progress import log
 from fedrobust.schema import validate

@@ -37,7 +37,7 @@ def check_limits(arguments: Namespace) -> None:
 
 
 def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
-    from fedrobust.audit.record import AUDIT_FILE, read_audit
+    from fedrobust.report.audit_record import AUDIT_FILE, read_audit
     from fedrobust.report.build import Options, write_report
     from fedrobust.report.findings import Limits
     from fedrobust.report.groups import Metric

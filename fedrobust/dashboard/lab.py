@@ -13,7 +13,6 @@ from PIL import Image
 from fedrobust.audit import classifier_inputs, detector_inputs
 from fedrobust.audit.detector import DetectorSubject
 from fedrobust.audit.explanations import baseline_for, explain, similarity
-from fedrobust.audit.record import AUDIT_FILE, Source, read_audit
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.audit.shifts import SHIFTS, shifted
 from fedrobust.audit.subject import Subject
@@ -24,6 +23,7 @@ from fedrobust.data.images import read_image
 from fedrobust.detector import MODEL_FILE, load_model
 from fedrobust.errors import FedRobustError, require
 from fedrobust.features.spec import Size
+from fedrobust.report.audit_record import AUDIT_FILE, Source, read_audit
 from fedrobust.text import markdown_text, shown
 
 _IMAGES = 40

@@ -8,9 +8,9 @@ import plotly.express as px
 import streamlit as st
 from plotly.graph_objects import Figure
 
-from fedrobust.audit.record import AUDIT_FILE, read_audit
 from fedrobust.dashboard.finding import holding
 from fedrobust.errors import FedRobustError
+from fedrobust.report.audit_record import AUDIT_FILE, read_audit
 from fedrobust.report.audit_views import TOPICS, View, cautions, labels_of, views
 from fedrobust.report.charts import COLOURS
 from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, Metric, arrange

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from fedrobust.data.ignore import blanked
+from fedrobust.data.truth import solid
 from fedrobust.errors import FedRobustError, require
-from fedrobust.evaluation.truth import solid
 from fedrobust.hashing import file_digest
 from fedrobust.limits import MAX_IMAGE_PIXELS
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedrobust.data.images import Photo, by_id, images_below, list_images, subfolders
 from fedrobust.data.masks import Annotations
+from fedrobust.data.truth import GOOD, GroundTruth
 from fedrobust.errors import require, unknown
-from fedrobust.evaluation.truth import GOOD, GroundTruth
 from fedrobust.parallel import cores, read_ahead
 from fedrobust.progress import log, stage
 

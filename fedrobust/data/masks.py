@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel, Field, model_validator
 
 from fedrobust.data.images import by_id, list_images, opened, subfolders
+from fedrobust.data.truth import Defect, GroundTruth, solid
 from fedrobust.errors import require
-from fedrobust.evaluation.truth import Defect, GroundTruth, solid
 from fedrobust.files import read_json
 from fedrobust.schema import validate
 

@@ -14,8 +14,8 @@ from fedrobust.data.images import IgnoreFile, Photo, read_image
 from fedrobust.data.layout import Category, Sample, with_truth
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
+from fedrobust.data.truth import GOOD
 from fedrobust.errors import require, unknown
-from fedrobust.evaluation.truth import GOOD
 from fedrobust.hashing import file_digest
 from fedrobust.parallel import cores, read_ahead
 from fedrobust.progress import stage

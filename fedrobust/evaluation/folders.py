@@ -9,9 +9,9 @@ from PIL import Image
 
 from fedrobust.data.images import by_id, list_images, opened, subfolders
 from fedrobust.data.masks import Annotations, read_plane
+from fedrobust.data.truth import GOOD, GroundTruth
 from fedrobust.errors import FedRobustError, require, unknown
 from fedrobust.evaluation.metrics import evaluate_stream
-from fedrobust.evaluation.truth import GOOD, GroundTruth
 from fedrobust.parallel import read_ahead
 from fedrobust.progress import log, stage
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedrobust.evaluation.truth import GroundTruth
+from fedrobust.data.truth import GroundTruth
 
 _PIXELS_SAMPLED = 4096
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedrobust.data.truth import GOOD, Defect, GroundTruth, solid
 from fedrobust.errors import require
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
-from fedrobust.evaluation.truth import GOOD, Defect, GroundTruth, solid
 
 
 def auroc(good: ArrayLike, defective: ArrayLike) -> float | None:

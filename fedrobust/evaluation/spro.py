@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrobust.data.truth import GOOD, GroundTruth
 from fedrobust.evaluation.sorting import Part, ScoreSorter
-from fedrobust.evaluation.truth import GOOD, GroundTruth
 
 MAX_FPRS = (0.01, 0.05, 0.1, 0.3, 1.0)
 CURVE_FPRS = np.unique(np.r_[0, np.geomspace(1e-4, 1, 81).round(7), np.arange(1, 21) / 20, MAX_FPRS])

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pandas as pd
 
-from fedrobust.audit.record import AuditRecord
+from fedrobust.report.audit_record import AuditRecord
 
 _TOP_MEASURES = 15
 _KINDS = ["clean", "corrupted", "adversarial", "novel", "unrecognisable", "dar"]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedrobust.audit.record import AuditRecord
 from fedrobust.report import charts
+from fedrobust.report.audit_record import AuditRecord
 from fedrobust.report.audit_views import TOPICS, View, as_text, cautions, frame_of, labels_of, views
 from fedrobust.report.page import Chart, Item, Page, Section, Table, write_page
 
@@ -88,7 +88,7 @@ def findings(record: AuditRecord) -> dict[str, dict[str, str]]:
 
 
 def write_audit_report(record: AuditRecord, out: Path) -> None:
-    lead = "How the models stand up to shifted, attacked and unknown images. Each table is also a CSV file beside this page."
+    lead = "How the models stand up to shifted, attacked and unknown images. Each table is a CSV file too."
     with charts.styled():
         title, sections = (
             f"Audit of {len(record.models)} {record.kind}" + "s" * (len(record.models) > 1),

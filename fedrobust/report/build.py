@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrobust.audit.record import AuditRecord
 from fedrobust.errors import require
 from fedrobust.files import write_text
 from fedrobust.report import charts
+from fedrobust.report.audit_record import AuditRecord
 from fedrobust.report.audits import audit_sections
 from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import Dataset, Metric, arrange

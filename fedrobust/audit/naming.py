@@ -1,40 +1,10 @@
-"""audit.json: all that an audit found, from which its report and its dashboard pages are made."""
+"""Pairs the models of a command line with their weights and their names."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
 
 from fedrobust.errors import require
-from fedrobust.files import read_versioned
-from fedrobust.schema import Record, validate
-
-AUDIT_FILE = "audit.json"
-FORMAT_VERSION = 1
-
-
-class Source(Record):
-    name: str
-    model: str
-    weights: Path | None
-
-
-class AuditRecord(Record):
-    format_version: int = FORMAT_VERSION
-    kind: Literal["detector", "classifier"]
-    models: list[Source]
-    data: Path | None
-    size: tuple[int, int] | None
-    settings: dict[str, Any]
-    notes: list[str]
-    warnings: list[str]
-    tables: dict[str, list[dict[str, Any]]]
-    columns: dict[str, list[str]]  # of each table, in order
-    pictures: list[dict[str, Any]]
-
-
-def read_audit(folder: Path) -> AuditRecord:
-    require((folder / AUDIT_FILE).exists(), f"{folder}: holds no {AUDIT_FILE}, so it is not the output of an audit")
-    return validate(AuditRecord, read_versioned(folder / AUDIT_FILE, FORMAT_VERSION), folder / AUDIT_FILE)
+from fedrobust.report.audit_record import Source
 
 
 def _short_names(labels: Sequence[str]) -> list[str]:
@@ -60,7 +30,7 @@ def name_sources(models: Sequence[str], weights: Sequence[Path], names: Sequence
     by_file = len(weights) > len(set(models))
     names = names or _short_names([str(file.absolute().with_suffix("")) for file in weights] if by_file else models)
     require(len(set(names)) == len(names) == count, f"--names: each of the {count} models needs a name of its own")
-    files = [file.absolute() for file in weights] or [None]
+    files: Sequence[Path | None] = [file.absolute() for file in weights] if weights else [None]
     return [
         Source(name=name, model=models[i % len(models)], weights=files[i % len(files)]) for i, name in enumerate(names)
     ]

@@ -1,0 +1,137 @@
+"""fedrobust beside anomalib and beside the floor: the same images, backbone, size and cores, in one run.
+
+python -m venv ANOMALIB && ANOMALIB/bin/pip install anomalib
+python experiments/benchmarks/against_anomalib.py --data_root DATA/bottle --anomalib ANOMALIB/bin/python [--ratio 0.1]
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from measuring import measure, use_cores
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data_root", required=True, help="one category")
+parser.add_argument("--anomalib", required=True, help="the Python of anomalib's environment")
+parser.add_argument("--ratio", type=float, default=0.01, help="of the coreset")
+parser.add_argument(
+    "--estimate", type=float, help="a larger ratio, at which only fedrobust runs and anomalib is scaled"
+)
+parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))
+ARGUMENTS = parser.parse_args()
+use_cores(ARGUMENTS.cores)  # before any library counts them
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from PIL import Image  # noqa: E402
+
+from fedrobust import load_model  # noqa: E402
+from fedrobust.bank.build import build_bank  # noqa: E402
+from fedrobust.bank.coreset import PROJECTION_DIM  # noqa: E402
+from fedrobust.config_files import load_config  # noqa: E402
+from fedrobust.evaluation import evaluate_maps  # noqa: E402
+from fedrobust.evaluation.metrics import auroc  # noqa: E402
+from fedrobust.features.cache import ArrayCache  # noqa: E402
+from fedrobust.features.store import FeatureStore  # noqa: E402
+from fedrobust.run.plan import SitePlan, make_plan  # noqa: E402
+from fedrobust.run.sources import load_categories  # noqa: E402
+
+SETTINGS = {"data.root": ARGUMENTS.data_root, "model.backbone": "resnet18", "preprocessing.size": [256, 256]}
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def ours(out: Path, ratio: float, workers: int = 0) -> dict[str, float]:
+    """The whole command, which also sets a threshold, computes every metric, and writes the model and a picture."""
+    settings = SETTINGS | {"model.coreset_ratio": ratio, "training.ray_workers": workers, "output.save_uploads": False}
+    flags = ["--config", "patchcore_config", "--output_dir", out, "--set", *(f"{k}={v}" for k, v in settings.items())]
+    found = measure([sys.executable, "-m", "fedrobust.simulate", *flags])
+    (category,) = json.loads((out / "summary.json").read_text())["categories"].values()
+    return found | {"auroc": category["federated"]["image_auroc"], "spro": category["federated"]["auc_spro"]["0.3"]}
+
+
+def anomalib(step: str, folder: Path) -> dict[str, float]:
+    os.environ["HF_HUB_OFFLINE"] = "1"  # the weights are cached by now
+    found = measure([ARGUMENTS.anomalib, Path(__file__).with_name("anomalib_job.py"), step, folder])
+    return found | json.loads((folder / f"anomalib_{step}.json").read_text())
+
+
+def floor(store: FeatureStore, site: SitePlan, ratio: float) -> float:
+    """The backbone for each image, and the products of projection, coreset and search at this machine's best rate."""
+    image = torch.rand(1, 3, 256, 256).contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        forward = seconds(lambda: store.embedder.network.body(image), 15)
+    square = np.ones((1536, 1536), np.float32)
+    rate = 2 * 1536**3 / seconds(lambda: square @ square, 7)
+    (height, width, dim), scored = store.shape, len(site.held_out) + len(site.test)
+    rows = len(site.photos) * height * width
+    products = rows * PROJECTION_DIM * (dim + ratio * rows) + scored * height * width * ratio * rows * dim
+    print(f"floor at {ratio:.0%}: {1000 * forward:.0f} ms an image, {rate / 1e9:.0f} GFLOP/s")
+    return forward * (len(site.photos) + scored) + 2 * products / rate
+
+
+def show(name: str, found: dict[str, float]) -> None:
+    print(name + ": {seconds:.1f} s, {gigabytes:.2f} GB, AUROC {auroc:.3f}, AUC-sPRO@0.3 {spro:.3f}".format(**found))
+
+
+def compare(folder: Path, ratio: float) -> None:
+    config = load_config("patchcore_config", SETTINGS)
+    plan = make_plan(config, load_categories(config, folder)[0])
+    (site,), store = plan.sites, plan.open_store(ArrayCache(folder / "cache"))
+    lists = {"bank": site.photos, "held_out": site.held_out, "test": [sample.photo for sample in site.test]}
+    job = {name: [str(photo.path) for photo in photos] for name, photos in lists.items()}
+    (folder / "job.json").write_text(json.dumps(job | {"ratio": ratio}))
+
+    mine, on_ray, theirs = ours(folder / "run", ratio), ours(folder / "ray", ratio, 1), anomalib("fit", folder)
+    saved, defective = np.load(folder / "anomalib.npz"), np.array([sample.defective for sample in site.test])
+    maps = np.array(
+        [Image.fromarray(m).resize(site.test[0].photo.size, Image.Resampling.BILINEAR) for m in saved["maps"]]
+    )
+    masks = np.array([sample.truth.union() if sample.truth else np.zeros(maps.shape[1:], bool) for sample in site.test])
+    np.savez(folder / "metric.npz", maps=maps, masks=masks)
+    theirs["spro"] = evaluate_maps(maps, masks)["localization"]["auc_spro"]["0.3"]
+    theirs["auroc"], parts = auroc(saved["scores"][~defective], saved["scores"][defective]), anomalib("parts", folder)
+    for name, found in (("anomalib", theirs), ("fedrobust", mine), ("fedrobust with one Ray worker", on_ray)):
+        show(name, found)
+    least = floor(store, site, ratio)
+    print(
+        f"whole process: {theirs['seconds'] / mine['seconds']:.1f}x; floor {least:.1f} s, "
+        f"{mine['seconds'] / least:.2f}x"
+    )
+
+    patches, model = list(store.patches(site.photos, keep=False)), load_model(folder / "run" / plan.category.name)
+    count, paths = len(model.bank.rows), iter(job["test"])
+    stages = {
+        "coreset": (seconds(lambda: build_bank(patches, patches.__getitem__, count, 0)), theirs["coreset"]),
+        "one image": (seconds(lambda: model.predict(next(paths)), 30), parts["one image"]),
+        "metric": (seconds(lambda: evaluate_maps(maps, masks)), parts["metric"]),
+    }
+    for name, (fast, slow) in stages.items():
+        print(f"{name}: fedrobust {fast:.3f} s, anomalib {slow:.3f} s, {slow / fast:.1f}x")
+    print(f"on the same maps: AUC-sPRO {theirs['spro']:.5f}, anomalib's AUPRO {parts['aupro']:.5f}")
+    if larger := ARGUMENTS.estimate:
+        # Each of its picks is one pass over the same rows. Its slower search is left out, so this is a lower bound.
+        scaled = theirs["seconds"] + theirs["coreset"] * (larger / ratio - 1)
+        show(f"fedrobust at {larger:.0%}", found := ours(folder / "larger", larger))
+        least = floor(store, site, larger)
+        print(
+            f"anomalib ESTIMATED {scaled:.0f} s, {scaled / found['seconds']:.0f}x; floor "
+            f"{found['seconds'] / least:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(Path(scratch), ARGUMENTS.ratio)

@@ -1,0 +1,67 @@
+"""What the first release wrote must open for ever. Never make tests/fixtures again: add a folder for a new format."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import FIXTURES, table
+
+from fedrobust import FedRobustError, load_model
+from fedrobust.classifiers.loading import load_classifier
+from fedrobust.cli import main
+from fedrobust.config_files import load_config
+from fedrobust.privacy.ledger import Ledger
+from fedrobust.report.audit_record import read_audit
+from fedrobust.study.results import read_results
+
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("folder", EXPECTED["scores"])
+def test_a_stored_model_gives_the_score_that_it_gave(folder, weights):
+    assert load_model(FIXTURES / folder).predict(FIXTURES / "part.png").score == pytest.approx(
+        EXPECTED["scores"][folder], rel=1e-3
+    )
+
+
+def test_a_stored_run_can_be_repeated_and_made_again_without_a_site(tmp_path):
+    run = FIXTURES / "run/synthetic_plate"
+    assert load_config(run / "config.yaml").aggregation.strategy == "robust"
+    main(["exclude", "--model", str(run), "--sites", "0", "--output_dir", str(tmp_path)])
+    before, after = load_model(run).bank, load_model(tmp_path / "sites/1").bank
+    assert np.array_equal(after.rows, before.rows[before.sites != 0])
+
+
+def test_a_stored_study_and_audit_make_their_report(tmp_path):
+    main(["report", str(FIXTURES / "study"), "--audits", str(FIXTURES / "audit"), "--output_dir", str(tmp_path)])
+    page, rows = (tmp_path / "report.md").read_text(), table(FIXTURES / "study/results.csv")
+    mean = np.mean([float(row["auc_spro_0.3"]) for row in rows if row["strategy"] == "robust"])
+    assert f"{mean:.3f}" in page and "## Audit audit: Shifted images" in page and "upper bounds" in page
+
+
+def test_a_stored_ledger_and_classifier():
+    page = json.loads(next((FIXTURES / "ledger").glob("*.json")).read_text())
+    assert Ledger(FIXTURES / "ledger").spent(page["images"]) == (50, 1e-5)
+    logits = load_classifier(str(FIXTURES / "classifier")).network.eval()(torch.linspace(0, 1, 192).view(1, 3, 8, 8))
+    assert logits[0].tolist() == pytest.approx(EXPECTED["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("folder", "pattern", "read"),
+    [
+        ("private", "model.json", load_model),
+        ("study", "study.json", read_results),
+        ("study", "cells/*.json", read_results),
+        ("audit", "audit.json", read_audit),
+        ("ledger", "*.json", lambda folder: Ledger(folder).spent([])),
+        ("classifier", "classifier.json", lambda folder: load_classifier(str(folder))),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(tmp_path, folder, pattern, read):
+    copy = shutil.copytree(FIXTURES / folder, tmp_path / folder)
+    path = next(copy.glob(pattern))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "new": 1}))
+    with pytest.raises(FedRobustError, match=f"{path.name}: has format version 2"):
+        read(copy)
