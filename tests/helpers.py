@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from fedrobust import protocol
@@ -147,3 +148,17 @@ def browser_page():
         nowhere = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         with playwright.chromium.launch(executable_path=chromium, args=[nowhere]) as browser:
             yield browser.new_page(viewport={"width": 1400, "height": 900})
+
+
+def survivors(mark, seconds, ask=False):
+    """The commands of this test's processes, known by their TEST_MARK, that do not end in time. They are then
+    killed."""
+    ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+    for process in ours * ask:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    left = [p for p in psutil.wait_procs(ours, seconds)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    names = [process.cmdline() for process in left]
+    for process in left:
+        process.kill()
+    return names

@@ -10,10 +10,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from flwr.app import Context, RecordDict
-from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, wait_for, write_plants
+from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, survivors, wait_for, write_plants
 
 from fedrobust import FedRobustError, load_model, offline
 from fedrobust.cli import main
@@ -35,14 +34,7 @@ def shell(tmp_path, weights):
             return subprocess.Popen(["bash", "-ec", command], cwd=tmp_path, env=env, stdout=file, stderr=file)
 
     yield start
-    ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == str(tmp_path)]
-    for process in ours:
-        process.terminate()
-    left = [p for p in psutil.wait_procs(ours, 30)[1] if p.status() != psutil.STATUS_ZOMBIE]
-    names = [process.cmdline() for process in left]
-    for process in left:
-        process.kill()
-    assert not names
+    assert not survivors(str(tmp_path), 30, ask=True)
 
 
 def test_the_guide_gives_the_simulations_bank_and_refuses_an_unknown_node(shell, run, tmp_path):

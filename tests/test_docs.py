@@ -116,9 +116,12 @@ def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", None)
     for site in json.loads((tmp_path / "run/summary.json").read_text())["categories"]["default"]["clients"].values():
         model, verdict = load_model(f"models/{site['name']}"), site["verdict"]
-        alarms = np.mean([found.is_defective for found in model.predict_batch(tmp_path.glob(f"line/{site['name']}/*"))])
+        alarms = np.array(
+            [found.is_defective for found in model.predict_batch(tmp_path.glob(f"line/{site['name']}/*"))]
+        )
         low, high = verdict["false_alarms"]["federated"]["interval"]
-        assert low <= alarms <= high < 0.6 and verdict["caught"]["images"] == 5 and site["rows_kept"]
+        assert int(low * len(alarms)) <= alarms.sum() <= high * len(alarms)  # the interval, in whole images
+        assert high < 0.6 and verdict["caught"]["images"] == 5 and site["rows_kept"]
 
 
 def test_the_page_on_extending(tmp_path, monkeypatch, remembered):
@@ -165,4 +168,4 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]*))?\)", text):
             linked = (path.parent / target).resolve() if target else path
             assert linked.exists(), (path, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in PAGES[linked].lower(), (path, anchor)
+            assert not anchor or f"#-{anchor}\n" in PAGES[linked].lower().replace(" ", "-"), (path, anchor)

@@ -14,9 +14,8 @@ import uuid
 import zipfile
 
 import numpy as np
-import psutil
 import pytest
-from helpers import REPOSITORY, SMALL_FLAGS, python
+from helpers import REPOSITORY, SMALL_FLAGS, python, survivors
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.run.simulation import simulate
@@ -82,12 +81,7 @@ def start(parts, weights, tmp_path):
         )
 
     yield start
-    ours = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
-    left = [p for p in psutil.wait_procs(ours, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
-    names = [process.cmdline() for process in left]
-    for process in left:
-        process.kill()
-    assert not names
+    assert not survivors(mark, 10)
 
 
 def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path):
