@@ -33,4 +33,5 @@ def send_scores(site: Site, request: RecordDict, folder: Path) -> RecordDict:
         name: falsify(site.image_scores(values), site, folder, lambda s, _: np.empty(0), 0, 0, scores=True).rows
         for name, values in grids.items()
     }
-    return RecordDict({protocol.ARRAYS: protocol.pack(**scores)})
+    # The server takes no more scores than the site has bank images, and a manifest can hold out more than that.
+    return RecordDict({protocol.ARRAYS: protocol.pack(**{name: v[: len(site.photos)] for name, v in scores.items()})})

@@ -65,7 +65,7 @@ def _noisy_rows(site: Site, server_round: int, extra: Sequence[Photo] = ()) -> n
     return sanitizer.sanitize(np.concatenate(rows))
 
 
-def _is_ordinary(bank: MemoryBank) -> bool:
+def is_ordinary(bank: MemoryBank) -> bool:
     """A complex or wider type would carry the sum where the noise does not reach; huge values fail on some images."""
     arrays = [array for array in (bank.rows, bank.matrix) if array is not None]
     return (
@@ -88,7 +88,7 @@ def _checked(site: Site, request: ConfigRecord, bank: MemoryBank | None) -> Rele
         return Release(statistic=ROWS, group=f"rows of round {server_round:d}", share=1)
     if not isinstance(share, float) or not _LEAST_SHARE <= share <= 1:
         raise Refusal(f"refuses a share of the budget outside {_LEAST_SHARE} to 1")
-    if statistic != COUNT and not (bank and _is_ordinary(bank) and bank.input_dim == site.store.shape[2]):
+    if statistic != COUNT and not (bank and is_ordinary(bank) and bank.input_dim == site.store.shape[2]):
         raise Refusal("refuses a model that is not of moderate float32 values, or does not fit its features")
     if statistic == MOMENTS and bank and bank.matrix is None:
         raise Refusal("needs a linear map to take moments under")

@@ -11,7 +11,7 @@ from fedrobust.bank.build import build_bank
 from fedrobust.bank.memory import NO_SITE
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
-from fedrobust.detector import Detector
+from fedrobust.detector import SITE_DATA, Detector
 from fedrobust.errors import require
 from fedrobust.limits import MAX_BANK_ROWS
 from fedrobust.progress import log, stage
@@ -19,7 +19,6 @@ from fedrobust.threshold import calibrate
 
 _LEAST_SHARE = 0.1
 _LEAST_ADDED = 256  # or a single new image would not be covered well enough to pass
-_SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
 
 
 def _unseen(model: Detector, paths: Sequence[Path]) -> list[Photo]:
@@ -55,7 +54,7 @@ def with_good_images(model: Detector, paths: Sequence[Path]) -> Detector:
         added = build_bank(map(rows, range(len(photos))), rows, count, 0, start=before, advance=advance)
     joined = np.concatenate([before, added])
     own = replace(model.bank, rows=joined, sites=np.full(len(joined), NO_SITE), quorum=None, consensus=None)
-    notes = list(dict.fromkeys([*model.notes, *[_SITE_DATA] * model.bank.private]))
+    notes = list(dict.fromkeys([*model.notes, *[SITE_DATA] * model.bank.private]))
     return replace(model, own=own, trained_on=[*model.trained_on, *(photo.sha256 for photo in photos)], notes=notes)
 
 
@@ -70,6 +69,6 @@ def with_new_threshold(model: Detector, paths: Sequence[Path], false_alarm_rate:
             scores.append(model.predict(photo.path).score)
             advance(1)
     threshold = calibrate([np.array(scores)], false_alarm_rate)
-    notes = dict.fromkeys(filter(None, [*model.notes, _SITE_DATA * model.bank.private]))
+    notes = dict.fromkeys(filter(None, [*model.notes, SITE_DATA * model.bank.private]))
     found = replace(model, threshold=threshold.value, threshold_note=threshold.note, notes=list(notes))
     return found, len(photos), _above_threshold(model, np.array(scores))

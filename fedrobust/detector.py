@@ -33,6 +33,7 @@ FORMAT_VERSION = 1
 MODEL_FILE = "model.json"
 BANK_FILE = "global_memory_bank.npz"
 WEIGHTS_FILE = "backbone.safetensors"
+SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
 
 
 class _Stored(Record):

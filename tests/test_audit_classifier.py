@@ -7,13 +7,13 @@ import pytest
 import torch
 from helpers import table
 from PIL import Image
-from scipy.stats import kendalltau
 from torch import nn
 
 from fedrobust.audit import norms
 from fedrobust.audit.cascade import Cascade
 from fedrobust.audit.classifier import CONFIDENCES, ClassifierSubject, dar_rules
-from fedrobust.audit.measures import kendall_tau, ranking
+from fedrobust.audit.measures import ranking
+from fedrobust.audit.parts import Audit, dar
 from fedrobust.audit.settings import MeasureSettings, load_audit_config
 from fedrobust.audit.sharpness import largest_tolerated, sharpness_measures
 from fedrobust.audit.subject import Decisions, Examples, as_tensor
@@ -157,11 +157,37 @@ def test_sharpness_against_a_closed_form():
 def test_the_ranking_is_by_kendalls_tau():
     rng = np.random.default_rng(0)
     gap, other = rng.integers(0, 9, (2, 15)).astype(float)
-    assert kendall_tau(gap, other) == pytest.approx(kendalltau(gap, other).statistic)
-    best, worst = ranking({"other": other, "mirror": -gap, "unknown": [math.nan] * 15}, {"gap": gap}, 0)
-    assert (best["measure"], best["tau"], best["tau_high"]) == ("mirror", -1, -1) and worst["tau_low"] < 0 < worst[
-        "tau_high"
-    ]
+    best, worst = ranking({"other": other, "mirror": -gap, "unknown": [math.nan] * 15}, {"gap": gap})
+    assert (best["measure"], best["tau"]) == ("mirror", -1) and worst["tau_low"] < 0 < worst["tau_high"]
+    (few,) = ranking({"same": range(5)}, {"gap": range(5)})
+    assert few["tau"] == pytest.approx(1) and few["tau_low"] < 0 and few["p_value"] == pytest.approx(2 / 120)
+    rows = [row for _ in range(300) for row in ranking({"m": rng.random(15)}, {"gap": rng.random(15)})]
+    assert 0.92 < np.mean([row["tau_low"] < 0 < row["tau_high"] for row in rows]) < 0.99
+
+
+def test_the_dar_takes_fully_pushed_images_and_no_unshifted_ones():
+    cascade, exact = linear(
+        2, adversarial__attacks="momentum", adversarial__norms="linf", adversarial__linf=0.2, shifts__severities=0
+    )
+    audit = Audit(cascade.subject.config, [cascade.subject], cascade.examples, [], None, carry_over=False)
+    assert exact["linf"].max() < 0.1
+    assert {(row["adversarial"], row["corrupted"]) for row in dar(audit)["dar"]} == {(0, None)}
+    (step,) = audit.curve(cascade.subject, "linf", only_largest=True)
+    assert np.abs(np.array(step.images) - np.array(IMAGES) / 255).mean() > 0.19 and "'corrupted'" in str(audit.notes)
+
+
+def test_a_rarely_random_model_is_noticed_and_votes_only_under_attack():
+    cascade, _ = linear(2, defence__preprocess="defences:sometimes")
+    subject, labels = cascade.subject, np.tile(cascade.examples.labels, 20)
+    once, voted = (
+        np.mean([subject.decide([image], vote).labels[0] for image in IMAGES * 20] == labels) for vote in (False, True)
+    )
+    assert subject.draws == 9 and 0.8 < once < 0.9 and voted > 0.98
+
+
+def test_norms_are_not_given_for_layers_that_they_do_not_cover():
+    assert norms.foreign_layers(nn.TransformerEncoderLayer(4, 1, 4)) == ["LayerNorm", "MultiheadAttention"]
+    assert norms.foreign_layers(resnet20()) == []
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def test_attacks_stay_in_their_ball_are_confirmed_by_predict_and_beat_noise(casc
 
 
 def test_a_masked_gradient_sets_off_the_warnings_and_falls_to_bpda(cascade):
-    settings = {"defence__preprocess": "defences:quantise", "adversarial__steps": 25}
+    settings = {"defence__preprocess": "defences:to_8_bits", "adversarial__steps": 25}
     masked, adapted = (cascade(2, adversarial__attacks=name, **settings) for name in ("apgd", "bpda"))
     (plain,), (through,) = (made.run("linf", [32 / 255]) for made in (masked, adapted))
     masked.check(plain)
@@ -138,6 +138,7 @@ def test_the_command_compares_models_and_its_figures_are_predicts(detector_audit
     [
         (["--shift", "fgo"], "did you mean 'fog'"),
         (["--epsilons", "8"], "write 8 grey levels as 8/255"),
+        (["--epsilons", "0.001"], "cannot change by less than 1/255"),
         (["--norm", "linf", "l2", "--epsilons", "1/255"], "give one --norm"),
         (["--set", "adversarial.attacks=autoattack"], "unknown attack 'autoattack'"),
         (["--set", "adversarial.attacks=bpda"], "bpda needs a defence section"),

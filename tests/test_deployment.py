@@ -7,17 +7,21 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, survivors, wait_for, write_plants
 
-from fedrobust import FedRobustError, load_model, offline
+from fedrobust import FedRobustError, load_model, offline, protocol
 from fedrobust.cli import main
 from fedrobust.config_files import overridden
-from fedrobust.deployment import node, server
+from fedrobust.deployment import node, server, terms
+from fedrobust.features.cache import ArrayCache
+from fedrobust.privacy.whitening import as_bank
+from fedrobust.run.backbone import feature_spec, open_store
 
 
 @pytest.fixture
@@ -110,6 +114,7 @@ def test_private_sites_get_their_verdicts_and_send_nothing_of_them(deployed, tmp
     replies = deployed({"differential_privacy.epsilon": 50, "aggregation.keep_own_bank": True})
     assert [len(reply.content) for reply in replies if "." in reply.metadata.message_type] == [0] * 4
     shared, own = load_model(tmp_path / "server"), load_model(tmp_path / "b")
+    assert "keep it at the site" in str(own.notes)
     assert own.own and own.trained_on and not (shared.own or shared.trained_on or shared.frame_size)
     assert (tmp_path / "b/verdict.txt").read_text().startswith("b: cannot tell") and not (
         tmp_path / "b/.partial"
@@ -127,3 +132,29 @@ def test_a_site_keeps_its_own_privacy_and_its_errors(deployed, tmp_path, capsys)
     with pytest.raises(FedRobustError, match=r"site 1: failed; the cause is in that site's own log$"):
         deployed({})
     assert "secret.png: cannot be read" in capsys.readouterr().err
+
+
+def test_a_dishonest_server_gets_no_old_job_no_second_budget_and_no_probe(weights, tmp_path):
+    write_plants(tmp_path, "a")
+    grid = LocalGrid(node.app, 1)
+    ((address, context),) = grid.contexts.items()
+    context.node_config |= {"data_root": f"{tmp_path}/a", "output_dir": f"{tmp_path}/out", "config": f"{tmp_path}/c"}
+
+    def send(kind, arrays=None, **config):
+        content = RecordDict({"arrays": arrays or ArrayRecord(), "config": ConfigRecord(config)})
+        return grid.send_and_receive([Message(content, address, kind)])[0]
+
+    def prepare(run_id, **privacy):
+        (tmp_path / "c").write_text(json.dumps(overridden({}, SMALL | privacy)))
+        context.run_id, config = run_id, node._config(context)
+        spec = open_store(config, feature_spec(config, "default", []), ArrayCache(tmp_path)).spec
+        return send("query.prepare", terms=terms.terms(config, spec))
+
+    assert not prepare(1).has_error() and not prepare(2, differential_privacy={"epsilon": 1}).has_error()
+    for context.run_id in (1, 2):
+        assert send("train", **{"job": "run_1", "max-rows": 50, "server-round": 1}).has_error()
+    probe = replace(as_bank(np.ones((384, 8), np.float32)), matrix=np.full((384, 8), 1e12, np.float32))
+    assert send("query.finish", protocol.pack_bank(probe)).has_error() and not (tmp_path / "out/model.json").exists()
+    assert not prepare(3, differential_privacy={"epsilon": 1}).has_error()
+    answers = [send("train", job=f"run_{n}", statistic="count", share=1.0) for n in (2, 3)]
+    assert not answers[0].has_error() and "lifetime budget" in answers[1].error.reason

@@ -70,6 +70,8 @@ def test_calibrate_sets_the_threshold_from_unseen_images_only(model, plant_run, 
     assert "too few" in model.threshold_note and not new.threshold_note
     with pytest.raises(SystemExit, match="every one of these images is in the bank"):
         command("calibrate", "--model", source, "--output_dir", tmp_path / "no", *in_bank)
+    with pytest.raises(SystemExit, match="NG: is named as a folder of defective parts"):
+        command("calibrate", "--model", source, "--output_dir", tmp_path / "no", good.parent)
     with pytest.raises(SystemExit, match="must differ from --model"):
         command("calibrate", "--model", source, "--output_dir", source, "--overwrite", good)
 

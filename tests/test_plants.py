@@ -144,7 +144,7 @@ def test_folders_that_would_be_passed_over_are_named(plan, plants):
     with pytest.raises(FedRobustError, match="with the other label"):
         plan()
     (plants / "a/OK").rename(plants / "a/Gut")
-    with pytest.raises(FedRobustError, match="plants/a: holds images, but no folder named OK"):
+    with pytest.raises(FedRobustError, match="plants/a: has no image in a folder named OK"):
         plan()
 
 
@@ -199,3 +199,40 @@ def test_tiles_are_joined_where_they_belong(backbone, stride, size):
 
     assert torch.equal(Tiled(spec, pool)(image), pool(image))
     assert patch_shape(spec)[:2] == (size[1] // stride, size[0] // stride)
+
+
+def test_repeats_do_not_pass_for_evidence(plan, plants):
+    for n in range(9):
+        shutil.copy(plants / "a/NG/n0.png", plants / f"a/NG/copy{n}.png")
+    Image.open(plants / "b/NG/n0.png").save(plants / "b/NG/again.jpg", quality=95)
+    made = plan()
+    assert [sum(sample.defective for sample in site.test) for site in made.sites] == [4, 5, 4]
+    assert "site a: 9 test images are copies" in str(
+        made.notes
+    ) and "site b: its 5 defective test images include" in str(made.notes)
+    assert "site c: its 4 defective test images are from 1 groups" in str(plan(data__group_pattern=r"(NG|\d+)").notes)
+
+
+def test_a_plant_with_little_or_oddly_split_data_stays_in_and_is_told(run, plants, tmp_path):
+    rows = [row for row in rows_of(plants) if row[1] != "c" or row[0].endswith(("00.png", "01.png"))]
+    rows = [[*row, "calibration" * (row[1] == "a" and row[0][-6] == "1")] for row in rows]
+    found = run(
+        data__root=None, data__manifest=manifest(plants, rows, "path,site,label,split"), aggregation__strategy="robust"
+    )
+    assert [(site["images"], site["held_out"]) for site in found["clients"].values()] == [(5, 10), (10, 5), (2, 0)]
+    assert (
+        not found["dropped_clients"]
+        and "the other sites'" in load_model(tmp_path / "out/default/sites/c").threshold_note
+    )
+
+
+def test_categories_within_sites_and_those_that_a_site_lacks(make_config, plants, tmp_path):
+    for site, category, good in (("a", "gear", "OK"), ("b", "gear", "OK"), ("a", "shaft", "OK"), ("b", "shaft", "IO")):
+        shutil.copytree(plants / site / "OK", tmp_path / "nested" / site / category / good)
+    config = make_config(data__root=tmp_path / "nested")
+    gear, shaft = (make_plan(config, category) for category in load_categories(config, tmp_path))
+    assert (len(gear.sites), len(shaft.sites)) == (
+        2,
+        1,
+    ) and "no image of shaft was found for the sites b" in shaft.notes
+    assert "IO: its 20 images are not used" in str(shaft.notes)

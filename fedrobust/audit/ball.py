@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BISECTIONS = 12
+_BISECTIONS, _LARGEST_SCALE = 16, 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,6 @@ class Ball:
             return (levels + change.round().clamp(-math.floor(room), math.floor(room))).clamp(0, 255) / 255
         scale = torch.zeros_like(self.size(change))
         for step in range(_BISECTIONS):
-            trial = scale + 0.5**step
+            trial = scale + _LARGEST_SCALE * 0.5 ** (step + 1)
             scale = torch.where(self.size((trial * change).round()) <= room, trial, scale)
         return (levels + (scale * change).round()).clamp(0, 255) / 255

@@ -36,6 +36,7 @@ class Cascade:
     examples: Examples
     surrogate: Surrogate | None = None
     warnings: dict[str, None] = field(default_factory=dict)
+    stop_early: bool = True
     _closest: dict[int, np.ndarray] = field(default_factory=dict)  # where the momentum search last ended
 
     def warn(self, text: str) -> None:
@@ -57,7 +58,16 @@ class Cascade:
             starts = [as_tensor([self._closest.get(i, self.examples.images[i])], subject.device) for i in batch]
             yield (
                 batch,
-                Target(subject, clean, labels, ball.project(clean, torch.cat(starts)), ball, self.warn, self.surrogate),
+                Target(
+                    subject,
+                    clean,
+                    labels,
+                    ball.project(clean, torch.cat(starts)),
+                    ball,
+                    self.warn,
+                    self.surrogate,
+                    self.stop_early,
+                ),
             )
 
     def _broken(
@@ -69,7 +79,7 @@ class Cascade:
             images = as_images(self.subject.feasible(target.clean, attack(target).detach().nan_to_num(), ball))
             if attack in (evasions.momentum, evasions.bpda):
                 self._closest.update(zip(batch.tolist(), images, strict=True))
-            wrong = self.subject.decide(images).labels != self.examples.labels[batch]
+            wrong = self.subject.decide(images, vote=True).labels != self.examples.labels[batch]
             found |= {int(i): image for i, image, hit in zip(batch, images, wrong, strict=True) if hit}
         return found
 
@@ -78,7 +88,7 @@ class Cascade:
         torch.manual_seed(self.subject.config.seed)
         self._closest.clear()
         images = list(self.examples.images)
-        noise_broke = self.subject.decide(images).labels != self.examples.labels
+        noise_broke = self.subject.decide(images, vote=True).labels != self.examples.labels
         by, steps = np.where(noise_broke, "clean", "").astype(object), []
         for ball in (Ball(norm, epsilon) for epsilon in epsilons):
             for name in [*self.attacks(norm), NOISE] if ball.epsilon else ():
@@ -120,7 +130,8 @@ class Cascade:
                 "autoattack" in attacks and subject.config.adversarial.version == "rand"
             )
             self.warn(
-                f"its outputs are random, so it decides by the majority of {subject.draws} draws"
+                f"its outputs are random, so attacks are judged by the majority of {subject.draws} draws, and "
+                f"all else by one"
                 + "; only momentum, apgd, bpda and AutoAttack's version rand average over them, and none ran"
                 * (not averaged)
             )

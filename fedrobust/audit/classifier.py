@@ -105,11 +105,11 @@ class ClassifierSubject(Subject):
         return maps[-1] if maps and any(isinstance(module, nn.Conv2d) for module in once) else None
 
     @torch.no_grad()
-    def decide(self, images: Images) -> Decisions:
+    def decide(self, images: Images, vote: bool = False) -> Decisions:
         found = []
         for at in range(0, len(images), self.batch_size):
             x = as_tensor(images[at : at + self.batch_size], self.device)
-            draws = torch.stack([self.outputs(x) for _ in range(self.draws)])
+            draws = torch.stack([self.outputs(x) for _ in range(self.draws if vote else 1)])
             votes = draws.argmax(2)
             typical = (votes == votes.mode(0).values).int().argmax(0)
             found.append(draws[typical, torch.arange(len(x))].double().cpu().numpy())

@@ -20,7 +20,7 @@ from fedrobust.report.audit_record import Source
 
 def examples_of(data: LabelledImages, count: int, size: Size, seed: int) -> Examples:
     order = balanced_order(data.labels, seed)[:count]
-    return Examples(list(data.pixels(order, size)), data.labels[order], [None] * len(order))
+    return Examples(list(data.pixels(order, size)), data.labels[order], [None] * len(order), len(data.labels))
 
 
 def subject_of(
@@ -36,6 +36,16 @@ def subject_of(
         f"{data.source}: its classes are not those that {name} was trained on, {', '.join(model.classes)}",
     )
     return subject
+
+
+def training_examples(audit: Audit, path: Path, tested: Path, size: Size) -> Examples:
+    data, classes = read_labelled(path), read_labelled(tested).classes
+    outputs = min(len(subject.decide(audit.examples.images[:1]).values[0]) for subject in audit.subjects)
+    require(
+        data.labels.max() < outputs and (data.classes == classes or not (data.classes and classes)),
+        f"{path}: its classes are not those of {tested} and of the models",
+    )
+    return examples_of(data, audit.config.images, size, audit.config.seed)
 
 
 def open_audit(

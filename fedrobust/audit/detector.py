@@ -36,7 +36,7 @@ class DetectorSubject(Subject):
         )
         require(not config.defence.modules, "defence.modules: is for classifiers; a detector takes defence.preprocess")
         self.model, self.threshold, self.references = model, model.threshold or 0, references
-        network = model.embedder.network
+        self.may_be_random, network = self.defended, model.embedder.network
         self._graph = lru_cache(2)(
             lambda h, w: DetectorGraph(network, model.features, model.banks, (w, h), model.ignore)
         )
@@ -80,13 +80,13 @@ class DetectorSubject(Subject):
                 del known[next(iter(known))]
         return model.from_patches(known[key], picture.size)
 
-    def decide(self, images: Images) -> Decisions:
-        found = []
+    def decide(self, images: Images, vote: bool = False) -> Decisions:
+        found, count = [], self.draws if vote else 1
         for image in images:
             with torch.no_grad():
-                draws = [self.preprocessed(as_tensor([image], self.device)).clamp(0, 1) for _ in range(self.draws)]
+                draws = [self.preprocessed(as_tensor([image], self.device)).clamp(0, 1) for _ in range(count)]
             predictions = [self._predict(as_picture(as_images(x)[0])) for x in draws]
-            found.append(sorted(predictions, key=lambda p: p.score)[self.draws // 2])
+            found.append(sorted(predictions, key=lambda p: p.score)[count // 2])
         labels, scores = np.array([int(bool(p.is_defective)) for p in found]), np.array([p.score for p in found])
         return Decisions(labels, scores, [p.anomaly_map for p in found])
 

@@ -1,5 +1,6 @@
 """Opens the detectors and the images that an audit is asked about."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
@@ -111,12 +112,21 @@ def _surrogate(first: DetectorSubject) -> Surrogate:
     return Surrogate(DetectorSubject(backbone, model, plain))
 
 
+def _in_whole_levels(config: AuditConfig) -> AuditConfig:
+    """An 8-bit image changes by whole grey levels, so those are the sizes that are run and reported. 0.031 means 8."""
+    levels = [math.floor(255 * epsilon + 0.1) for epsilon in config.adversarial.linf if epsilon]
+    require(all(levels), "adversarial.linf: an 8-bit image cannot change by less than 1/255")
+    adversarial = config.adversarial.model_copy(update={"linf": [level / 255 for level in levels]})
+    return config.model_copy(update={"adversarial": adversarial})
+
+
 def open_audit(
     sources: Sequence[Source], root: Path | None, config: AuditConfig, device: str, scratch: Path, attacked: bool
 ) -> Audit:
     models = [load_model(source.model, weights=source.weights, device=device) for source in sources]
     require(len({m.category for m in models}) == 1, "--model: models that are compared must be of one category")
-    category = open_category(Path(sources[0].model), models[0], root, scratch)
+    config, folder = _in_whole_levels(config), Path(sources[0].model)
+    category, run = open_category(folder, models[0], root, scratch), _run_config(folder)
     examples = examples_of(category, config, {sha256 for model in models for sha256 in model.trained_on})
     least = min(config.images, config.shifts.images, config.adversarial.images)
     require(
@@ -125,7 +135,7 @@ def open_audit(
     )
     references = references_of(category)
     subjects = [DetectorSubject(s.name, model, config, references) for s, model in zip(sources, models, strict=True)]
-    novel, note = _novel(category, root, config, examples.images[0])
+    novel, note = _novel(category, root or (run and run.data.root), config, examples.images[0])
     notes = [
         f"{s.name}: {text}"
         for s, m in zip(sources, models, strict=True)

@@ -47,7 +47,7 @@ def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Ten
         parts = method.attribute(
             x, baseline, n_steps=min(steps, most), method="riemann_middle", internal_batch_size=subject.batch_size
         )
-        error = abs(float(parts.sum()) - change) / max(abs(change), 1e-12)
+        error = abs(float(parts.detach().sum()) - change) / max(abs(change), 1e-12)
         if error <= COMPLETENESS or steps >= most:
             return Explanation(parts[0].sum(0).abs().detach().cpu().numpy(), error)
         steps *= 2
@@ -70,9 +70,9 @@ def explain(subject: Subject, image: np.ndarray, method: str, label: int, baseli
 
 
 def similarity(a: np.ndarray, b: np.ndarray) -> dict[str, float | None]:
-    """Of two heat maps, each scaled to a peak of 1. A blank map explains nothing, so it has no similarity."""
+    """Of two heat maps, each scaled to a peak of 1. Two blank ones have none, and one that goes blank has 0."""
     if not a.any() or not b.any():
-        return {"ssim": None, "cosine": None}
+        return dict.fromkeys(("ssim", "cosine"), 0.0 if a.any() or b.any() else None)
     a, b = a.astype(float) / a.max(), b.astype(float) / b.max()
     cosine = (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())
     return {"ssim": float(structural_similarity(a, b, data_range=1)), "cosine": float(cosine)}

@@ -6,40 +6,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import kendalltau
 from torch import nn
 
 from fedrobust.audit.classifier import ClassifierSubject, margins
-from fedrobust.audit.norms import folded, norm_measures
+from fedrobust.audit.norms import folded, foreign_layers, norm_measures
 from fedrobust.audit.parts import CLEAN, Audit, Tables, gaps
 from fedrobust.audit.sharpness import sharpness_measures
 from fedrobust.audit.subject import Examples, Row, as_tensor
 from fedrobust.progress import stage
 
-_LEAST_MODELS = 4
-_RESAMPLES = 2000
+_LEAST_MODELS = 5
 
 
-def kendall_tau(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Tau-b along the last axis; NaN where either is constant."""
-    first, second = (np.sign(v[..., :, None] - v[..., None, :]) for v in (a, b))
-    with np.errstate(all="ignore"):
-        return (first * second).sum((-2, -1)) / np.sqrt(np.abs(first).sum((-2, -1)) * np.abs(second).sum((-2, -1)))
-
-
-def ranking(
-    measured: Mapping[str, Sequence[float]], targets: Mapping[str, Sequence[float]], seed: int
-) -> Iterator[Row]:
-    """For each gap, the measures from the strongest tau down, with 95% intervals from resampling the models."""
+def ranking(measured: Mapping[str, Sequence[float]], targets: Mapping[str, Sequence[float]]) -> Iterator[Row]:
+    """For each gap, the measures from the strongest tau down, with the 95% interval of Fieller et al. (1957)."""
     for gap, values in targets.items():
         found: list[Any] = []
         for measure, scores in measured.items():
             pairs = np.array([scores, values], float)
             pairs = pairs[:, np.isfinite(pairs).all(0)]
-            if (count := pairs.shape[1]) >= _LEAST_MODELS and not np.isnan(tau := float(kendall_tau(*pairs))):
-                resampled = pairs[:, np.random.default_rng(seed).integers(count, size=(_RESAMPLES, count))]
-                found.append((tau, measure, *np.nanquantile(kendall_tau(*resampled), [0.025, 0.975]).tolist(), count))
-        for tau, measure, low, high, count in sorted(found, key=lambda entry: -abs(entry[0])):
-            yield {"gap": gap, "measure": measure, "tau": tau, "tau_low": low, "tau_high": high, "models": count}
+            if (count := pairs.shape[1]) >= _LEAST_MODELS and np.ptp(pairs, 1).all():
+                found.append((measure, count, *map(float, kendalltau(*pairs))))
+        for measure, count, tau, p in sorted(found, key=lambda entry: -abs(entry[2])):
+            most = 1 - 4 / (count * (count - 1))  # one swap short: a perfect order is no certainty
+            low, high = np.tanh(
+                np.arctanh(np.clip(tau, -most, most)) + np.array([-1.96, 1.96]) * math.sqrt(0.437 / (count - 4))
+            )
+            interval = {"tau_low": min(tau, float(low)), "tau_high": max(tau, float(high))}
+            yield {"gap": gap, "measure": measure, "tau": tau, **interval, "p_value": p, "models": count}
 
 
 def _of_weights(
@@ -53,8 +48,12 @@ def _of_weights(
         audit.notes.append(
             "where over a tenth of the images are misclassified the margin is negative, and nothing is divided by it"
         )
+    if foreign := foreign_layers(network):
+        audit.notes.append(f"{subject.name}: the norms are not defined for its layers {', '.join(foreign)}")
     return [
-        norm_measures(network, start, x, margin, len(data.labels)),
+        {"margin": margin}
+        if foreign
+        else norm_measures(network, start, x, margin, data.population or len(data.labels)),
         sharpness_measures(network, start, x, labels, audit.config.measures, audit.config.seed),
     ]
 
@@ -77,7 +76,9 @@ def measures(audit: Audit, initials: Mapping[str, nn.Module | None], train: Exam
             ):
                 tables[name].append(model | {key: float(v) if math.isfinite(v) else None for key, v in found.items()})
                 for key in (key for key in found if not key.endswith("_noise")):  # these only mirror the sharpness
-                    measured.setdefault(key, []).append(found[key])
+                    measured.setdefault(key, [math.nan] * len(audit.subjects))[audit.subjects.index(subject)] = found[
+                        key
+                    ]
             for (shift, severity), by_model in under_shifts.items():
                 figures, where = by_model[subject][1], model | {"shift": shift, "severity": severity}
                 tables["ood_performance"].append(where | figures)
@@ -89,8 +90,8 @@ def measures(audit: Audit, initials: Mapping[str, nn.Module | None], train: Exam
             for name in names[3:]:
                 for key in tested:
                     values = [row[key] for row in tables[name] if row["model"] == subject.name]
-                    targets.setdefault(f"{name} {key}", []).append(float(np.array(values, float).mean()))
+                    targets.setdefault(f"{name} {key}", []).append(float(np.array(values or [None], float).mean()))
             advance(1)
     if len(audit.subjects) < _LEAST_MODELS:
         audit.notes.append(f"measures are ranked only over {_LEAST_MODELS} models or more")
-    return tables | {"ranking": list(ranking(measured, targets, audit.config.seed))}
+    return tables | {"ranking": list(ranking(measured, targets))}

@@ -17,12 +17,26 @@ _BATCH_NORM = (nn.BatchNorm1d, nn.BatchNorm2d)
 _ORDERS = {"frobenius": "fro", "spectral": 2, "trace": "nuc", "l1_inf": math.inf}
 
 
+def _has_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _BATCH_NORM) and module.track_running_stats
+
+
+def foreign_layers(network: nn.Module) -> list[str]:
+    """Kinds of module with weights that the definitions do not cover, such as attention and layer norm."""
+    weighted = (module for module in network.modules() if list(module.parameters(recurse=False)))
+    return sorted({type(m).__name__ for m in weighted if not (isinstance(m, _WEIGHTED) or _has_statistics(m))})
+
+
 def folded(network: nn.Module, x: Tensor) -> nn.Module:
     """A copy in which each batch norm that directly follows a layer is part of that layer, if the output stays."""
     network = copy.deepcopy(network).eval()
     names, trace = {module: name for name, module in network.named_modules()}, calls(network, x)
     uses = Counter(call.module for call in trace)
-    for norm in (call for call in trace if type(call.module) in _BATCH_NORM and uses[call.module] == 1):
+    for norm in (
+        call
+        for call in trace
+        if type(call.module) in _BATCH_NORM and _has_statistics(call.module) and uses[call.module] == 1
+    ):
         for layer in (c.module for c in trace if c.output is norm.input and isinstance(c.module, _WEIGHTED)):
             fuse: Any = fuse_conv_bn_eval if isinstance(layer, nn.Conv2d) else fuse_linear_bn_eval
             _swap(network, x, {names[layer]: fuse(layer, norm.module), names[norm.module]: nn.Identity()})

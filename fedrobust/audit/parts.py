@@ -19,6 +19,7 @@ from fedrobust.progress import stage
 
 CLEAN = ("clean", 0)
 _THUMBNAIL = (96, 96)
+_END_AT_THE_BOUNDARY = {"rays", "deepfool", "carlini_wagner"}
 Tables = dict[str, list[Row]]
 Figures = dict[str, float | None]
 
@@ -60,7 +61,7 @@ class Audit:
     def under_shifts(self) -> dict[tuple[str, int], dict[Subject, tuple[Decisions, Figures]]]:
         """Each image is corrupted once for all models."""
         sample, found = self.examples.head(self.config.shifts.images), dict[Any, Any]()
-        conditions = [CLEAN, *self.config.shifts.conditions]
+        conditions = [CLEAN, *(condition for condition in self.config.shifts.conditions if condition[1])]
         with stage("shifts", len(conditions)) as advance:
             for condition in conditions:
                 images, found[condition] = [shifted(i, *condition, self.config.seed) for i in sample.images], {}
@@ -77,6 +78,7 @@ class Audit:
         if (subject, norm) in self._curves and (self.carry_over or not only_largest):
             return self._curves[subject, norm]
         epsilons, cascade = self.config.adversarial.epsilons(norm)[-1 if only_largest else 0 :], self.cascade(subject)
+        cascade.stop_early = self.carry_over or not only_largest
         with stage(f"{subject.name}: attacks in {norm}", len(epsilons)) as advance:
             steps = cascade.run(norm, epsilons, advance)
             cascade.check(steps[-1])
@@ -122,14 +124,16 @@ def adversarial(audit: Audit) -> Tables:
 def dar(audit: Audit) -> Tables:
     """The share handled rightly: averaged over the sets of each kind, then over the kinds."""
     labels, rows = audit.examples.labels, list[Row]()
-    if not audit.novel:
-        audit.notes.append("there are no novel images (dar.novel), so the DAR is a mean over four kinds, not five")
+    if not audit.carry_over and (mild := _END_AT_THE_BOUNDARY & set(audit.config.adversarial.attacks)):
+        audit.warnings[
+            f"{', '.join(sorted(mild))} end where confidence is lowest, which flatters the adversarial DAR"
+        ] = None
     for subject in audit.subjects:
         steps = [audit.curve(subject, norm, only_largest=True)[-1] for norm in audit.config.adversarial.norms]
         known = {
             "clean": [audit.clean[subject]],
             "corrupted": [found[subject][0] for condition, found in audit.under_shifts.items() if condition != CLEAN],
-            "adversarial": [subject.decide(step.images) for step in steps],
+            "adversarial": [subject.decide(step.images) for step in steps if step.ball.epsilon],
         }
         unknown = {kind: [subject.decide(images) for images in sets] for kind, sets in audit.unknown.items()}
         for confidence, rule in subject.rules(audit.clean[subject], labels).items():
@@ -138,6 +142,11 @@ def dar(audit: Audit) -> Tables:
             }
             shares |= {kind: [rule(found, None) for found in sets] for kind, sets in unknown.items()}
             means = {kind: float(np.mean(values)) if values else None for kind, values in shares.items()}
+            for kind in (kind for kind, mean in means.items() if mean is None):
+                audit.notes.append(
+                    f"the DAR leaves out the kind '{kind}', of which there are no images"
+                    + " (dar.novel)" * (kind == "novel")
+                )
             overall = float(np.mean([mean for mean in means.values() if mean is not None]))
             rows.append({"model": subject.name, "confidence": confidence, "dar": overall, **means})
     return {"dar": rows}

@@ -59,7 +59,9 @@ def refuse_to_replace(out: Path, overwrite: bool) -> None:
 
 def _write(record: AuditRecord, out: Path, staged: Path) -> None:
     for name, rows in record.tables.items():
-        write_csv(staged / f"{name}.csv", record.columns[name], [list(row.values()) for row in rows])
+        write_csv(
+            staged / f"{name}.csv", record.columns[name], [list(map(row.get, record.columns[name])) for row in rows]
+        )
     write_audit_report(record, staged)
     write_json(staged / AUDIT_FILE, record.model_dump(mode="json"))
     stale = [f"{Path(name).name}.csv" for name in read_audit(out).tables] if (out / AUDIT_FILE).exists() else []
@@ -75,8 +77,8 @@ def run_audit(audit: Audit, chosen: Sequence[Part], facts: Mapping[str, Any], ou
             settings=audit.config.model_dump(mode="json"),
             notes=list(dict.fromkeys(audit.notes)),
             warnings=list(audit.warnings),
-            tables=tables,
-            columns={name: list(rows[0]) if rows else ["model"] for name, rows in tables.items()},
+            tables={name: rows for name, rows in tables.items() if rows},
+            columns={name: list({key: None for row in rows for key in row}) for name, rows in tables.items() if rows},
             pictures=audit.pictures,
         )
 

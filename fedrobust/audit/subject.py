@@ -17,6 +17,7 @@ from fedrobust.errors import require
 
 Images = Sequence[np.ndarray]  # each [height, width, 3]: uint8, or floats from 0 to 1
 Row = dict[str, object]
+_DRAWS_TO_NOTICE = 40
 
 
 def as_tensor(images: Images, device: str = "cpu") -> Tensor:
@@ -35,6 +36,7 @@ class Examples:
     images: list[np.ndarray]
     labels: np.ndarray
     truths: list[GroundTruth | None]
+    population: int | None = None  # of the set that they were drawn from
 
     def head(self, count: int) -> "Examples":
         return Examples(self.images[:count], self.labels[:count], self.truths[:count])
@@ -68,6 +70,7 @@ class Subject(ABC):
     """A model under audit, behind the preprocessing that its owner puts in front of it."""
 
     batch_size: int  # images that are attacked together
+    may_be_random = True
     references: Images = ()  # typical inputs, from which an explanation's baseline is chosen
 
     def __init__(self, name: str, config: AuditConfig, device: str) -> None:
@@ -95,8 +98,8 @@ class Subject(ABC):
         """Where Grad-CAM looks."""
 
     @abstractmethod
-    def decide(self, images: Images) -> Decisions:
-        """By the path that users call. A random model decides by the majority of its draws."""
+    def decide(self, images: Images, vote: bool = False) -> Decisions:
+        """By the path that users call. With `vote`, a random model gives the majority of its draws."""
 
     @abstractmethod
     def figures(self, decisions: Decisions, examples: Examples) -> dict[str, float | None]: ...
@@ -149,10 +152,12 @@ class Subject(ABC):
         finally:
             self.through = False
 
+    @torch.no_grad()
     def notice_randomness(self, image: np.ndarray) -> bool:
-        with torch.no_grad():
-            first, *others = (self.outputs(as_tensor([image], self.device)) for _ in range(4))
+        x = as_tensor([image], self.device)
+        first = self.outputs(x)
         require(first.isfinite().all(), f"{self.name}: its outputs hold NaN or infinity")
+        others = (self.outputs(x) for _ in range(_DRAWS_TO_NOTICE * self.may_be_random))
         random = any((other - first).abs().max() > 1e-4 * first.abs().max() for other in others)
         self.draws = self.config.adversarial.eot | 1 if random else 1
         return random

@@ -20,15 +20,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     config, sources = auditing.prepare(arguments)
 
-    from fedrobust.audit.classifier_inputs import examples_of, open_audit
+    from fedrobust.audit.classifier_inputs import open_audit, training_examples
     from fedrobust.audit.measures import measures
     from fedrobust.audit.runner import SHARED_PARTS, Part, run_audit
     from fedrobust.audit.uncertainty import uncertainty
-    from fedrobust.classifiers.data import checked_size, read_labelled
+    from fedrobust.classifiers.data import checked_size
     from fedrobust.folder import claim
 
     audit, models, size = open_audit(sources, arguments.data, checked_size(arguments.size), config, arguments.device)
-    train = arguments.train_data and examples_of(read_labelled(arguments.train_data), config.images, size, config.seed)
+    train = arguments.train_data and training_examples(audit, arguments.train_data, arguments.data, size)
     initials = {source.name: model.initial for source, model in zip(sources, models, strict=True)}
     parts: dict[str, Part] = SHARED_PARTS | {
         "uncertainty": uncertainty,

@@ -19,7 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from fedrobust.calibration import with_good_images, with_new_threshold
+    from fedrobust.config import Data
     from fedrobust.data.images import list_inputs
+    from fedrobust.data.listing import Labels
     from fedrobust.detector import WEIGHTS_FILE
     from fedrobust.model_folder import new_model_folder
     from fedrobust.text import say, shown
@@ -27,6 +29,13 @@ def run(arguments: Namespace) -> None:
     require(0 < arguments.false_alarm_rate < 1, "--false_alarm_rate: must lie between 0 and 1")
     require(arguments.inputs or arguments.add, "give good images to set the threshold by, or --add, or both")
     good, added = list_inputs(arguments.inputs), list_inputs(arguments.add)
+    labels = Labels(Data().good_labels, Data().defect_labels)
+    for given in (*arguments.inputs, *arguments.add):
+        for path in list_inputs([given]):
+            require(
+                not any(map(labels.defective, (path.parent.name, *path.relative_to(given.parent).parent.parts))),
+                f"{path.parent}: is named as a folder of defective parts, and only good ones may be given",
+            )
     with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
         old = model = open_model(arguments)
         if added:

@@ -25,8 +25,12 @@ def run(arguments: Namespace) -> None:
     for name in ("boxes.csv", "overlays"):
         require(finished or not (out / name).exists(), f"{out / name}: would be replaced; choose another --output_dir")
     drawn = (out / "overlays").resolve()
-    paths = [path for path in list_inputs(arguments.inputs) if drawn not in path.resolve().parents]
-    require(paths, f"{out / 'overlays'}: holds earlier results, not images to score")
+    for given in arguments.inputs:
+        require(
+            not given.resolve().is_relative_to(drawn), f"{given}: is where overlays are written, and would be replaced"
+        )
+    paths = [path for path in list_inputs(arguments.inputs) if not path.resolve().is_relative_to(drawn)]
+    require(paths, f"{out / 'overlays'}: holds earlier results, and there is no other image to score")
     model, rows, boxes = open_model(arguments), [], []
     with claim(out) as scratch:
         staged = scratch / "staged"

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import add_device_argument, add_labelled_arguments, add_output_arguments
+from fedrobust.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,6 +36,11 @@ def run(arguments: Namespace) -> None:
         "data_sha256": "",
     }
     training = validate(Training, settings, "fedrobust train")
+    require(
+        2 * len(np.unique(data.labels)) > training.class_count,
+        f"{arguments.data}: most of its {training.class_count} classes have no image. Folder names that are all "
+        "numbers are taken as labels, so count them from 0 or add a letter",
+    )
     images = data.pixels(np.arange(len(data.labels)), training.size)
     training = training.model_copy(update={"data_sha256": digest(images, data.labels)})
     train(training, images, data.labels, arguments.output_dir, pick_device(arguments.device), arguments.overwrite)

@@ -16,7 +16,7 @@ from fedrobust.hashing import digest
 
 _SKETCH = (32, 32)
 _NEAR = 0.15  # of the median distance between two of the site's images
-_PAIRS_SAMPLED = 500
+_IMAGES_SAMPLED = 500
 
 
 def draw_groups(photos: Sequence[Photo], groups: Mapping[Path, str], count: int, leave: int, salt: object) -> set[Path]:
@@ -45,7 +45,7 @@ def sketch(image: Image.Image) -> np.ndarray:
 
 
 def near_duplicates(site: Category, held_out: Sequence[Photo], kept: Sequence[Photo]) -> list[tuple[Path, Path]]:
-    """Held-out images with the kept image that each nearly repeats.
+    """Held-out images with the other kept image that each nearly repeats.
 
     Good parts all look alike, so "nearly" is measured against how much this site's images usually differ.
     """
@@ -53,9 +53,13 @@ def near_duplicates(site: Category, held_out: Sequence[Photo], kept: Sequence[Ph
 
     if not held_out or not kept:
         return []
-    ours, theirs = (np.array([site.sketches[photo.path] for photo in photos]) for photos in (held_out, kept))
-    limit = _NEAR * np.median(pdist(np.concatenate([ours[:_PAIRS_SAMPLED], theirs[:_PAIRS_SAMPLED]])))
-    distances = (cdist(row[None], theirs)[0] for row in ours)
-    return [
-        (photo.path, kept[d.argmin()].path) for photo, d in zip(held_out, distances, strict=True) if d.min() <= limit
-    ]
+    typical = np.array([site.sketches[photo.path] for photo in site.train[:_IMAGES_SAMPLED]])
+    limit, pairs = _NEAR * np.median(pdist(typical)) if len(typical) > 1 else 0, []
+    theirs, paths = (
+        np.array([site.sketches[photo.path] for photo in kept]),
+        np.array([str(photo.path) for photo in kept]),
+    )
+    for photo in held_out:
+        distances = np.where(paths == str(photo.path), np.inf, cdist(site.sketches[photo.path][None], theirs)[0])
+        pairs += [(photo.path, kept[distances.argmin()].path)] * bool(distances.min() <= limit)
+    return pairs

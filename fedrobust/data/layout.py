@@ -43,7 +43,7 @@ class Category:
     test: list[Sample]
     synthetic: bool = False
     sites: list["Category"] = field(default_factory=list)
-    groups: dict[Path, str] = field(default_factory=dict)  # of each good image
+    groups: dict[Path, str] = field(default_factory=dict)  # of each image
     calibration: frozenset[Path] = frozenset()  # training images that the user set apart for the threshold
     sketches: dict[Path, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

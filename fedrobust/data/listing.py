@@ -1,6 +1,7 @@
 """Lists a plant's images as they lie: in camera folders such as OK and NG. Nothing is decoded here."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,28 +58,31 @@ def list_camera_folders(root: Path, labels: Labels) -> Listing | None:
 
     if any(map(is_category, (root, *subfolders(root)))):
         return None
-    listing, unread = Listing(root), []
-    for site in [root] if labelled(root) else subfolders(root):
+    listing, sites = Listing(root), [root] if labelled(root) else subfolders(root)
+    for site in sites:
         name = Path(os.path.abspath(site)).name  # noqa: PTH100 (a link keeps its own name)
-        nested = {} if labelled(site) else {child.name: child for child in subfolders(site) if labelled(child)}
-        if not nested and not labelled(site):
-            unread += [site] * bool(images_below(site))
-            continue
-        for category, folder in (nested or {DEFAULT_CATEGORY: site}).items():
+        nested = {child.name: child for child in subfolders(site) if labelled(child)}
+        for category, folder in ({DEFAULT_CATEGORY: site} if labelled(site) else nested).items():
             for path in [*list_images(site), *list_images(folder)]:
                 if path.stem.casefold() == "ignore":
                     listing.ignore[name, category] = path
             for child in subfolders(folder):
-                defective, paths = labels.defective(child.name), images_below(child)
-                if defective is not None:
-                    listing.entries += [Entry(path, name, category, child.name, defective) for path in paths]
-                elif paths:
-                    listing.notes.append(
-                        f"{child}: its {len(paths)} images are not used, as its name is in neither data.good_labels "
-                        "nor data.defect_labels"
-                    )
+                if (defective := labels.defective(child.name)) is not None:
+                    listing.entries += [
+                        Entry(path, name, category, child.name, defective) for path in images_below(child)
+                    ]
     if not listing.entries:
         return None
-    for site in unread:
-        require(False, f"{site}: holds images, but no folder named {' or '.join(labels.good)} (data.good_labels)")
+    found = {entry.site for entry in listing.entries}
+    for site in sites if len(sites) > 1 else ():
+        require(
+            site.name in found or not (labelled(site) or images_below(site)),
+            f"{site}: has no image in a folder named {' or '.join(labels.good)} (data.good_labels)",
+        )
+    used = {*(entry.path for entry in listing.entries), *listing.ignore.values()}
+    for folder, count in Counter(path.parent for path in images_below(root) if path not in used).items():
+        listing.notes.append(
+            f"{folder}: its {count} images are not used, as no folder that data.good_labels or data.defect_labels "
+            "names holds them"
+        )
     return listing

@@ -82,16 +82,20 @@ def _site(name: str, images: list[_Checked], test_share: float) -> Category:
     if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is trained on")
     test = [image.sample for image in images if image.entry.defective or image.sample.photo.path in tested]
+    once = list({sample.photo.sha256: sample for sample in test}.values())
+    if len(once) < len(test):
+        notes.append(f"site {name}: {len(test) - len(once)} test images are copies of others, and are counted once")
+    groups |= {i.sample.photo.path: i.entry.group or i.sample.photo.sha256 for i in images if i.entry.defective}
     sketches = {image.sample.photo.path: image.sketch for image in images}
-    return Category(name, train, test, groups=groups, calibration=calibration, sketches=sketches, notes=notes)
+    return Category(name, train, once, groups=groups, calibration=calibration, sketches=sketches, notes=notes)
 
 
 def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry:
-    if entry.group or entry.defective or not pattern:
+    if entry.group or not pattern:
         return entry
     relative = Path(os.path.relpath(entry.path, root)).as_posix()
     match = pattern.search(relative)
-    require(match, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
+    require(match or entry.defective, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
     return replace(entry, group=match[min(1, pattern.groups)] if match else "")
 
 

@@ -13,6 +13,7 @@ from flwr.app import Context, Message, RecordDict
 
 from fedrobust import protocol
 from fedrobust.clients.app import client_app
+from fedrobust.clients.private import is_ordinary
 from fedrobust.config import Config
 from fedrobust.config_files import overridden, read_settings
 from fedrobust.data.layout import Category
@@ -21,6 +22,7 @@ from fedrobust.detector import MODEL_FILE
 from fedrobust.errors import FedRobustError, require, unknown
 from fedrobust.features.cache import ArrayCache
 from fedrobust.files import parse_yaml, write_text
+from fedrobust.hashing import digest
 from fedrobust.progress import log, show_progress
 from fedrobust.run.assess import Assessment
 from fedrobust.run.cautions import majority_notes
@@ -35,6 +37,7 @@ from fedrobust.schema import validate
 from fedrobust.threshold import Threshold
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
+_PARTIAL = ".partial"
 _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, *_PATHS)
 
 
@@ -59,7 +62,15 @@ def _config(context: Context) -> Config:
             "--node-config: needs output_dir, and data_root or manifest",
         )
         paths = {"data.root": None, "data.manifest": None} | paths
-    return validate(Config, overridden(settings, paths), "--node-config")
+    config = validate(Config, overridden(settings, paths), "--node-config")
+    if not (_is_real(context) and (privacy := config.privacy)):
+        return config
+    # The server can start any number of runs, so a real site always has a lasting ledger, by default for one run.
+    lasting = {
+        "ledger_dir": privacy.ledger_dir or config.output.dir.absolute() / "ledger",
+        "lifetime_epsilon": privacy.lifetime_epsilon or privacy.epsilon,
+    }
+    return config.model_copy(update={"differential_privacy": privacy.model_copy(update=lasting)})
 
 
 def _home(context: Context) -> Path:
@@ -68,7 +79,8 @@ def _home(context: Context) -> Path:
 
 
 def _scratch(context: Context) -> Path:
-    return _home(context) / ".partial"
+    """Named after the site's settings as they are now, so that no message can reach a job made under earlier ones."""
+    return _home(context) / _PARTIAL / digest(_config(context).model_dump_json())[:16]
 
 
 def _plan(context: Context) -> Plan:
@@ -126,6 +138,7 @@ def finish(message: Message, context: Context) -> Message:
             Threshold(float(str(sent[key]))) if key in sent else None for key in (terms.THRESHOLD, terms.OWN_THRESHOLD)
         )
         plan, bank = _plan(context), protocol.unpack_bank(message.content.array_records[protocol.ARRAYS])
+        require(is_ordinary(bank) or not plan.config.privacy, "the server sent a model on which some images could fail")
         scoring = Scoring(plan.open_store(ArrayCache(scratch / "cache")))
         assessment = Assessment(plan, Outcome(bank, pooled or Threshold(None), {}, {}, own), scoring, plan.sites)
         (site,), notes = plan.sites, [*plan.notes, *majority_notes(plan.config, plan.schedule)]
@@ -135,6 +148,6 @@ def finish(message: Message, context: Context) -> Message:
         write_record(home / "verdict.json", {"site": site.name, "verdict": verdict, "notes": notes})
         write_text(home / "verdict.txt", lines + "\n")
         model.save(home)
-        shutil.rmtree(scratch)
+        shutil.rmtree(home / _PARTIAL)
         log.info("%s", lines)
     return Message(RecordDict(), reply_to=message)

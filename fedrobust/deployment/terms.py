@@ -48,6 +48,10 @@ def schedule_of(config: Config) -> Schedule:
         config.preprocessing.size, "preprocessing.size: must be given, as no one sees all sites' images to choose it"
     )
     require(len(config.data.categories) <= 1, "data.categories: a deployment makes the model of one category")
+    require(
+        not config.privacy or config.privacy.unit == "image",
+        "differential_privacy.unit: 'patch' is a baseline with no lasting ledger, so it is only simulated",
+    )
     return Schedule.of(config, list(range(config.federated.num_clients)))
 
 

@@ -1,6 +1,6 @@
 """What is shown of an audit, as data: the report draws it with Matplotlib, and the dashboard with Plotly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +26,9 @@ TOPICS = {
         "Clean against shifted, by whether the decision held. 1 means unchanged.",
     ),
     "uncertainty": ("Attacks on confidence", "Images changed to raise or lower the confidence, and not the answer."),
+    "norms": ("Norms", "Measures of the weights, with batch norm folded in. log_ is base 10."),
+    "sharpness": ("Sharpness", "The weight noise that costs 0.10 of accuracy, and what follows from it."),
+    "train_val_gap": ("Training less test", "Each figure on the training images, less that on the test images."),
     "ranking": (
         "Robustness measures",
         "Kendall's tau between each measure and each gap, with 95% intervals over models.",
@@ -108,6 +111,10 @@ def _uncertainty(frame: pd.DataFrame) -> Iterator[View]:
     yield View("table", "By aim", frame.set_index("model"))
 
 
+def _by_measure(frame: pd.DataFrame) -> Iterator[View]:
+    yield View("table", "By model", frame.set_index("model").T.rename_axis("measure"))
+
+
 def _ranking(frame: pd.DataFrame) -> Iterator[View]:
     for gap, part in frame[frame["gap"].str.endswith("accuracy")].groupby("gap", sort=False):
         top = part.head(_TOP_MEASURES).set_index("measure")[["tau", "tau_low", "tau_high"]]
@@ -117,13 +124,14 @@ def _ranking(frame: pd.DataFrame) -> Iterator[View]:
 
 def views(record: AuditRecord) -> dict[str, list[View]]:
     """By topic, for the parts that the audit ran."""
-    makers = {
+    makers: dict[str, Callable[[pd.DataFrame], Iterable[View]]] = {
         "clean": lambda frame: [View("table", "Clean figures", frame.set_index("model"))],
         "shifts": _shifts,
         "adversarial": _adversarial,
         "dar": _dar,
         "explanations": _explanations,
         "uncertainty": _uncertainty,
+        **dict.fromkeys(("norms", "sharpness", "train_val_gap"), _by_measure),
         "ranking": _ranking,
     }
     return {name: list(make(frame_of(record, name))) for name, make in makers.items() if record.tables.get(name)}

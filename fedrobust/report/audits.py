@@ -70,7 +70,7 @@ def findings(record: AuditRecord) -> dict[str, dict[str, str]]:
     for model, answers in found.items():
         own = {name: frame[frame["model"] == model] for name, frame in frames.items() if "model" in frame}
         answers["Clean:"] = f"{metric} {own['clean'][metric].iloc[0]:.3f} on {own['clean']['images'].iloc[0]} images."
-        if "shifts" in own:
+        if len(own.get("shifts", ())) > 1:
             shifted = own["shifts"][own["shifts"]["shift"] != "clean"]
             means = shifted.groupby("shift")[metric].mean()
             answers["Shifted:"] = (

@@ -34,6 +34,9 @@ def _federating(dataset: Dataset, metric: Metric) -> str:
     rates = group.mean(FALSE_ALARMS), group.mean(ESCAPES)
     if not np.isnan(rates).any():
         sentence += f" At its threshold it rejects {rates[0]:.0%} of good parts and passes {rates[1]:.0%} of defects."
+    if left_out := [site for site in group.honest_sites if site not in group.sites]:
+        names = ", ".join(group.cells[0].summary["clients"][site]["name"] for site in left_out[:10])
+        sentence += f" These means leave out the sites that attack in other settings: {names}."
     return sentence
 
 

@@ -8,11 +8,13 @@ import numpy as np
 
 from fedrobust.config import Config
 from fedrobust.data.holdout import near_duplicates
+from fedrobust.data.layout import Category
 from fedrobust.limits import MAX_INPUT_SIDE
 from fedrobust.run.schedule import Schedule
+from fedrobust.threshold import images_needed, too_few
 
 if TYPE_CHECKING:
-    from fedrobust.run.plan import Plan
+    from fedrobust.run.plan import Plan, SitePlan
 
 _HEAVY_SHRINKING = 3
 
@@ -25,6 +27,9 @@ def _leaks(plan: "Plan") -> Iterator[str]:
     for site, real in zip(plan.sites, [real for real in category.sites if real.train], strict=False):
         if not real.sketches:
             continue
+        yield from _dependence(site, real)
+        if plan.config.privacy and not real.calibration:
+            yield f"site {site.name}: the guarantee assumes a fixed hold-out, which only a manifest's split gives"
         good = [sample.photo for sample in site.test if not sample.defective]
         pairs = near_duplicates(real, site.held_out, site.photos) + near_duplicates(real, good, real.train)
         if pairs:
@@ -33,6 +38,25 @@ def _leaks(plan: "Plan") -> Iterator[str]:
                 f"{pairs[0][0].name} of {pairs[0][1].name}, so the line will see more false alarms than this run; "
                 "keep each burst together with a group column or data.group_pattern"
             )
+
+
+def _dependence(site: "SitePlan", real: Category) -> Iterator[str]:
+    for kind, defective in (("good", False), ("defective", True)):
+        photos = [sample.photo for sample in site.test if sample.defective == defective]
+        groups = len({real.groups[photo.path] for photo in photos})
+        repeats = len(near_duplicates(real, photos, photos))
+        if groups < len(photos) or repeats:
+            cause = f"are from {groups} groups" if groups < len(photos) else f"include {repeats} near-duplicates"
+            yield (
+                f"site {site.name}: its {len(photos)} {kind} test images {cause}, and the verdict counts each as "
+                "independent, so it may be surer than it should be"
+            )
+
+
+def own_threshold_note(site: "SitePlan", false_alarm_rate: float) -> str:
+    if not site.held_out:
+        return "it could hold no image out, so its threshold is the other sites'; run 'fedrobust calibrate'"
+    return too_few(len(site.held_out), false_alarm_rate) * (len(site.held_out) < images_needed(false_alarm_rate))
 
 
 def _shrinking(plan: "Plan") -> Iterator[str]:
@@ -65,7 +89,7 @@ def majority_notes(config: Config, schedule: Schedule) -> list[str]:
 def data_notes(plan: "Plan") -> list[str]:
     category, schedule = plan.category, plan.schedule
     unused = len(category.train) - sum(len(site.indices) for site in plan.sites)
-    notes = {
+    notes: dict[str, object] = {
         "these parts are synthetic: the figures say nothing about real ones": category.synthetic,
         f"{unused} training images go unused, as federated.client_assignments gives them to no site": unused,
         f"{len(plan.set_aside)} defective images are set aside for planting, and not tested": plan.set_aside,
@@ -75,4 +99,6 @@ def data_notes(plan: "Plan") -> list[str]:
         f"the figures are those of the last {len(plan.measured)} of {len(plan.sites)} sites "
         "(output.max_measured_sites)": len(plan.measured) < len(plan.sites),
     }
+    if absent := [site.name for site in category.sites if not site.train]:
+        notes[f"no image of {category.name} was found for the sites {', '.join(absent)}"] = True
     return [*(note for note, holds in notes.items() if holds), *category.notes, *_leaks(plan), *_shrinking(plan)]

@@ -10,17 +10,17 @@ import yaml
 from PIL import Image
 
 from fedrobust.bank.memory import MemoryBank
-from fedrobust.detector import BANK_FILE, MODEL_FILE, Detector
+from fedrobust.detector import BANK_FILE, MODEL_FILE, SITE_DATA, Detector
 from fedrobust.errors import FedRobustError
 from fedrobust.features.store import FeatureStore
 from fedrobust.files import atomic, write_arrays, write_csv, write_json, write_text
 from fedrobust.folder import refuse_finished
 from fedrobust.run.assess import Assessment
+from fedrobust.run.cautions import own_threshold_note
 from fedrobust.run.gallery import draw_samples
 from fedrobust.run.plan import Plan, SitePlan
 from fedrobust.run.privacy import accountant_report
 from fedrobust.run.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
-from fedrobust.threshold import images_needed, too_few
 
 UPLOADS = "uploads"
 OWNED = (
@@ -80,16 +80,14 @@ def site_model(assessment: Assessment, site: SitePlan) -> Detector:
         plan.config.inference.false_alarm_rate,
         _detector(plan, assessment.scoring.store, assessment.outcome.bank, None),
     )
-    pooled = assessment.outcome.own_threshold or assessment.outcome.threshold
-    note = (
-        too_few(len(site.held_out), rate) * (len(site.held_out) < images_needed(rate))
-        if model.calibrate_on
-        else pooled.note
-    )
+    note = (assessment.outcome.own_threshold or assessment.outcome.threshold).note
+    if model.calibrate_on or plan.own_thresholds:
+        note = own_threshold_note(site, rate)
     return replace(
         detector,
         own=model.own,
         threshold=assessment.threshold(model),
+        notes=[*detector.notes, *[SITE_DATA] * assessment.outcome.bank.private],
         threshold_note=note,
         ignore=site.photos[0].ignore,
         frame_size=statistics.mode(photo.size for photo in site.photos),

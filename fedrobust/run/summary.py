@@ -14,10 +14,10 @@ from fedrobust.fairness import FairnessConfig, compute_all_metrics
 from fedrobust.privacy.sanitizer import image_epsilon
 from fedrobust.privacy.whitening import LEAST_SIGNAL
 from fedrobust.run.assess import Assessment, mean_of
-from fedrobust.run.cautions import majority_notes
+from fedrobust.run.cautions import majority_notes, own_threshold_note
 from fedrobust.run.privacy import SECURE_SUM_CONDITION, guarantee
 from fedrobust.run.scoring import Figures
-from fedrobust.threshold import images_needed, too_few
+from fedrobust.threshold import images_needed
 
 FORMAT_VERSION = 1
 SHARED_PART_ONLY = "the model in the category's folder is the shared part alone; the run's figures are for sites/<name>"
@@ -59,7 +59,7 @@ def _notes(assessment: Assessment, federated: Figures) -> list[str]:
         notes.append("there are no masks, so pixel AUROC and AUC-sPRO are not measured")
     short = [site for site in plan.honest if len(site.held_out) < images_needed(rate)]
     if plan.own_thresholds:
-        notes += [f"site {site.name}: {too_few(len(site.held_out), rate)}" for site in short]
+        notes += [f"site {site.name}: {own_threshold_note(site, rate)}" for site in short]
     elif short and test and len(plan.sites) > 1 and plan.config.inference.anomaly_threshold is None:
         notes.append(
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
@@ -87,10 +87,6 @@ def _notes(assessment: Assessment, federated: Figures) -> list[str]:
         silent = set(outcome.uploads) - set(outcome.bank.sites.tolist()) - {*outcome.dropped, *outcome.flagged}
         if names := [site.name for site in plan.sites if site.number in silent]:
             notes.append(f"the rule kept no row of {len(names)} sites: {', '.join(names[:10])}")
-    if any(len(set(site.groups.values())) < len(site.groups) for site in plan.category.sites):
-        notes.append(
-            "the intervals count images as independent; where a group's images are much alike, they are too narrow"
-        )
     if plan.attackers and len(plan.attackers) > plan.f and plan.config.aggregation.defended:
         notes.append(f"{len(plan.attackers)} sites attack, but the defence is set for f = {plan.f}")
     return [note for note in notes if note]
