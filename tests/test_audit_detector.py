@@ -77,7 +77,7 @@ def test_explanations_add_up_and_an_unshifted_image_is_perfectly_stable(cascade)
     with torch.no_grad():
         smooth = float(subject.explained(as_tensor([image]), 1))
     assert smooth == pytest.approx(subject.model.predict(image).score, rel=1e-3)
-    assert explanations.share_on(np.array([[1.0, 3]]), np.array([[False, True]])) == 0.75
+    assert explanations.share_on(np.array([[2.0, 4, 1]]), np.array([[False, True, False]])) == 0.75
 
 
 def test_good_and_defective_parts_weigh_equally():

@@ -167,3 +167,13 @@ def test_one_liar_more_than_f_breaks_the_bound():
     defect = np.full((1, 16), 9, np.float32)
     bank = replace(MemoryBank.joined([defect, defect, defect, *banks[3:]], range(5)), quorum=2)
     assert bank.scorer(SEARCH)(defect) == 0 < distances(defect, kinds).min()
+
+
+def test_the_default_f_is_under_a_third_of_the_sites():
+    assert [quorum.default_f(sites) for sites in range(1, 11)] == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
+
+
+def test_sites_that_fall_silent_do_not_lower_the_rank_that_decides():
+    _, banks = clustered_banks(7)
+    bank = merge("robust", banks, f=3, enrolled=10)
+    assert (bank.quorum, bank.consensus) == (3, 5)

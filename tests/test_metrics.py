@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ from fedrobust.evaluation import evaluate_maps, sorting
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
+from fedrobust.run.scoring import error_rates
 from fedrobust.threshold import calibrate, conformal_quantile
 
 
@@ -137,3 +140,9 @@ def test_lying_sites_cannot_move_a_defended_threshold_far(seed, lie, count):
     everyone = [np.full(count, lie)] * 3 + honest
     assert min(own) <= calibrate(everyone, 0.05, f=3).value <= max(own)
     assert not lie or calibrate(everyone, 0.05).value == lie
+
+
+def test_a_score_at_the_threshold_passes_as_it_does_on_the_line():
+    tests = [SimpleNamespace(defective=defective) for defective in (False, False, True, True)]
+    rates = error_rates(np.array([1.0, 2, 2, 3]), tests, 2.0)
+    assert (rates["false_alarm_rate"], rates["escape_rate"]) == (0, 0.5)

@@ -370,3 +370,16 @@ def test_the_audit_sees_plain_banks_leak_and_notices_too_little_noise(
         audit()
     leaky = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]["membership"]
     assert leaky["private"]["auc"] > 0.8 > leaky["allowed"]["auc"]
+
+
+def test_deltas_add_up_over_runs_as_epsilons_do(tmp_path):
+    ledger = Ledger(tmp_path, lifetime_delta=2.5e-5)
+    pages = [Page(run=run, site=0, epsilon=1, delta=1e-5, images=["x", run]) for run in "abc"]
+    for page in pages[:2]:
+        ledger.enter(page, Release(statistic="count", group="bank", share=0.5))
+    assert ledger.spent(["x"]) == (2, 2e-5) and ledger.spent(["a"]) == (1, 1e-5) and not ledger.allows(pages[2])
+
+
+def test_a_histogram_whose_image_is_changed_and_not_added_gets_root_two_the_noise(sites):
+    (site, *_), _ = sites(unit="patch")
+    assert private.noisy_sum(site, np.zeros(20_000), 1.0).std() == pytest.approx(2**0.5 * 0.892, rel=0.03)

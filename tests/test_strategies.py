@@ -135,3 +135,10 @@ def test_a_robustness_config_makes_a_strategy():
         {"trim_fraction": 0.2},
     )
     assert robust_strategy(RobustnessConfig()).rule == "federated_coreset"
+
+
+@pytest.mark.parametrize(("rule", "threshold"), [("federated_coreset", 50), ("coordinate_median", 1)])
+def test_only_a_defence_bounds_the_threshold(rule, threshold):
+    strategy = BankStrategy(rule, num_byzantine=1)
+    strategy.calibrate({"scores": np.full(10, score)} for score in (1.0, 1.0, 1.0, 50.0))
+    assert strategy.threshold.value == threshold

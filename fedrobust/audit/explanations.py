@@ -70,7 +70,11 @@ def explain(subject: Subject, image: np.ndarray, method: str, label: int, baseli
 
 
 def similarity(a: np.ndarray, b: np.ndarray) -> dict[str, float | None]:
-    """Of two heat maps, each scaled to a peak of 1. Two blank ones have none, and one that goes blank has 0."""
+    """Of two heat maps, each scaled from 0 to 1. Two blank ones have none, and one that goes blank has 0.
+
+    Distances never fall to zero, and the offset that two anomaly maps share would make them look alike.
+    """
+    a, b = a - a.min(), b - b.min()
     if not a.any() or not b.any():
         return dict.fromkeys(("ssim", "cosine"), 0.0 if a.any() or b.any() else None)
     a, b = a.astype(float) / a.max(), b.astype(float) / b.max()
@@ -79,4 +83,5 @@ def similarity(a: np.ndarray, b: np.ndarray) -> dict[str, float | None]:
 
 
 def share_on(heat: np.ndarray, mask: np.ndarray | None) -> float | None:
+    heat = heat - heat.min()
     return float(heat[mask].sum() / heat.sum()) if mask is not None and heat.any() else None

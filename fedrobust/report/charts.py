@@ -120,7 +120,7 @@ def curves(title: str, lines: Mapping[str, tuple[Sequence[float], Sequence[float
     figure, axes = canvas(title)
     for (name, points), colour, dashes in zip(lines.items(), cycle(COLOURS), cycle(("-", "--", "-.", ":"))):
         axes.plot(*points, color=colour, linestyle=dashes, marker="o" if len(points[0]) < 10 else "", label=name)
-    axes.set(xlabel=x, ylabel=y, ylim=(0, 1.02))
+    axes.set(xlabel=x, ylabel=y, ylim=(-0.02, 1.02))
     axes.grid()
     legend_below(figure, axes)
     return figure
