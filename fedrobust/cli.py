@@ -1,6 +1,8 @@
 """The `fedrobust` command. A subcommand's module is imported only when it is chosen."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import signal
 import sys
@@ -29,6 +31,9 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     """Run `fedrobust.commands.<name>`. Bad input ends with one line on standard error, and exit code 1."""
     from fedrobust.progress import show_progress
 
+    # Importing torch and Flower makes a million lasting objects, which the collector would walk again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     module = importlib.import_module(f"fedrobust.commands.{name}")
     parser = argparse.ArgumentParser(prog, description=module.__doc__)
     module.add_arguments(parser)

@@ -41,7 +41,8 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     frames = [np.array(image.resize(frame_size, Image.Resampling.BICUBIC)) for image in (blotches, *trials)]
     expected = np.array([prediction.score for prediction in model.predict_batch(frames)])
     graph = DetectorGraph(model.embedder.network, model.features, model.banks, frame_size, model.ignore)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             _OneFrame(graph, model.threshold).eval(),

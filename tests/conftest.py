@@ -1,3 +1,4 @@
+import gc
 import logging
 import shutil
 import signal
@@ -18,6 +19,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(200_000)  # as the commands do
 logging.getLogger("flwr").setLevel(logging.ERROR)
 
 

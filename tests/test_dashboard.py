@@ -41,12 +41,13 @@ def test_the_lab_follows_its_controls_and_every_page_draws(detector_audit, plant
             page.goto(f"http://127.0.0.1:{port}")
             expect(page.get_by_text("The decision")).to_be_visible()
             images = page.get_by_test_id("stImage").locator("img")
+            expect(images).to_have_count(4)
             before = [image.get_attribute("src") for image in images.all()]
             alike = page.get_by_text("The decision").inner_text()
             page.get_by_role("slider").press("ArrowRight")
             expect(page.get_by_text("Shifted: gaussian_blur 2")).to_be_visible()
             expect(images.nth(3)).not_to_have_attribute("src", before[3])  # a file's address is its content's hash
-            assert len(before) == 4 and images.nth(0).get_attribute("src") == before[0]
+            assert images.nth(0).get_attribute("src") == before[0]
             expect(page.get_by_text("The decision")).not_to_have_text(alike)
             shoot("lab")
 

@@ -63,7 +63,7 @@ class TorchOnTheCpu(unittest.TestCase):
         np.testing.assert_allclose(ours, expected, rtol=1e-5)
 
     def test_embedding_and_the_whole_detector(self):
-        images = [Image.fromarray(self.rng.integers(0, 256, (100, 150, 3), np.uint8)) for _ in range(4)]
+        images = [Image.fromarray(self.rng.integers(0, 256, (300, 110, 3), np.uint8)) for _ in range(4)]
         with tempfile.TemporaryDirectory() as folder:
             torch.manual_seed(0)
             save_file(timm.create_model("resnet18", zero_init_last=False).state_dict(), weights := Path(folder) / "w")
@@ -77,8 +77,8 @@ class TorchOnTheCpu(unittest.TestCase):
         grid = with_own(*(bank.scorer(Search("torch-cpu"))(expected[0]) for bank in banks))
         frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
         with exact_inference():
-            drawn = DetectorGraph(ours.network, SPEC, banks, (150, 100), None)(frame)[0].cpu().numpy()
-        np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (150, 100)), rtol=1e-4)
+            drawn = DetectorGraph(ours.network, SPEC, banks, (110, 300), None)(frame)[0].cpu().numpy()
+        np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
 
     def test_a_full_device_names_the_setting(self):
         with self.assertRaisesRegex(FedRobustError, "lower training.batch_size"), exact_inference():

@@ -120,14 +120,14 @@ def test_onnx_scores_are_ours(model, plant_run, private_run, tmp_path, private):
         "--format",
         "onnx",
         "--frame_size",
-        150,
-        130,
+        110,
+        250,
     )
     (path,), ours = (tmp_path / "o").iterdir(), load_model(tmp_path / "m")
     session = onnxruntime.InferenceSession(path)
     assert b"site-packages" not in path.read_bytes()
     for image in plant_run.glob("plants/b/*/*[01].png"):
-        frame = np.asarray(Image.open(image).resize((150, 130)))
+        frame = np.asarray(Image.open(image).resize((110, 250)))
         (score, anomaly_map, is_defective), expected = session.run(None, {"image": frame}), ours.predict(frame)
         assert score == pytest.approx(expected.score, rel=1e-3) and is_defective == expected.is_defective
         np.testing.assert_allclose(anomaly_map, expected.anomaly_map, atol=2e-3 * expected.score)

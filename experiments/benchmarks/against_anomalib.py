@@ -17,7 +17,7 @@ from measuring import measure, use_cores
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data_root", required=True, help="one category")
-parser.add_argument("--anomalib", required=True, help="the Python of anomalib's environment")
+parser.add_argument("--anomalib", help="the Python of anomalib's environment; without it, only the floor")
 parser.add_argument("--ratio", type=float, default=0.01, help="of the coreset")
 parser.add_argument(
     "--estimate", type=float, help="a larger ratio, at which only fedrobust runs and anomalib is scaled"
@@ -94,7 +94,13 @@ def compare(folder: Path, ratio: float) -> None:
     job = {name: [str(photo.path) for photo in photos] for name, photos in lists.items()}
     (folder / "job.json").write_text(json.dumps(job | {"ratio": ratio}))
 
-    mine, on_ray, theirs = ours(folder / "run", ratio), ours(folder / "ray", ratio, 1), anomalib("fit", folder)
+    show("fedrobust", mine := ours(folder / "run", ratio))
+    least = floor(store, site, ratio)
+    print(f"floor: {least:.1f} s, {mine['seconds'] / least:.2f}x")
+    show("fedrobust with one Ray worker", ours(folder / "ray", ratio, 1))
+    if not ARGUMENTS.anomalib:
+        return
+    theirs = anomalib("fit", folder)
     saved, defective = np.load(folder / "anomalib.npz"), np.array([sample.defective for sample in site.test])
     maps = np.array(
         [Image.fromarray(m).resize(site.test[0].photo.size, Image.Resampling.BILINEAR) for m in saved["maps"]]
@@ -103,13 +109,8 @@ def compare(folder: Path, ratio: float) -> None:
     np.savez(folder / "metric.npz", maps=maps, masks=masks)
     theirs["spro"] = evaluate_maps(maps, masks)["localization"]["auc_spro"]["0.3"]
     theirs["auroc"], parts = auroc(saved["scores"][~defective], saved["scores"][defective]), anomalib("parts", folder)
-    for name, found in (("anomalib", theirs), ("fedrobust", mine), ("fedrobust with one Ray worker", on_ray)):
-        show(name, found)
-    least = floor(store, site, ratio)
-    print(
-        f"whole process: {theirs['seconds'] / mine['seconds']:.1f}x; floor {least:.1f} s, "
-        f"{mine['seconds'] / least:.2f}x"
-    )
+    show("anomalib", theirs)
+    print(f"whole process: {theirs['seconds'] / mine['seconds']:.1f}x")
 
     patches, model = list(store.patches(site.photos, keep=False)), load_model(folder / "run" / plan.category.name)
     count, paths = len(model.bank.rows), iter(job["test"])

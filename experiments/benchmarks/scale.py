@@ -36,7 +36,12 @@ def main(kind: str) -> None:
         kind == "autovi"
     ):  # uploads are as large as with the default bank of 10,000, whose search alone takes much longer
         bank = {"aggregation.global_bank_size": 2000, "aggregation.oversample_factor": 10}
-        run(300, 2, (1000, 750), {"model.backbone": "resnet50", "output.max_measured_sites": 1} | bank)
+        run(
+            300,
+            2,
+            (1000, 750),
+            {"model.backbone": "resnet50", "output.max_measured_sites": 1, "training.ray_workers": 2} | bank,
+        )
         return
     if kind == "images":
         small, large = (run(count, 10, (128, 128), {"aggregation.global_bank_size": 1000}) for count in (200, 2000))

@@ -51,8 +51,9 @@ def _audits(folders: list[Path]) -> None:
     tables = {
         name: [row for row in rows if row.get("model", shown[0]) in shown] for name, rows in record.tables.items()
     }
+    warnings, notes = st.container(), st.expander("Before you rely on this")
     for text in cautions(record):
-        (st.warning if text.startswith("Unreliable") else st.caption)(markdown_text(text))
+        (warnings.warning if text.startswith("Unreliable") else notes.caption)(markdown_text(text))
     found = views(record.model_copy(update={"tables": tables}))
     for tab, (name, items) in zip(st.tabs([TOPICS[name][0] for name in found]), found.items(), strict=True):
         tab.caption(TOPICS[name][1])

@@ -47,7 +47,10 @@ class Embedder:
 
     def prepare(self, image: Image.Image) -> np.ndarray:
         """The whole RGB image, resized and normalised: `[H, W, 3]`."""
-        pixels = np.asarray(image.resize(self.spec.size, Image.Resampling.BILINEAR), np.float32) / 255
+        # Pillow rounds after each axis, and which goes first depends on its version. That moves a score by up to 1%.
+        for size in ((self.spec.size[0], image.height), self.spec.size):
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        pixels = np.asarray(image, np.float32) / 255
         return (pixels - np.array(self.spec.mean, np.float32)) / np.array(self.spec.std, np.float32)
 
     def embed(self, prepared: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
