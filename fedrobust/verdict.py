@@ -32,10 +32,8 @@ class Duel:
         """better or worse by the exact sign test; same if a difference of ten points is ruled out; or open."""
         if self.wins + self.losses and bdtr(min(self.wins, self.losses), self.wins + self.losses, 0.5) <= _TAIL:
             return "better" if self.wins > self.losses else "worse"
-        (least_won, most_won), (least_lost, most_lost) = (
-            interval(self.wins, self.total),
-            interval(self.losses, self.total),
-        )
+        (least_won, most_won) = interval(self.wins, self.total)
+        (least_lost, most_lost) = interval(self.losses, self.total)
         return "same" if max(most_won - least_lost, most_lost - least_won) < _NEGLIGIBLE else "open"
 
     def more_needed(self) -> int:

@@ -313,10 +313,8 @@ page = Page(run="a", site=0, epsilon=3, delta=1e-5, images=["x", "y"])
 Ledger(pathlib.Path({str(tmp_path)!r})).enter(page, Release(statistic="count", group="bank", share=0.01))
 os.kill(os.getpid(), 9)"""
     assert python("-c", code).returncode == -9
-    entry, page = (
-        Release(statistic="count", group="bank", share=0.5),
-        Page(run="b", site=1, epsilon=3, delta=1e-5, images=["y"]),
-    )
+    entry = Release(statistic="count", group="bank", share=0.5)
+    page = Page(run="b", site=1, epsilon=3, delta=1e-5, images=["y"])
     for ledger in (Ledger(tmp_path, lifetime_epsilon=5), Ledger(tmp_path, lifetime_delta=1.5e-5)):
         with pytest.raises(Refusal, match="lifetime"):
             ledger.enter(page, entry)

@@ -287,10 +287,8 @@ def test_autovi_layout_through_the_category_config_the_evaluator_and_the_tables(
             )
             if path.stem.endswith("_mask"):
                 path.unlink()
-                path, image = (
-                    path.with_name(path.stem.removesuffix("_mask")) / "0000.png",
-                    image.point(lambda v: min(v, 254)),
-                )
+                path = path.with_name(path.stem.removesuffix("_mask")) / "0000.png"
+                image = image.point(lambda v: min(v, 254))
                 path.parent.mkdir()
             image.save(path, compress_level=1)
         (data / name / "defects_config.json").write_text(json.dumps(types))

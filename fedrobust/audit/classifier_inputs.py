@@ -68,10 +68,8 @@ def open_audit(
     if config.dar.novel:
         novel = examples_of(read_labelled(config.dar.novel, labelled=False), config.images, size, config.seed).images
     if settings.surrogate:
-        plain, other = (
-            config.model_copy(update={"defence": DefenceSettings()}),
-            load_classifier(settings.surrogate, settings.surrogate_weights),
-        )
+        plain = config.model_copy(update={"defence": DefenceSettings()})
+        other = load_classifier(settings.surrogate, settings.surrogate_weights)
         surrogate = Surrogate(subject_of(settings.surrogate, other, data, size, plain, device))
     examples = examples_of(data, config.images, size, config.seed)
     return Audit(config, list[Subject](subjects), examples, novel, surrogate, False, notes), models, size

@@ -36,11 +36,9 @@ def baseline_for(subject: Subject, image: np.ndarray) -> np.ndarray:
 
 def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Tensor, label: int) -> Explanation:
     """With twice the steps until the attributions add up to the change in score."""
-    method, steps, most = (
-        IntegratedGradients(lambda z: subject.explained(z, label)),
-        _FIRST_STEPS,
-        subject.config.explanations.max_steps,
-    )
+    method = IntegratedGradients(lambda z: subject.explained(z, label))
+    steps = _FIRST_STEPS
+    most = subject.config.explanations.max_steps
     with torch.no_grad():
         change = float(subject.explained(x, label) - subject.explained(baseline, label))
     while True:

@@ -28,10 +28,8 @@ _REPORT = ("report.html", "report.md", "figures", "tables")
 
 
 def check_attacks(config: AuditConfig, logits: bool) -> None:
-    settings, known = (
-        config.adversarial,
-        [name for name, evasion in EVASIONS.items() if logits or not evasion.needs_logits],
-    )
+    settings = config.adversarial
+    known = [name for name, evasion in EVASIONS.items() if logits or not evasion.needs_logits]
     for name in settings.attacks:
         require(name in known, f"adversarial.attacks: {unknown('attack', name, known)}")
     idle = {

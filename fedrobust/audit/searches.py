@@ -47,12 +47,10 @@ def apgd(objective: Objective, clean: Tensor, start: Tensor, ball: Ball, steps: 
         new_loss, stop, gradient = with_gradient(objective, x, draws)
         better = ~done & (stop | (new_loss > best_loss))
         best, best_gradient = torch.where(_each(better), x, best), torch.where(_each(better), gradient, best_gradient)
-        best_loss, gains, loss, done = (
-            torch.where(better, new_loss, best_loss),
-            gains + (new_loss > loss),
-            new_loss,
-            done | stop,
-        )
+        best_loss = torch.where(better, new_loss, best_loss)
+        gains = gains + (new_loss > loss)
+        loss = new_loss
+        done = done | stop
         if (since := since + 1) == window:
             halved = (gains < 0.75 * window) | (~halved & (best_loss <= loss_at_check))
             size, loss = torch.where(halved, size / 2, size), torch.where(halved, best_loss, loss)

@@ -23,10 +23,8 @@ def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
 
 def _attack(subject: Subject, clean: Tensor, aim: str) -> Tensor:
     """Widen the margin of the model's own answer, or flatten its output while keeping that answer."""
-    settings, said = (
-        subject.config.uncertainty,
-        torch.tensor(subject.decide(as_images(clean)).labels, device=clean.device),
-    )
+    settings = subject.config.uncertainty
+    said = torch.tensor(subject.decide(as_images(clean)).labels, device=clean.device)
 
     def objective(x: Tensor) -> tuple[Tensor, Tensor]:
         logits = subject.outputs(x)

@@ -58,10 +58,8 @@ def _choices(folders: list[Path], data_root: Path | None) -> dict[str, Choice]:
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")
 def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], str]:
     """The model, its images by caption, and why there are none."""
-    source, config = (
-        _choice.source,
-        load_audit_config("classifier" if _choice.size else "detector", None, {"images": _IMAGES}),
-    )
+    source = _choice.source
+    config = load_audit_config("classifier" if _choice.size else "detector", None, {"images": _IMAGES})
     if _choice.size and _choice.data:
         data, classifier = read_labelled(_choice.data), load_classifier(source.model, source.weights)
         subject = classifier_inputs.subject_of(source.name, classifier, data, _choice.size, config, "auto")
@@ -72,10 +70,8 @@ def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], st
     try:
         with tempfile.TemporaryDirectory() as scratch:
             category = detector_inputs.open_category(Path(source.model), model, _choice.data, Path(scratch))
-            examples, references = (
-                detector_inputs.examples_of(category, config, set()),
-                detector_inputs.references_of(category),
-            )
+            examples = detector_inputs.examples_of(category, config, set())
+            references = detector_inputs.references_of(category)
     except FedRobustError as error:
         return DetectorSubject(source.name, model, config), {}, str(error)
     order = np.argsort(-examples.labels, kind="stable")
@@ -144,10 +140,8 @@ def lab(folders: list[Path], data_root: Path | None) -> None:
         return
     subject, images, reason = _open(repr(choice), choice)
     caption = st.sidebar.selectbox("Image", list(images))
-    shift, severity = (
-        st.sidebar.selectbox("Shift", SHIFTS, SHIFTS.index("gaussian_blur")),
-        st.sidebar.slider("Severity", 0, 5, 1),
-    )
+    shift = st.sidebar.selectbox("Shift", SHIFTS, SHIFTS.index("gaussian_blur"))
+    severity = st.sidebar.slider("Severity", 0, 5, 1)
     method = st.sidebar.selectbox("Explainer", list(_METHODS)[bool(choice.size) :])
     upload = st.sidebar.file_uploader("Or your own image")
     if not upload and not caption:

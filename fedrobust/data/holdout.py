@@ -55,10 +55,8 @@ def near_duplicates(site: Category, held_out: Sequence[Photo], kept: Sequence[Ph
         return []
     typical = np.array([site.sketches[photo.path] for photo in site.train[:_IMAGES_SAMPLED]])
     limit, pairs = _NEAR * np.median(pdist(typical)) if len(typical) > 1 else 0, []
-    theirs, paths = (
-        np.array([site.sketches[photo.path] for photo in kept]),
-        np.array([str(photo.path) for photo in kept]),
-    )
+    theirs = np.array([site.sketches[photo.path] for photo in kept])
+    paths = np.array([str(photo.path) for photo in kept])
     for photo in held_out:
         distances = np.where(paths == str(photo.path), np.inf, cdist(site.sketches[photo.path][None], theirs)[0])
         pairs += [(photo.path, kept[distances.argmin()].path)] * bool(distances.min() <= limit)

@@ -79,7 +79,9 @@ class Assessment:
                     owns[number] = outcome.bank.beside(
                         self.scoring.store.bank(photos, config.bank_size, config.seed), number
                     )
-                rows = self.scoring.store.bank(photos, size, config.seed, advance=advance)
+                # A plant's verdict must not credit the federation with a larger bank of the plant's own images.
+                count = config.bank_size if plan.real and number in owns else size
+                rows = self.scoring.store.bank(photos, count, config.seed, advance=advance)
                 banks[number] = MemoryBank.of(rows, number, config.inference.num_neighbors)
         held_out = [photo for site in plan.sites for photo in site.held_out]
         models = {}

@@ -76,10 +76,8 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
 def site_model(assessment: Assessment, site: SitePlan) -> Detector:
     """What the site's figures describe. It stays at the site, so it may know the site's images."""
     plan, model = assessment.plan, assessment.models[site.number]["federated"]
-    rate, detector = (
-        plan.config.inference.false_alarm_rate,
-        _detector(plan, assessment.scoring.store, assessment.outcome.bank, None),
-    )
+    rate = plan.config.inference.false_alarm_rate
+    detector = _detector(plan, assessment.scoring.store, assessment.outcome.bank, None)
     note = (assessment.outcome.own_threshold or assessment.outcome.threshold).note
     if model.calibrate_on or plan.own_thresholds:
         note = own_threshold_note(site, rate)
@@ -101,9 +99,8 @@ def _write_models(folder: Path, assessment: Assessment) -> None:
     shared = _detector(plan, assessment.scoring.store, outcome.bank, outcome.threshold.value)
     if not plan.config.privacy:
         shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
-    replace(shared, notes=[*shared.notes, *[SHARED_PART_ONLY] * by_site], threshold_note=outcome.threshold.note).save(
-        folder
-    )
+    notes = [*shared.notes, SHARED_PART_ONLY] if by_site else shared.notes
+    replace(shared, notes=notes, threshold_note=outcome.threshold.note).save(folder)
     for site in assessment.sites if by_site else ():
         site_model(assessment, site).save(folder / "sites" / site.name)
 

@@ -10,11 +10,12 @@ from scipy.special import bdtrc
 from fedrobust import __version__
 from fedrobust.bank.memory import NO_SITE
 from fedrobust.clients.private import rows_per_image
-from fedrobust.fairness import FairnessConfig, compute_all_metrics
+from fedrobust.fairness import FairnessConfig
 from fedrobust.privacy.sanitizer import image_epsilon
 from fedrobust.privacy.whitening import LEAST_SIGNAL
 from fedrobust.run.assess import Assessment, mean_of
 from fedrobust.run.cautions import majority_notes, own_threshold_note
+from fedrobust.run.parity import parity
 from fedrobust.run.privacy import SECURE_SUM_CONDITION, guarantee
 from fedrobust.run.scoring import Figures
 from fedrobust.threshold import images_needed
@@ -39,10 +40,6 @@ def _gain(arms: Mapping[str, Figures]) -> Figures:
     }
 
 
-def _too_many(alarms: float | None, good: int, rate: float) -> bool:
-    return bool(alarms and alarms > 2 * rate and bdtrc(round(alarms * good) - 1, good, rate) < 0.05)
-
-
 def _notes(assessment: Assessment, federated: Figures) -> list[str]:
     """What this run could not measure or promise."""
     plan, outcome = assessment.plan, assessment.outcome
@@ -65,21 +62,17 @@ def _notes(assessment: Assessment, federated: Figures) -> list[str]:
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
             f"(it needs {images_needed(rate)}), so they use their highest score"
         )
-    good, alarms = sum(not sample.defective for sample in assessment.honest[0].test), federated["false_alarm_rate"]
-    if not plan.real and _too_many(alarms, good, rate):
-        notes.append(
-            f"{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is rough, "
-            "or they differ from the held-out images"
-            + " (see inference.expect_other_sites_parts)"
-            * bool(outcome.own_threshold)
-        )
-    for site in assessment.honest if plan.real else ():
-        found, good = (
-            assessment.measured[site.number]["federated"]["false_alarm_rate"],
-            sum(not s.defective for s in site.test),
-        )
-        if _too_many(found, good, rate):
-            notes.append(f"site {site.name}: {found:.0%} of its good test images are rejected, for {rate:.0%} asked")
+    checked = {"": (federated, assessment.honest[0])}
+    if plan.real:
+        checked = {f"site {s.name}: ": (assessment.measured[s.number]["federated"], s) for s in assessment.honest}
+    for where, (figures, site) in checked.items():
+        alarms, good = figures["false_alarm_rate"], sum(not sample.defective for sample in site.test)
+        if alarms and alarms > 2 * rate and bdtrc(round(alarms * good) - 1, good, rate) < 0.05:
+            hint = " (see inference.expect_other_sites_parts)" * bool(outcome.own_threshold and not plan.real)
+            notes.append(
+                f"{where}{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is "
+                f"rough, or they differ from the held-out images{hint}"
+            )
     if plan.config.aggregation.own_bank or plan.real:
         notes.append(SHARED_PART_ONLY)
     notes += majority_notes(plan.config, plan.schedule)
@@ -167,53 +160,6 @@ def summarise_category(assessment: Assessment) -> Summary:
     }
 
 
-def _indices(groups: Mapping[str, tuple[Figures, int]], config: FairnessConfig) -> Summary:
-    """Fairness over groups, each given as (its figures, its number of test images)."""
-    counted = {name: figures for name, (figures, size) in groups.items() if size >= config.min_samples_per_group}
-    limit = str(float(config.max_fpr))
-    metric, scores = f"auc_spro@{limit}", {name: figures["auc_spro"][limit] for name, figures in counted.items()}
-    if None in scores.values():
-        metric, scores = "image_auroc", {name: figures.get("image_auroc") for name, figures in counted.items()}
-    scores = {name: score for name, score in scores.items() if score is not None}
-    if len(scores) < 2 or not any(scores.values()):
-        return {"note": "not computed: it needs two groups with a score, one of them above zero"}
-    indices = compute_all_metrics(scores)
-    detail = {"group_performances": scores} if config.export_detailed_results else {}
-    return {"metric": metric, "n_groups": len(scores)} | {m: getattr(indices, m) for m in config.metrics} | detail
-
-
-def _across_sites(category: Summary, config: FairnessConfig) -> Summary:
-    honest = {n: site for n, site in category["clients"].items() if int(n) not in category["attackers"]}
-    gains = {
-        n: (s["gain_over_local"]["image_auroc"], s["gain_over_local"]["auc_spro"]["0.3"]) for n, s in honest.items()
-    }
-    losers = {"worse_than_alone": [int(n) for n, pair in gains.items() if any((g or 0) < -0.02 for g in pair)]}
-    if category["sites_are_alike"]:
-        return losers | {"note": "all sites have the same model and test set, so parity is trivially 1"}
-    groups = {n: (site["federated"], sum(site["test_images"].values())) for n, site in honest.items()}
-    return losers | _indices(groups, config)
-
-
-def _test_images(category: Summary) -> Counter[str]:
-    """By folder: the most that any one site is tested on."""
-    counts: Counter[str] = Counter()
-    for site in category["clients"].values():
-        counts |= Counter(site["test_images"])
-    return counts
-
-
-def _across_defects(category: Summary, config: FairnessConfig) -> Summary:
-    areas, counts = category["federated"]["per_defect_type"], _test_images(category)
-    return _indices({kind: ({"auc_spro": areas[kind]}, counts[kind]) for kind in areas}, config)
-
-
 def summarise_run(categories: Mapping[str, Summary], config: FairnessConfig) -> Summary:
-    dimensions = config.evaluation_dimensions if config.enabled else []
-    fairness: Summary = {}
-    if "category" in dimensions:
-        groups = {name: (c["federated"], _test_images(c).total()) for name, c in categories.items()}
-        fairness["category"] = _indices(groups, config)
-    for dimension, across in (("client", _across_sites), ("defect_type", _across_defects)):
-        if dimension in dimensions:
-            fairness[dimension] = {name: across(category, config) for name, category in categories.items()}
+    fairness = parity(categories, config)
     return {"format_version": FORMAT_VERSION, "fedrobust": __version__, "categories": categories, "fairness": fairness}
