@@ -220,6 +220,7 @@ def test_a_plant_with_little_or_oddly_split_data_stays_in_and_is_told(run, plant
         data__root=None, data__manifest=manifest(plants, rows, "path,site,label,split"), aggregation__strategy="robust"
     )
     assert [(site["images"], site["held_out"]) for site in found["clients"].values()] == [(5, 10), (10, 5), (2, 0)]
+    assert found["clients"]["0"]["local"]["bank_rows"] == len(load_model(tmp_path / "out/default/sites/a").own.rows)
     assert (
         not found["dropped_clients"]
         and "the other sites'" in load_model(tmp_path / "out/default/sites/c").threshold_note

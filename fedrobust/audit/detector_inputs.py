@@ -135,7 +135,7 @@ def open_audit(
     )
     references = references_of(category)
     subjects = [DetectorSubject(s.name, model, config, references) for s, model in zip(sources, models, strict=True)]
-    novel, note = _novel(category, root or (run and run.data.root), config, examples.images[0])
+    novel, note = _novel(category, root or (run.data.root if run else None), config, examples.images[0])
     notes = [
         f"{s.name}: {text}"
         for s, m in zip(sources, models, strict=True)

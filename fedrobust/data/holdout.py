@@ -59,5 +59,5 @@ def near_duplicates(site: Category, held_out: Sequence[Photo], kept: Sequence[Ph
     paths = np.array([str(photo.path) for photo in kept])
     for photo in held_out:
         distances = np.where(paths == str(photo.path), np.inf, cdist(site.sketches[photo.path][None], theirs)[0])
-        pairs += [(photo.path, kept[distances.argmin()].path)] * bool(distances.min() <= limit)
+        pairs += [(photo.path, kept[int(distances.argmin())].path)] * bool(distances.min() <= limit)
     return pairs
