@@ -2,6 +2,8 @@ PYTHON ?= python3
 # cpu or gpu: which faiss to install
 FAISS ?= cpu
 BIN := .venv/bin
+# Only the modules that are used get compiled, at their first import. Without that cache every start is slow.
+unexport PYTHONDONTWRITEBYTECODE
 # Two processes of one thread each are much faster than one of two.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
