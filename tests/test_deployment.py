@@ -41,6 +41,7 @@ def shell(tmp_path, weights):
     assert not survivors(str(tmp_path), 30, ask=True)
 
 
+@pytest.mark.slow
 def test_the_guide_gives_the_simulations_bank_and_refuses_an_unknown_node(shell, run, tmp_path):
     if not all(map(shutil.which, ("openssl", "ssh-keygen"))):
         pytest.skip("needs openssl and ssh-keygen")

@@ -116,6 +116,7 @@ def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path)
     np.testing.assert_allclose(on_ray.rows, local.rows, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], cwd=tmp_path, **pipes) as cluster:
@@ -146,6 +147,7 @@ def test_a_secure_sum_runs_on_ray(start, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_run(start, tmp_path):
     process = start("attack.type=mine:die", "training.ray_workers=1")
     error = process.communicate(timeout=300)[1]
@@ -159,11 +161,12 @@ def test_a_site_that_never_answers_is_named_and_the_run_ends(start, tmp_path):
     assert process.returncode == 0 and "site 0 is dropped: it did not answer" in error, error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "send",
     [
         pytest.param(lambda pid: os.killpg(pid, signal.SIGINT), id="Ctrl-C"),
-        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), id="SIGTERM", marks=pytest.mark.slow),
+        pytest.param(lambda pid: os.kill(pid, signal.SIGTERM), id="SIGTERM"),
     ],
 )
 def test_one_interrupt_stops_everything(start, tmp_path, send):

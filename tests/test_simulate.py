@@ -367,6 +367,7 @@ def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp
     print_summary(read(tmp_path / "out/summary.json"))
 
 
+@pytest.mark.slow
 def test_bottle_reaches_its_target(run, shared):
     found = run(
         data__root=shared / "data/inspection/bottle", preprocessing__size=None, aggregation__global_bank_size=1000
