@@ -165,7 +165,7 @@ def test_every_key_rule_attack_and_command_is_documented():
 
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]*))?\)", text):
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]*))?\)", text):
             linked = (path.parent / target).resolve() if target else path
             assert linked.exists(), (path, target)
             assert not anchor or f"#-{anchor}\n" in PAGES[linked].lower().replace(" ", "-"), (path, anchor)
