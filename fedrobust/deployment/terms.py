@@ -71,7 +71,8 @@ def write_app(config: Config, folder: Path) -> None:
     schedule_of(config)
     settings = yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), allow_unicode=True)
     write_text(folder / "config.yaml", settings)
-    write_text(folder / "offline.sh", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in offline.VARIABLES.items()))
+    variables = offline.VARIABLES | {"RAY_ADDRESS": "local"}  # or Flower's simulation joins any cluster that it finds
+    write_text(folder / "offline.sh", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
     write_text(
         folder / "pyproject.toml", _PROJECT.format(version=__version__, config=json.dumps(settings, ensure_ascii=False))
     )
