@@ -43,10 +43,11 @@ def hang(rows):
     time.sleep(900)
 """
 CLUSTER = """
-import pathlib
+import os, pathlib
 from fedrobust import offline
 from ray.cluster_utils import Cluster
 
+os.environ["RAY_worker_niceness"] = "0"  # or other tests starve its workers
 with offline.local_ray(pathlib.Path()):
     cluster = Cluster()
     try:
