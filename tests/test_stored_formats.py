@@ -1,12 +1,15 @@
 """What the first release wrote must open for ever. Never make tests/fixtures again: add a folder for a new format."""
 
 import json
+import pkgutil
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, table
+from flwr.app import Context, RecordDict
+from helpers import FIXTURES, LocalGrid, table, write_plants
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.classifiers.loading import load_classifier
@@ -24,6 +27,35 @@ def test_a_stored_model_gives_the_score_that_it_gave(folder, weights):
     assert load_model(FIXTURES / folder).predict(FIXTURES / "part.png").score == pytest.approx(
         EXPECTED["scores"][folder], rel=1e-3
     )
+
+
+@pytest.mark.parametrize(("folder", "expected"), json.loads((FIXTURES / "expected_sites.json").read_text()).items())
+def test_a_stored_site_model_scores_as_it_did_and_again_once_saved_anew(folder, expected, tmp_path, monkeypatch):
+    """Each has its own bank and an ignore mask. The backbone is ResNet-18's first layer, with random weights."""
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", None)
+    weights = None if folder == "bundle" else FIXTURES / "bundle/backbone.safetensors"
+    stored = load_model(FIXTURES / folder, weights=weights)
+    stored.save(tmp_path, bundle=True)
+    for model in (stored, load_model(tmp_path)):
+        assert model.predict(FIXTURES / "part.png").score == pytest.approx(expected["score"], rel=1e-4)
+        assert model.threshold == expected["threshold"] and model.notes == stored.notes
+
+
+def test_a_stored_flower_app_runs(weights, remembered, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app = tomllib.loads((FIXTURES / "app/pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    server, client = (pkgutil.resolve_name(app["components"][name]) for name in ("serverapp", "clientapp"))
+    write_plants(tmp_path / "plants", "ab")
+    grid = LocalGrid(client, 2)
+    for context, name in zip(grid.contexts.values(), "ab", strict=True):
+        context.run_config = app["config"]
+        context.node_config |= {
+            "data_root": f"plants/{name}",
+            "output_dir": name,
+            "config": f"{FIXTURES}/app/config.yaml",
+        }
+    server(grid, Context(1, 0, {}, RecordDict(), app["config"]))
+    assert load_model("outputs/plants").threshold and load_model("b").predict("plants/b/NG/n0.png").is_defective
 
 
 def test_a_stored_run_can_be_repeated_and_made_again_without_a_site(tmp_path):
