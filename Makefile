@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two processes of one thread each are much faster than one of two.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-slow test-all lint
 install: .venv/installed-$(FAISS)
 
 .venv/installed-$(FAISS): pyproject.toml
@@ -20,6 +20,9 @@ demo: install
 
 test: install
 	$(PYTEST)
+
+test-slow: install
+	$(PYTEST) -m slow
 
 test-all: install
 	$(PYTEST) -m ""

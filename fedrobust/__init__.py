@@ -1,21 +1,22 @@
-"""Federated PatchCore: one defect detector from many sites' good parts."""
+"""Federated visual inspection: one defect detector from many sites' parts."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedrobust.errors import FedRobustError
+from fedrobust.core import __version__ as __version__
+from fedrobust.core.errors import FedRobustError
 
 if TYPE_CHECKING:
-    from fedrobust.detector import Detector, load_model
-    from fedrobust.prediction import Prediction
+    from fedrobust.api import Run, run_simulation, run_study
+    from fedrobust.detector.detector import Detector, load_model
+    from fedrobust.detector.prediction import Prediction
 
-__version__ = "0.1.0"
-__all__ = ["Detector", "FedRobustError", "Prediction", "load_model"]
+__all__ = ["Detector", "FedRobustError", "Prediction", "Run", "load_model", "run_simulation", "run_study"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the evaluator and --help start fast.
     if name in __all__:
-        from fedrobust import detector
-
-        return getattr(detector, name)
+        module = "api" if name.lower().startswith("run") else "detector.detector"
+        return getattr(importlib.import_module(f"fedrobust.{module}"), name)
     raise AttributeError(f"module 'fedrobust' has no attribute {name!r}")

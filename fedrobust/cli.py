@@ -6,10 +6,11 @@ import gc
 import importlib
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
-from fedrobust import __version__
-from fedrobust.errors import FedRobustError
+from fedrobust.core import __version__
+from fedrobust.core.errors import FedRobustError
 
 COMMANDS = {
     "simulate": "train a federated detector and compare it with pooling and with going alone",
@@ -29,7 +30,7 @@ COMMANDS = {
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     """Run `fedrobust.commands.<name>`. Bad input ends with one line on standard error, and exit code 1."""
-    from fedrobust.progress import show_progress
+    from fedrobust.core.progress import show_progress
 
     # Importing torch and Flower makes a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(200_000)
@@ -39,6 +40,7 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     module.add_arguments(parser)
     arguments = parser.parse_args(argv)
     show_progress()
+    warnings.filterwarnings("ignore", "Image size")  # Pillow's; our lower limit refuses such files with a message
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         module.run(arguments)

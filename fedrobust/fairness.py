@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 __all__ = [
     "FairnessConfig",

@@ -1,19 +1,20 @@
 import gc
 import logging
+import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import local_federation, small_config, write_plants
+from helpers import REPOSITORY, local_federation, python, small_config, write_plants
 from hypothesis import HealthCheck, settings
 
-import fedrobust.offline  # noqa: F401 (before anything imports Flower or Ray)
 from fedrobust.cli import main
 from fedrobust.data.synthetic import write_parts
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import find_weights
-from fedrobust.run.simulation import simulate
+from fedrobust.models.kinds import find_kind
+from fedrobust.simulation.run import simulate
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -81,11 +82,30 @@ def detector_audit(plant_run, tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="session")
+def _docs_package(tmp_path_factory):
+    source, page = tmp_path_factory.mktemp("package"), (REPOSITORY / "docs/extending.md").read_text("utf-8")
+    for block, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page, re.DOTALL):
+        (source / name).write_text(block)
+    (source / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--target", source / "site"]
+    assert python("-m", "pip", "install", *flags, source).returncode == 0
+    return source / "site"
+
+
+@pytest.fixture
+def docs_package(_docs_package, monkeypatch):
+    """The package of docs/extending.md, installed."""
+    monkeypatch.syspath_prepend(_docs_package)
+    yield _docs_package
+    find_kind.cache_clear()
+
+
 @pytest.fixture
 def in_process(monkeypatch):
     """The real ServerApp and ClientApp, with a grid in this process in place of Ray. Yields all replies."""
     replies = []
-    for module in ("run.simulation", "study.runner", "audit.privacy"):
+    for module in ("simulation.run", "study.runner", "audit.privacy.run"):
         monkeypatch.setattr(f"fedrobust.{module}.run_federation", lambda *a: local_federation(*a, replies=replies))
     return replies
 
@@ -93,7 +113,7 @@ def in_process(monkeypatch):
 @pytest.fixture
 def run(make_config, in_process, remembered, monkeypatch):
     """Simulate, without drawing samples.png, and return the summary of the one category."""
-    monkeypatch.setattr("fedrobust.run.outputs.draw_samples", lambda *_: None)
+    monkeypatch.setattr("fedrobust.results.outputs.draw_samples", lambda *_: None)
 
     def run(**changes):
         (category,) = simulate(make_config(**changes), overwrite=True)["categories"].values()

@@ -14,17 +14,19 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-
-from fedrobust import protocol
-from fedrobust.config import Config
-from fedrobust.config_files import overridden
-from fedrobust.data.images import Look
-from fedrobust.data.synthetic import draw_part
-from fedrobust.schema import validate
-
-# isort: split
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedrobust.config.files import overridden
+from fedrobust.config.keys import Config
+from fedrobust.core.schema import validate
+from fedrobust.data.images import CameraProfile
+from fedrobust.data.synthetic import draw_part
+from fedrobust.features.cache import ArrayCache
+from fedrobust.federation.opening import site_of
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.sources import load_categories
+from fedrobust.transport import protocol
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCRIPTS = REPOSITORY / "experiments" / "scripts"
@@ -83,12 +85,17 @@ class LocalGrid:
 
 
 def local_federation(sites, _training, scratch, work, _verbose=False, replies=None):
-    from fedrobust.clients.app import client_app
-    from fedrobust.strategies.app import server_app
+    from fedrobust.simulation.launch import simulated_sites
+    from fedrobust.transport.grid import convene
 
-    server_app(sites, work)(
-        LocalGrid(client_app(lambda _: scratch), sites, replies), Context(1, 0, {}, RecordDict(), {})
-    )
+    work(convene(LocalGrid(simulated_sites(scratch), sites, replies), sites))
+
+
+def joined_sites(config, folder, job="job"):
+    """The config's sites, each with a folder in `folder / job`."""
+    plan = make_plan(config, load_categories(config, folder)[0])
+    store = plan.open_store(ArrayCache(folder / "cache"))
+    return [site_of(plan, planned, store).join(folder / job) for planned in plan.sites]
 
 
 def upload(rows, count=10):
@@ -113,7 +120,7 @@ def write_plants(root, names="abc"):
         for file in [*(f"OK/{n:02}.png" for n in range(20)), *(f"NG/n{n}.png" for n in range(4))]:
             (root / name / file).parent.mkdir(parents=True, exist_ok=True)
             image = draw_part(rng, 0, "stain" if "NG" in file else None)[0].resize((96, 96))
-            Look(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
+            CameraProfile(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
     return root
 
 

@@ -9,15 +9,15 @@ from helpers import table
 from PIL import Image
 from torch import nn
 
-from fedrobust.audit import norms
 from fedrobust.audit.cascade import Cascade
-from fedrobust.audit.classifier import CONFIDENCES, ClassifierSubject, dar_rules
-from fedrobust.audit.measures import ranking
+from fedrobust.audit.classifier import norms
+from fedrobust.audit.classifier.measures import ranking
+from fedrobust.audit.classifier.sharpness import largest_tolerated, sharpness_measures
+from fedrobust.audit.classifier.subject import CONFIDENCES, ClassifierSubject, dar_rules
+from fedrobust.audit.classifier.uncertainty import calibration_error
 from fedrobust.audit.parts import Audit, dar
 from fedrobust.audit.settings import MeasureSettings, load_audit_config
-from fedrobust.audit.sharpness import largest_tolerated, sharpness_measures
 from fedrobust.audit.subject import Decisions, Examples, as_tensor
-from fedrobust.audit.uncertainty import calibration_error
 from fedrobust.classifiers import recipes, resnet20
 from fedrobust.classifiers.loading import load_classifier, read_tensors
 from fedrobust.classifiers.networks import ARCHITECTURES

@@ -10,8 +10,8 @@ from fedrobust import load_model
 from fedrobust.audit import explanations
 from fedrobust.audit.ball import Ball
 from fedrobust.audit.cascade import Cascade
-from fedrobust.audit.detector import DetectorSubject, handled_by_detector
-from fedrobust.audit.detector_inputs import examples_of, open_category, references_of
+from fedrobust.audit.detector.inputs import examples_of, open_category, references_of
+from fedrobust.audit.detector.subject import DetectorSubject, handled_by_detector
 from fedrobust.audit.naming import name_sources
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.audit.shifts import shifted

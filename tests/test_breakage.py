@@ -21,12 +21,12 @@ from hypothesis.extra import numpy as arrays
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.bank.search import Search
-from fedrobust.config import Config
-from fedrobust.config_files import load_config
+from fedrobust.config.files import load_config
+from fedrobust.config.keys import Config
+from fedrobust.core.folder import claim, publish
+from fedrobust.core.hashing import file_digest
 from fedrobust.data.listing import Labels
 from fedrobust.data.manifest import read_manifest
-from fedrobust.folder import claim, publish
-from fedrobust.hashing import file_digest
 from fedrobust.strategies import BankStrategy
 
 SCALARS = (
@@ -134,7 +134,7 @@ MODEL_KEYS = "format_version features weights threshold quorum consensus neighbo
 def test_any_value_in_a_model_file_loads_or_is_named(spoil, key, value):
     with suppress(FedRobustError):
         model = spoil({key: value})
-        assert not np.isnan(model.bank.scorer(Search.best())(np.ones((2, 384), np.float32))).any()
+        assert not np.isnan(model.model.scorer(Search.best())(np.ones((2, 2, 384), np.float32))).any()
 
 
 @settings(max_examples=200)
@@ -147,8 +147,7 @@ def test_any_bank_file_loads_or_is_named(spoil, name, array, cut):
     np.savez(file := io.BytesIO(), **dict(np.load(io.BytesIO(spoil.bank))) | {name: array})
     with suppress(FedRobustError):
         model = spoil(content=file.getvalue())
-        for bank in model.banks:
-            assert not np.isnan(bank.scorer(Search.best())(np.ones((2, bank.input_dim), np.float32))).any()
+        assert not np.isnan(model.model.scorer(Search.best())(np.ones((2, 2, 384), np.float32))).any()
     with pytest.raises(FedRobustError, match="npz: "):
         spoil(content=spoil.bank[: cut % len(spoil.bank)])
 

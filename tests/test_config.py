@@ -4,8 +4,8 @@ import pytest
 from helpers import REPOSITORY
 
 from fedrobust import FedRobustError
-from fedrobust.config import Config
-from fedrobust.config_files import load_config, parse_overrides
+from fedrobust.config.files import load_config, parse_overrides
+from fedrobust.config.keys import Config
 
 
 @pytest.fixture

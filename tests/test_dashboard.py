@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import FIXTURES, browser_page, free_port, wait_for
 
-from fedrobust.dashboard import server
+from fedrobust.compat import streamlit_server as server
 
 SHOTS = os.environ.get("SCREENSHOTS")  # a folder, to look at the pages
 
@@ -82,4 +82,4 @@ def test_a_page_of_another_origin_makes_streamlit_look_nothing_up(monkeypatch):
     monkeypatch.setattr(server.bootstrap, "run", run)
     for name in ("socket", "getaddrinfo"):
         monkeypatch.setattr(socket, name, lambda *_, **__: pytest.fail("a socket was asked for"))
-    server.serve([Path()], None, 8501)
+    server.serve(Path("script.py"), [], 8501)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 from test_strategies import grid_of
 
-from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
+from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.robustness import ZScoreDetector, attacks, quorum, vector_rules
 from fedrobust.robustness.defences import DEFENCES, RuleInputs, merge_banks
 
@@ -170,7 +170,7 @@ def test_one_liar_more_than_f_breaks_the_bound():
 
 
 def test_the_default_f_is_under_a_third_of_the_sites():
-    assert [quorum.default_f(sites) for sites in range(1, 11)] == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
+    assert [quorum.liars_withstood(sites) for sites in range(1, 11)] == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
 
 
 def test_sites_that_fall_silent_do_not_lower_the_rank_that_decides():

@@ -7,7 +7,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +14,20 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, survivors, wait_for, write_plants
 
-from fedrobust import FedRobustError, load_model, offline, protocol
+from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
-from fedrobust.config_files import overridden
+from fedrobust.compat import offline
+from fedrobust.config.files import overridden
+from fedrobust.data.synthetic import write_parts
 from fedrobust.deployment import node, server, terms
 from fedrobust.features.cache import ArrayCache
-from fedrobust.privacy.whitening import as_bank
-from fedrobust.run.backbone import feature_spec, open_store
+from fedrobust.federation.messages import Published
+from fedrobust.models.gaussian import Whitening
+from fedrobust.models.threshold import NO_THRESHOLD
+from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.transport import protocol
+
+ROUND = {"max-rows": 50, "server-round": 1}
 
 
 @pytest.fixture
@@ -41,17 +47,45 @@ def shell(tmp_path, weights):
     assert not survivors(str(tmp_path), 30, ask=True)
 
 
+def write_sites(root, layout, names):
+    """Returns the settings that a simulation of them needs."""
+    if layout == "plants":
+        write_plants(root, names)
+        return {}
+    for seed, name in enumerate(names):
+        write_parts(root / name / "plate", seed, [0] * (15 + seed), [0] * 6)
+    return {"federated.partitioning": "folders"}
+
+
+def assert_as_simulated(simulated, out, deployed, images):
+    """Each site has the simulation's model, threshold and verdict."""
+    for site in simulated["clients"].values():
+        (folder,), home = out.glob(f"*/sites/{site['name']}"), deployed / site["name"]
+        ours, expected = load_model(home), load_model(folder)
+        for name, array in expected.model.dump().items():
+            np.testing.assert_allclose(np.abs(ours.model.dump()[name]), np.abs(array), atol=1e-4)
+        for field in ("category", "kind", "trained_on", "threshold_note", "frame_size", "private"):
+            assert getattr(ours, field) == getattr(expected, field)
+        assert ours.threshold == pytest.approx(expected.threshold, rel=1e-4)
+        assert ours.threshold == pytest.approx(site["federated"]["threshold"], rel=1e-4)
+        image = next(images.rglob("*.png"))
+        assert ours.predict(image).score == pytest.approx(expected.predict(image).score, rel=1e-4)
+        found = json.loads((home / "verdict.json").read_text())
+        assert site["verdict"] and (found["site"], found["verdict"]) == (site["name"], site["verdict"])
+
+
 @pytest.mark.slow
-def test_the_guide_gives_the_simulations_bank_and_refuses_an_unknown_node(shell, run, tmp_path):
+@pytest.mark.parametrize("layout", ["plants", "mvtec"])
+def test_the_guide_gives_the_simulations_models_and_refuses_an_unknown_node(shell, run, tmp_path, layout):
     if not all(map(shutil.which, ("openssl", "ssh-keygen"))):
         pytest.skip("needs openssl and ssh-keygen")
-    write_plants(tmp_path / "plants", ["north", "south"])
+    settings = write_sites(tmp_path / "plants", layout, ["north", "south"])
     ports = {port: str(free_port()) for port in ("8000", "9094", "9095")}
     steps = doc_commands("deployment")
     for old, new in ports.items():
         steps = [step.replace(old, new) for step in steps]
     app, keys, link, register, nodes, start = steps[:6]
-    main([*shlex.split(app)[1:], *SMALL_FLAGS, "--output_dir", str(tmp_path / "app")])
+    main([*shlex.split(app)[1:], *SMALL_FLAGS, *map("=".join, settings.items()), "--output_dir", str(tmp_path / "app")])
 
     def logs():
         return "\n".join(path.read_text()[-3000:] for path in tmp_path.glob("*log"))
@@ -71,15 +105,8 @@ def test_the_guide_gives_the_simulations_bank_and_refuses_an_unknown_node(shell,
     assert shell(start).wait(400) == 0 and (tmp_path / "models/south/verdict.txt").exists(), logs()
     assert refused.wait(60) != 0 and "Failed to activate SuperNode" in (tmp_path / "stranger.log").read_text(), logs()
 
-    simulated = run(data__root=tmp_path / "plants", aggregation__strategy="robust")
-    shared = load_model(tmp_path / "outputs/plants")
-    np.testing.assert_allclose(shared.bank.rows, load_model(tmp_path / "out/default").bank.rows, atol=1e-4)
-    for site in simulated["clients"].values():
-        ours, expected = (load_model(tmp_path / folder / site["name"]) for folder in ("models", "out/default/sites"))
-        assert ours.threshold == pytest.approx(expected.threshold, rel=1e-4) and ours.trained_on == expected.trained_on
-        assert (
-            json.loads((tmp_path / "models" / site["name"] / "verdict.json").read_text())["verdict"] == site["verdict"]
-        )
+    simulated = run(data__root=tmp_path / "plants", aggregation__strategy="robust", **settings)
+    assert_as_simulated(simulated, tmp_path / "out", tmp_path / "models", tmp_path / "plants")
 
 
 @pytest.mark.slow
@@ -89,18 +116,19 @@ def test_flwr_run_simulates_the_same_app(shell, run, parts, tmp_path):
     assert shell(doc_commands("deployment")[-1].splitlines()[-1]).wait(400) == 0
     assert (tmp_path / "sim/sites/1/verdict.txt").exists(), (tmp_path / "log").read_text()
     run(federated__num_clients=2)
-    ours, expected = (load_model(tmp_path / folder).bank.rows for folder in ("sim", "out/plate"))
+    ours, expected = (load_model(tmp_path / folder).shared.rows for folder in ("sim", "out/plate"))
     np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 @pytest.fixture
-def deployed(weights, tmp_path):
+def deployed(weights, remembered, tmp_path):
     """The deployment's apps over an in-process grid. Returns a function that runs them, and gives all replies."""
-    write_plants(tmp_path / "plants", "ab")
 
-    def start(settings, second_node=()):
+    def start(settings, second_node=(), layout="plants", app=node.app):
+        if not (tmp_path / "plants").exists():
+            settings = settings | write_sites(tmp_path / "plants", layout, "ab")
         keys = SMALL | {"federated.num_clients": 2, "output.dir": str(tmp_path / "server")} | settings
-        run_config, grid = {"config": json.dumps(overridden({}, keys))}, LocalGrid(node.app, 2)
+        run_config, grid = {"config": json.dumps(overridden({}, keys))}, LocalGrid(app, 2)
         for context, name in zip(grid.contexts.values(), "ab", strict=True):
             context.run_config = run_config
             context.node_config |= {"data_root": f"{tmp_path}/plants/{name}", "output_dir": f"{tmp_path}/{name}"}
@@ -109,6 +137,50 @@ def deployed(weights, tmp_path):
         return grid.replies
 
     return start
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        ("plants", {"aggregation.strategy": "robust"}),
+        ("mvtec", {"aggregation.strategy": "robust", "data.test_part": "final"}),
+        ("mvtec", {"federated.num_rounds": 2, "inference.expect_other_sites_parts": True}),
+        ("plants", {"model.detector": "gaussian", "aggregation.keep_own_bank": True}),
+        ("plants", {"model.detector": "padim", "model.params.features": 4}),
+    ],
+)
+def test_each_site_gets_what_the_simulation_measured(deployed, run, docs_package, tmp_path, layout, settings):
+    deployed(settings, layout=layout)
+    simulated = run(data__root=tmp_path / "plants", **settings | write_sites(tmp_path / "plants", layout, "ab"))
+    assert_as_simulated(simulated, tmp_path / "out", tmp_path, tmp_path / "plants")
+
+
+def test_images_that_arrive_during_a_run_change_neither_model_nor_threshold(deployed, run, tmp_path):
+    write_plants(tmp_path / "plants", "ab")
+    simulated = run(data__root=tmp_path / "plants")["clients"]["0"]
+
+    def busy_camera(message, context):
+        if message.metadata.message_type == "evaluate":
+            write_parts(tmp_path / "new", 9, [0] * 30, [])
+            shutil.copytree(tmp_path / "new/train/good", tmp_path / "plants/a/OK/new", dirs_exist_ok=True)
+        return node.app(message, context)
+
+    deployed({}, app=busy_camera)
+    ours, expected = load_model(tmp_path / "a"), load_model(tmp_path / "out/default/sites/a")
+    assert ours.trained_on == expected.trained_on and ours.threshold == simulated["federated"]["threshold"]
+
+
+def test_a_dropped_site_is_sent_nothing_more_and_the_others_finish(deployed, tmp_path):
+    sent = []
+
+    def second_fails(message, context):
+        if context.node_config["partition-id"] == 1:
+            sent.append(message.metadata.message_type)
+            assert sent[-1] != "train"
+        return node.app(message, context)
+
+    deployed({"federated.min_clients": 1}, app=second_fails)
+    assert sent == ["query", "query.prepare", "train"] and load_model(tmp_path / "a").threshold
 
 
 def test_private_sites_get_their_verdicts_and_send_nothing_of_them(deployed, tmp_path):
@@ -153,9 +225,10 @@ def test_a_dishonest_server_gets_no_old_job_no_second_budget_and_no_probe(weight
 
     assert not prepare(1).has_error() and not prepare(2, differential_privacy={"epsilon": 1}).has_error()
     for context.run_id in (1, 2):
-        assert send("train", **{"job": "run_1", "max-rows": 50, "server-round": 1}).has_error()
-    probe = replace(as_bank(np.ones((384, 8), np.float32)), matrix=np.full((384, 8), 1e12, np.float32))
-    assert send("query.finish", protocol.pack_bank(probe)).has_error() and not (tmp_path / "out/model.json").exists()
+        assert send("train", job="run_1", statistic="rows", share=1.0, **ROUND).has_error()
+    probe = protocol.write_published(Published(Whitening(np.full((384, 8), 1e12, np.float32)), *[NO_THRESHOLD] * 2))
+    assert send("query.finish", probe["arrays"], **probe["config"]).has_error()
+    assert not (tmp_path / "out/model.json").exists()
     assert not prepare(3, differential_privacy={"epsilon": 1}).has_error()
-    answers = [send("train", job=f"run_{n}", statistic="count", share=1.0) for n in (2, 3)]
+    answers = [send("train", job=f"run_{n}", statistic="count", share=1.0, **ROUND) for n in (2, 3)]
     assert not answers[0].has_error() and "lifetime budget" in answers[1].error.reason

@@ -16,8 +16,8 @@ from fedrobust.audit.evasions import EVASIONS
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.audit.shifts import SHIFTS
 from fedrobust.cli import COMMANDS, main
-from fedrobust.config import Config
-from fedrobust.config_files import load_config
+from fedrobust.config.files import load_config
+from fedrobust.config.keys import Config
 from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.study.grid import load_study
@@ -65,7 +65,9 @@ def smaller(words):
 
 def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fedrobust.dashboard.server.bootstrap.run", lambda *_: None)  # test_dashboard.py serves it
+    monkeypatch.setattr(
+        "fedrobust.compat.streamlit_server.bootstrap.run", lambda *_: None
+    )  # test_dashboard.py serves it
     for name, source in {
         "images": "test/stain",
         "good": "test/good",
@@ -124,21 +126,15 @@ def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
         assert high < 0.6 and verdict["caught"]["images"] == 5 and site["rows_kept"]
 
 
-def test_the_page_on_extending(tmp_path, monkeypatch, remembered):
-    (tmp_path / "source").mkdir()
-    for name, language in (("mypkg.py", "python"), ("pyproject.toml", "toml")):
-        (tmp_path / "source" / name).write_text(re.search(rf"```{language}\n(.*?)```", page("extending"), re.DOTALL)[1])
-    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
-    assert python("-m", "pip", "install", *flags, tmp_path / "source").returncode == 0
-    monkeypatch.syspath_prepend(tmp_path / "site")
+def test_the_page_on_extending(docs_package, tmp_path, monkeypatch, remembered):
     monkeypatch.chdir(tmp_path)
     save_file(importlib.import_module("mypkg").tiny().state_dict(), "tiny.safetensors")
     (words,) = commands(doc_commands("extending")[0])
     main([*words[1:], "training.ray_workers=0", "data.synthetic={train_images: 20, test_images: 2}"])
     model = load_model("outputs/mine/synthetic_plate")
-    honest, shifted = model.bank.rows[20:], model.bank.rows[:20]
+    honest, shifted = model.shared.rows[20:], model.shared.rows[:20]
     assert (
-        model.bank.rows.shape == (100, 16)
+        model.shared.rows.shape == (100, 16)
         and shifted.mean() > honest.mean()
         and model.predict(FIXTURES / "part.png").score
     )

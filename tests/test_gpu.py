@@ -15,14 +15,15 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from fedrobust.bank.coreset import farthest_first
-from fedrobust.bank.memory import MemoryBank, with_own
-from fedrobust.bank.merge import merge_aligned, simple_concatenate
 from fedrobust.bank.search import Search
-from fedrobust.errors import FedRobustError
+from fedrobust.core.errors import FedRobustError
+from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder, exact_inference
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.graph import DetectorGraph
+from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.models.merge import merge_aligned, simple_concatenate
+from fedrobust.models.own_bank import WithOwnBank
 
 SPEC = FeatureSpec("resnet18", "", ("layer2", "layer3"), 3, (96, 64), (0.45,) * 3, (0.25,) * 3)
 
@@ -73,11 +74,11 @@ class TorchOnTheCpu(unittest.TestCase):
         shared = replace(
             MemoryBank.joined(expected[1:].reshape(3, 96, -1), range(3)), quorum=1, consensus=2, neighbors=2
         )
-        banks = [shared, shared.beside(expected[1, 0], 0)]
-        grid = with_own(*(bank.scorer(Search("torch-cpu"))(expected[0]) for bank in banks))
+        model = WithOwnBank(shared, shared.own_bank(expected[1, 0], 0))
+        grid = model.scorer(Search("torch-cpu"))(expected[0])
         frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
         with exact_inference():
-            drawn = DetectorGraph(ours.network, SPEC, banks, (110, 300), None)(frame)[0].cpu().numpy()
+            drawn = DetectorGraph(ours.network, SPEC, model, (110, 300), None)(frame)[0].cpu().numpy()
         np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
 
     def test_a_full_device_names_the_setting(self):

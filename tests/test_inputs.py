@@ -13,11 +13,11 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
-from fedrobust.config import Config
-from fedrobust.config_files import overridden
+from fedrobust.config.files import overridden
+from fedrobust.config.keys import Config
 from fedrobust.data.layout import find_categories, load_category
 from fedrobust.features.spec import FeatureSpec, input_size
-from fedrobust.run import simulation
+from fedrobust.simulation import run as simulation
 
 
 @pytest.fixture(scope="module")
@@ -238,7 +238,7 @@ def test_local_weights_are_used_and_checked(run, weights, picture, tmp_path):
 
 
 def test_a_damaged_or_newer_model_is_refused_by_name(model_folder, tmp_path):
-    from fedrobust.hashing import file_digest
+    from fedrobust.core.hashing import file_digest
 
     folder = shutil.copytree(model_folder, tmp_path / "m", ignore=shutil.ignore_patterns("uploads", "checkpoints"))
     stored, bank = json.loads((folder / "model.json").read_text()), folder / "global_memory_bank.npz"
@@ -246,7 +246,7 @@ def test_a_damaged_or_newer_model_is_refused_by_name(model_folder, tmp_path):
     for change, message in (
         ({}, "npz: is damaged"),
         ({"bank_sha256": file_digest(bank)}, "npz: cannot be loaded.*pickle"),
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 99}, "format version 99"),
     ):
         (folder / "model.json").write_text(json.dumps(stored | change))
         with pytest.raises(FedRobustError, match=message):

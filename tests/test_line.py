@@ -91,7 +91,7 @@ def test_adding_a_new_good_variant_lets_it_pass_and_no_defect_with_it(model, pla
         and rejected(new, unseen) <= 2
         and rejected(new, defects) == rejected(model, defects)
     )
-    assert np.array_equal(new.bank.rows, model.bank.rows) and new.threshold == model.threshold
+    assert np.array_equal(new.shared.rows, model.shared.rows) and new.threshold == model.threshold
 
 
 def test_a_bundle_scores_with_no_network_no_cache_and_no_flower(model, plant_run, tmp_path):

@@ -10,8 +10,8 @@ from fedrobust.evaluation import evaluate_maps, sorting
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
-from fedrobust.run.scoring import error_rates
-from fedrobust.threshold import calibrate, conformal_quantile
+from fedrobust.models.threshold import calibrate, conformal_quantile
+from fedrobust.results.figures import error_rates
 
 
 def brute_force_curve(images):

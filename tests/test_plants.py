@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
-from fedrobust.run.plan import make_plan
-from fedrobust.run.sources import load_categories
-from fedrobust.run.table import print_summary
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.sources import load_categories
+from fedrobust.results.table import print_summary
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_manifest_and_folders_give_the_same_run_and_each_plant_its_model(run, 
     main(["exclude", "--model", str(tmp_path / "out/default"), "--sites", "0", "--output_dir", str(tmp_path / "less")])
     model = load_model(tmp_path / "less/sites/b")
     own_scores = [model.predict(split["images"][i]).score for i in split["held_out"]["1"]]
-    assert set(model.bank.sites) == {1, 2} and model.threshold == pytest.approx(max(own_scores), rel=1e-3)
+    assert set(model.shared.sites) == {1, 2} and model.threshold == pytest.approx(max(own_scores), rel=1e-3)
 
 
 FORMS = {

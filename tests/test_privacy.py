@@ -6,32 +6,36 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from helpers import SMALL_FLAGS, LocalGrid, python
+from helpers import SMALL_FLAGS, LocalGrid, joined_sites, python
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 from scipy import integrate, stats
 
-from fedrobust import FedRobustError, load_model, protocol
-from fedrobust.audit.canary import lower_bounds
+from fedrobust import FedRobustError, load_model
+from fedrobust.audit.privacy.canary import lower_bounds
 from fedrobust.cli import main
-from fedrobust.clients import private
-from fedrobust.clients.app import client_app
 from fedrobust.data.images import Photo
-from fedrobust.features.cache import ArrayCache
-from fedrobust.privacy import statistics, whitening
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.messages import Request
+from fedrobust.federation.private_site import PrivateSite
+from fedrobust.models import Step, threshold
+from fedrobust.models.gaussian import Gaussian, Whitening, moment_matrix
+from fedrobust.privacy import statistics
 from fedrobust.privacy.accountant import noise_multiplier
 from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multiplier, secret_noise
-from fedrobust.privacy.ledger import Ledger, Page, Refusal, Release
-from fedrobust.privacy.promise import Promise
-from fedrobust.run.federate import make_sites
-from fedrobust.run.plan import make_plan
-from fedrobust.run.sources import load_categories
-from fedrobust.strategies.private_whitening import PrivateWhitening
-from fedrobust.strategies.secure_whitening import SecureWhitening
+from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
+from fedrobust.simulation.launch import simulated_sites
+from fedrobust.strategies.adapter import SecureSumStrategy
+from fedrobust.transport import protocol
 
 MATRIX = np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)
+GAUSSIAN = Gaussian((1, 1, 384), seed=0, rounds=1)
+
+
+def moments(patches, matrix):
+    return GAUSSIAN.contribute(Step("moments"), Whitening(matrix), patches, np.ones(len(patches), bool))
 
 
 @pytest.fixture(autouse=True)
@@ -66,19 +70,19 @@ def test_the_noise_is_normal_and_no_seed_repeats_it():
     assert stats.kstest(draws[0], "norm").pvalue > 1e-9 and abs(np.corrcoef(draws)[0, 1]) < 0.02
 
 
-@given(
-    arrays("f4", (5, 3), elements=st.floats(width=32)), arrays("f4", (3, 2), elements=st.floats(width=32)), st.floats()
-)
-def test_no_patches_matrix_or_score_gives_a_share_longer_than_one(patches, matrix, score):
-    for share in (statistics.moment_share(patches, matrix), statistics.score_share(score)):
-        assert np.linalg.norm(share) <= 1 + 1e-12
+@given(arrays("f4", (5, 3), elements=st.floats(width=32)), arrays("f8", 4, elements=st.floats()), st.floats())
+def test_no_patches_vector_or_score_adds_more_than_length_one(patches, vector, score):
+    with np.errstate(all="ignore"):
+        for added in (moments(patches, MATRIX[:3]), vector, threshold.bump(score)):
+            assert np.linalg.norm(statistics.clipped(added)) <= 1 + 1e-12
+    assert statistics.clipped(np.array([0.3, 0.4])).tolist() == [0.3, 0.4]
 
 
 def test_a_moment_share_is_the_second_moment_at_unit_frobenius_norm():
     patches = np.random.default_rng(1).standard_normal((30, 384))
-    moments = (patches @ MATRIX).T @ (patches @ MATRIX)
-    found = statistics.moment_matrix(statistics.moment_share(patches, MATRIX), 16)
-    np.testing.assert_allclose(found, moments / np.linalg.norm(moments), atol=1e-12)
+    second = (patches @ MATRIX).T @ (patches @ MATRIX)
+    found = moment_matrix(moments(patches, MATRIX), 16)
+    np.testing.assert_allclose(found, second / np.linalg.norm(second), atol=1e-12)
 
 
 @pytest.fixture
@@ -87,23 +91,21 @@ def sites(make_config, tmp_path):
 
     def make(**privacy):
         config = make_config(differential_privacy={"epsilon": 5} | privacy)
-        plan = make_plan(config, load_categories(config, tmp_path)[0])
-        made = make_sites(plan, plan.open_store(ArrayCache(tmp_path / "cache")), "job")
-        for site in made:
-            site.save(tmp_path)
-        return made, LocalGrid(client_app(lambda _: tmp_path), 5)
+        return joined_sites(config, tmp_path), LocalGrid(simulated_sites(tmp_path), 5)
 
     return make
 
 
 def ask(grid, kind="train", matrix=MATRIX, **config):
-    content = {"arrays": protocol.pack_bank(whitening.as_bank(matrix)), "config": ConfigRecord({"job": "job"} | config)}
+    given = {"job": "job", "server-round": 1, "max-rows": 100, "share": 1.0, "statistic": "rows"} | config
+    arrays = protocol.pack(matrix=matrix) if given["statistic"] != "rows" else ArrayRecord()
+    content = {"arrays": arrays, "config": ConfigRecord(given)}
     return grid.send_and_receive([Message(RecordDict(content), next(iter(grid.nodes)), kind)])[0]
 
 
 def test_one_arbitrary_image_moves_each_release_by_at_most_one(sites, tmp_path):
-    site, bank = sites()[0][0], whitening.as_bank(MATRIX)
-    exact = {name: private.exact_sum(site, name, bank) for name in ("count", "moments", "scores")}
+    site, model = sites()[0][0], Whitening(MATRIX)
+    exact = {name: site.exact(Request(name, 1, model)) for name in ("count", "moments", "scores")}
 
     @given(arrays("u1", st.tuples(st.integers(1, 40), st.integers(1, 40), st.just(3))), st.booleans())
     def check(pixels, held_out):
@@ -111,7 +113,7 @@ def test_one_arbitrary_image_moves_each_release_by_at_most_one(sites, tmp_path):
         part = "held_out" if held_out else "photos"
         neighbour = replace(site, **{part: [Photo.checked(tmp_path / "extra.png"), *getattr(site, part)]})
         for name, before in exact.items():
-            moved = np.linalg.norm(private.exact_sum(neighbour, name, bank) - before)
+            moved = np.linalg.norm(neighbour.exact(Request(name, 1, model)) - before)
             assert moved == pytest.approx(1 if (name == "scores") == held_out else 0, abs=1e-9)
 
     check()
@@ -121,13 +123,13 @@ def test_a_site_adds_the_noise_that_its_share_calls_for(sites):
     made, grid = sites()
     wide = np.eye(384, 128, dtype=np.float32)
     sent = ask(grid, matrix=wide, statistic="moments", share=0.25).content["arrays"]["release"].numpy()
-    noise = sent - private.exact_sum(made[0], "moments", whitening.as_bank(wide))
+    noise = sent - made[0].exact(Request("moments", 1, Whitening(wide)))
     assert noise.std() == pytest.approx(2 * 0.892, rel=0.05)
 
 
-def test_the_schedule_spends_one_budget_on_each_image():
-    schedule = PrivateWhitening(Promise(5, 1e-5, 5), 384, {}).schedule
-    assert sum(share for name, share in schedule if name != "scores") == pytest.approx(1) == schedule[-1][1]
+def test_the_steps_spend_one_budget_on_each_image():
+    for rounds in (1, 50, 1000):
+        assert sum(step.share for step in Gaussian((1, 1, 384), seed=0, rounds=rounds).steps) == pytest.approx(1)
 
 
 def test_a_site_refuses_to_overspend_whatever_it_is_asked(sites):
@@ -136,9 +138,9 @@ def test_a_site_refuses_to_overspend_whatever_it_is_asked(sites):
     refused = [
         ask(grid, statistic="count", share=0.31),
         *(ask(grid, statistic="moments", share=share) for share in (-0.5, 0.0, math.nan, math.inf, "0.1")),
-        ask(grid, **{"max-rows": 100, "server-round": 1}),
-        ask(grid, "evaluate"),
-        ask(grid, statistic="rows", **{"server-round": 1}),
+        ask(grid, statistic="rows"),
+        ask(grid, "evaluate", statistic="own_scores"),
+        ask(grid, matrix=MATRIX[:5], statistic="moments", share=0.1),
         *(ask(grid, matrix=MATRIX.astype(kind), statistic="moments", share=0.1) for kind in (complex, np.longdouble)),
         ask(grid, job="../job", statistic="count", share=0.1),
         ask(grid, matrix=MATRIX * 1e30, statistic="scores", share=0.1),
@@ -171,18 +173,13 @@ def test_a_failure_at_a_private_site_tells_the_server_nothing_and_is_paid_for(si
         raise OSError("secret-part.png")
 
     _, grid = sites()
-    monkeypatch.setattr(private, "exact_sum", fail)
-    message = Message(
-        RecordDict(
-            {"arrays": ArrayRecord(), "config": ConfigRecord({"job": "job", "statistic": "count", "share": 0.5})}
-        ),
-        5,
-        "train",
-    )
+    monkeypatch.setattr(PrivateSite, "exact", fail)
+    config = protocol.write_request(Request("count", 1, share=0.5), ConfigRecord({"job": "job"}))
+    message = Message(RecordDict({"arrays": ArrayRecord(), "config": config}), 5, "train")
     with pytest.raises(Refusal) as error:
         grid.app(message, Context(1, 5, {"partition-id": 0}, RecordDict(), {}))
     assert "secret" not in str(error.value) and error.value.__context__ is None
-    assert len(json.loads((tmp_path / "job/ledger/job-site0.json").read_text())["releases"]) == 1
+    assert len(json.loads((tmp_path / "job/0/ledger/job-site0.json").read_text())["releases"]) == 1
 
 
 def fields(reply):
@@ -244,29 +241,32 @@ def test_a_robust_rule_holds_a_private_model_that_a_sum_loses(run):
     assert median["federated"]["auc_spro"]["0.3"] > max(0.7, summed["federated"]["auc_spro"]["0.3"] + 0.1)
 
 
-def secure_round(made, grid, promise, rounds=2):
-    strategy = SecureWhitening(promise, 384, grid.nodes)
-    strategy.start(grid, ArrayRecord(), rounds, train_config=ConfigRecord({"job": "job"}))
-    seen = strategy.transcript[-1]
-    return strategy, seen.total - sum(
-        private.exact_sum(site, "moments", whitening.as_bank(seen.matrix)) for site in made
+def secure_round(made, grid, **privacy):
+    """The count and one round of moments. Returns the coordinator, and its sum less the exact one of these sites."""
+    config = made[0].config
+    config = config.model_copy(update={"differential_privacy": config.privacy.model_copy(update=privacy)})
+    coordinator = Coordinator(config, made[0].store.shape, made[0].store.search)
+    SecureSumStrategy(coordinator, grid.nodes, 9).start(
+        grid, ArrayRecord(), 2, train_config=ConfigRecord({"job": "job"})
     )
+    seen = coordinator.transcript[-1]
+    return coordinator, seen.total - sum(site.exact(seen.request) for site in made)
 
 
-def test_the_secure_sum_holds_the_noise_of_one_release_and_survives_a_planned_dropout(sites, tmp_path):
+def test_the_secure_sum_holds_the_noise_of_one_release_and_survives_a_planned_dropout(sites):
     made, grid = sites(noise="shared", dropouts=1, colluders=1)
-    (tmp_path / "job/4.json").unlink()
-    strategy, noise = secure_round(made[:4], grid, Promise(5, 1e-5, 5, True, 1, 1))
-    assert list(strategy.roster.dropped) == [4]
+    made[4].leave()
+    coordinator, noise = secure_round(made[:4], grid)
+    assert list(coordinator.roster.dropped) == [4]
     assert noise.std() == pytest.approx(0.892 * math.sqrt(8 / 0.97) * math.sqrt(4 / 3), rel=0.13)
-    (tmp_path / "job/3.json").unlink()
+    made[3].leave()
     with pytest.raises(FedRobustError, match="abandoned"):
-        secure_round(made, grid, Promise(5, 1e-5, 5, True, 1, 1))
+        secure_round(made, grid)
 
 
 def test_the_secure_sum_is_exact_but_for_its_rounding(sites, monkeypatch):
     monkeypatch.setattr(statistics, "with_noise", lambda exact, std: exact)
-    _, error = secure_round(*sites(noise="shared"), Promise(5, 1e-5, 5, True))
+    _, error = secure_round(*sites(noise="shared"))
     assert 0 < np.abs(error).max() < 5 * 2**15 / 2**29
 
 
@@ -274,7 +274,7 @@ def test_a_site_with_a_share_of_the_noise_answers_only_the_agreed_secure_sum(sit
     made, grid = sites(noise="shared")
     assert "only under a secure sum" in ask(grid, statistic="count", share=0.1).error.reason
     with pytest.raises(FedRobustError, match="abandoned"):
-        secure_round(made, grid, Promise(5, 1e-5, 5, True, dropouts=3))
+        secure_round(made, grid, dropouts=3)
     assert "threshold is not 5" in grid.replies[-1].error.reason
 
 
@@ -309,27 +309,27 @@ def test_a_ledger_outlives_a_kill_and_is_never_taken_as_empty(tmp_path):
     code = f"""
 import os, pathlib
 from fedrobust.privacy.ledger import *
-page = Page(run="a", site=0, epsilon=3, delta=1e-5, images=["x", "y"])
-Ledger(pathlib.Path({str(tmp_path)!r})).enter(page, Release(statistic="count", group="bank", share=0.01))
+entry = LedgerEntry(run="a", site=0, epsilon=3, delta=1e-5, images=["x", "y"])
+Ledger(pathlib.Path({str(tmp_path)!r})).enter(entry, Release(statistic="count", group="bank", share=0.01))
 os.kill(os.getpid(), 9)"""
     assert python("-c", code).returncode == -9
-    entry = Release(statistic="count", group="bank", share=0.5)
-    page = Page(run="b", site=1, epsilon=3, delta=1e-5, images=["y"])
+    release = Release(statistic="count", group="bank", share=0.5)
+    entry = LedgerEntry(run="b", site=1, epsilon=3, delta=1e-5, images=["y"])
     for ledger in (Ledger(tmp_path, lifetime_epsilon=5), Ledger(tmp_path, lifetime_delta=1.5e-5)):
         with pytest.raises(Refusal, match="lifetime"):
-            ledger.enter(page, entry)
-    Ledger(tmp_path, 5).enter(page.model_copy(update={"images": ["z"]}), entry)
+            ledger.enter(entry, release)
+    Ledger(tmp_path, 5).enter(entry.model_copy(update={"images": ["z"]}), release)
     (tmp_path / "a-site0.json").write_text("{")
     with pytest.raises(FedRobustError, match="a-site0"):
-        Ledger(tmp_path, 50).enter(page.model_copy(update={"run": "c"}), entry)
+        Ledger(tmp_path, 50).enter(entry.model_copy(update={"run": "c"}), release)
 
 
 def test_the_noisy_threshold_is_near_the_true_quantile():
     rng = np.random.default_rng(0)
-    histogram = sum(map(statistics.score_share, np.exp(rng.normal(-2, 0.15, 400))))
-    found = whitening.fit_threshold(histogram + rng.normal(0, 2, histogram.shape), 2, 0.05)
+    histogram = sum(map(threshold.bump, np.exp(rng.normal(-2, 0.15, 400))))
+    found = threshold.from_histogram(histogram + rng.normal(0, 2, histogram.shape), 2, 0.05)
     assert found.value == pytest.approx(math.exp(-2 + 1.645 * 0.15), rel=0.04)
-    assert "a guess" in whitening.fit_threshold(rng.normal(0, 2, histogram.shape), 2, 0.05).note
+    assert "a guess" in threshold.from_histogram(rng.normal(0, 2, histogram.shape), 2, 0.05).note
 
 
 def test_the_lower_bound_is_sound_and_tight_on_a_known_gaussian():
@@ -372,12 +372,12 @@ def test_the_audit_sees_plain_banks_leak_and_notices_too_little_noise(
 
 def test_deltas_add_up_over_runs_as_epsilons_do(tmp_path):
     ledger = Ledger(tmp_path, lifetime_delta=2.5e-5)
-    pages = [Page(run=run, site=0, epsilon=1, delta=1e-5, images=["x", run]) for run in "abc"]
-    for page in pages[:2]:
-        ledger.enter(page, Release(statistic="count", group="bank", share=0.5))
-    assert ledger.spent(["x"]) == (2, 2e-5) and ledger.spent(["a"]) == (1, 1e-5) and not ledger.allows(pages[2])
+    entries = [LedgerEntry(run=run, site=0, epsilon=1, delta=1e-5, images=["x", run]) for run in "abc"]
+    for entry in entries[:2]:
+        ledger.enter(entry, Release(statistic="count", group="bank", share=0.5))
+    assert ledger.spent(["x"]) == (2, 2e-5) and ledger.spent(["a"]) == (1, 1e-5) and not ledger.allows(entries[2])
 
 
 def test_a_histogram_whose_image_is_changed_and_not_added_gets_root_two_the_noise(sites):
     (site, *_), _ = sites(unit="patch")
-    assert private.noisy_sum(site, np.zeros(20_000), 1.0).std() == pytest.approx(2**0.5 * 0.892, rel=0.03)
+    assert site.with_noise(np.zeros(20_000), 1.0).std() == pytest.approx(2**0.5 * 0.892, rel=0.03)

@@ -18,7 +18,7 @@ import pytest
 from helpers import REPOSITORY, SMALL_FLAGS, python, survivors
 
 from fedrobust import FedRobustError, load_model
-from fedrobust.run.simulation import simulate
+from fedrobust.simulation.run import simulate
 
 PLUGINS = """
 import os, pathlib, time
@@ -43,12 +43,13 @@ def hang(rows):
     time.sleep(900)
 """
 CLUSTER = """
-import os, pathlib
-from fedrobust import offline
+import os
+from fedrobust.compat import names, offline, ray_start
+offline.switch_off()
 from ray.cluster_utils import Cluster
 
 os.environ["RAY_worker_niceness"] = "0"  # or other tests starve its workers
-with offline.local_ray(pathlib.Path()):
+with names.replaced(ray_start.API_SERVER, lambda *_, **__: None):
     cluster = Cluster()
     try:
         for _ in range(2):
@@ -113,7 +114,7 @@ def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path)
     assert "plate: sites are training: started" in progress and "plate: sites are training: done" in progress
     assert not re.search(r"[\x00-\x09\x0b-\x1f]|INFO|DEPRECATED|Warning", printed + progress)
     run(output__dir=tmp_path / "local", federated__num_rounds=2)
-    on_ray, local = (load_model(tmp_path / name / "plate").bank for name in ("out", "local"))
+    on_ray, local = (load_model(tmp_path / name / "plate").shared for name in ("out", "local"))
     np.testing.assert_allclose(on_ray.rows, local.rows, atol=1e-4)
 
 
@@ -127,7 +128,7 @@ def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, tmp_p
         process = start(*attack, *rule, f"training.ray_address={address}")
         assert process.wait(300) == 0, process.stderr.read()
         assert cluster.communicate("\n")[0] == "2 nodes are still up\n"
-    rows = load_model(tmp_path / "out/plate").bank.rows
+    rows = load_model(tmp_path / "out/plate").shared.rows
     assert len(rows) == 5 * 7 and np.flatnonzero(rows.sum(1) < 0).tolist() == [0, 1, 7, 8]
     assert len(list(tmp_path.glob("node_*"))) == 2
 
@@ -180,16 +181,24 @@ def test_one_interrupt_stops_everything(start, tmp_path, send):
     assert process.returncode == 130 and "Traceback" not in error and not (tmp_path / "out/.partial").exists(), error
 
 
-def test_the_wheel_from_the_sdist_is_whole_and_claims_one_name(tmp_path):
+def test_a_clone_with_no_links_builds_a_whole_wheel_that_claims_one_name(tmp_path):
+    """Git with core.symlinks=false writes each link as a text file that holds its target."""
     junk = shutil.ignore_patterns(".*", "outputs", "build", "dist", "*.egg-info", "__pycache__")
-    shutil.copytree(REPOSITORY, tmp_path / "source", symlinks=True, ignore=junk)
+    source = shutil.copytree(REPOSITORY, tmp_path / "source", symlinks=True, ignore=junk)
+    for link in [path for path in source.rglob("*") if path.is_symlink()]:
+        target = str(link.readlink())
+        link.unlink()
+        link.write_text(target)
+    assert all((source / name).read_text() == f"fedrobust/{name}" for name in ("clients", "configs", "strategies"))
     built = python("-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"fedrobust"}
+        ours = (path for path in (source / "fedrobust").rglob("*") if path.is_file())
+        assert {path.relative_to(source).as_posix() for path in ours} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     (tmp_path / "strategies.py").write_text("raise SystemExit('the wrong strategies')")
     code = "import fedrobust.cli as c, fedrobust.clients as k; print(k.__file__); "
-    code += "c.main('simulate --config demo --dry_run'.split())"
+    code += "c.main('simulate --config configs/demo.yaml --dry_run'.split())"
     result = python("-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert result.stdout.startswith(str(tmp_path / "site")) and "synthetic" in result.stdout, result.stderr

@@ -9,7 +9,7 @@ from helpers import SCRIPTS, SMALL, browser_page, local_federation, python, tabl
 from scipy import stats
 
 from fedrobust.cli import main, run_command
-from fedrobust.config_files import overridden
+from fedrobust.config.files import overridden
 from fedrobust.data.synthetic import write_parts
 from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps

@@ -8,10 +8,10 @@ import pytest
 from helpers import REPOSITORY, distances, python
 
 from fedrobust import FedRobustError, load_model
-from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
 from fedrobust.data.partition import sampled
-from fedrobust.run.cluster import gpu_share
+from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.simulation.cluster import gpu_share
 
 
 def test_sites_take_turns():
@@ -37,7 +37,7 @@ def test_a_crowd_of_sites_scores_as_brute_force_does_with_no_search_of_each(shif
 def test_only_sampled_sites_are_asked_and_only_some_measured(run, in_process, tmp_path):
     federated = {"num_clients": 16, "sample_share": 0.25, "num_rounds": 3}
     found = run(federated=federated, aggregation__strategy="robust", output__max_measured_sites=2)
-    bank, heard = load_model(tmp_path / "out/plate").bank, set().union(*sampled(list(range(16)), 0.25, 3, 42))
+    bank, heard = load_model(tmp_path / "out/plate").shared, set().union(*sampled(list(range(16)), 0.25, 3, 42))
     assert set(bank.sites) == heard and (bank.quorum, bank.consensus, found["num_byzantine"]) == (3, 6, 3)
     kinds = [reply.metadata.message_type for reply in in_process]
     assert (kinds.count("train"), kinds.count("evaluate")) == (12, 12) and not found["dropped_clients"]
@@ -49,7 +49,7 @@ def test_only_sampled_sites_are_asked_and_only_some_measured(run, in_process, tm
         with pytest.raises(FedRobustError, match=message):
             run(federated=federated | changes, aggregation__strategy="robust")
     with pytest.raises(FedRobustError, match="noise is sized for all its sites"):
-        run(federated=federated, differential_privacy={"epsilon": 5})
+        run(federated=federated, differential_privacy={"epsilon": 5, "unit": "patch"})
 
 
 def test_a_sites_first_turn_sends_a_whole_bank_and_its_second_what_is_missing(run, tmp_path):

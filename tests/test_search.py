@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import distances
 
-from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
+from fedrobust.models.memory_bank import MemoryBank
 
 
 @pytest.fixture(params=["faiss-cpu", "torch-cpu", "faiss-gpu", "torch-cuda"])

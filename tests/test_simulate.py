@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import SMALL_FLAGS, distances
+from helpers import SMALL_FLAGS, distances, joined_sites
 from PIL import Image
 
 from fedrobust import FedRobustError, load_model
@@ -15,10 +15,12 @@ from fedrobust.data import partition
 from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
 from fedrobust.data.synthetic import write_parts
 from fedrobust.evaluation.folders import evaluate_folder
+from fedrobust.federation.messages import Request
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.sources import load_categories
 from fedrobust.robustness.attacks import ATTACKS
-from fedrobust.run.plan import make_plan
-from fedrobust.run.simulation import simulate
-from fedrobust.run.sources import load_categories
+from fedrobust.simulation import attacker
+from fedrobust.simulation.run import simulate
 
 
 def read(path):
@@ -60,7 +62,7 @@ def test_each_row_is_a_patch_of_its_own_sites_bank_images(run, make_config, tmp_
     from fedrobust.features.cache import ArrayCache
 
     run()
-    bank, plan = load_model(tmp_path / "out/plate").bank, plan_of(make_config(), tmp_path)
+    bank, plan = load_model(tmp_path / "out/plate").shared, plan_of(make_config(), tmp_path)
     store = plan.open_store(ArrayCache(tmp_path / "cache"))
     for site in plan.sites:
         rows = bank.rows[bank.sites == site.number][:20]
@@ -80,7 +82,7 @@ def test_later_rounds_send_what_is_missing(run, make_config, tmp_path, strategy)
     plan = plan_of(make_config(), tmp_path)
     store = plan.open_store(ArrayCache(tmp_path / "cache"))
     patches = np.concatenate([rows for site in plan.sites for rows in store.patches(site.photos)])
-    banks = [load_model(tmp_path / f"out/plate/checkpoints/round_00{n}").bank for n in (1, 3)]
+    banks = [load_model(tmp_path / f"out/plate/checkpoints/round_00{n}").shared for n in (1, 3)]
     before, after = (bank.scorer(store.search)(patches).mean() for bank in banks)
     assert after < 0.9 * before
 
@@ -126,7 +128,7 @@ def test_a_site_that_falls_silent_cannot_overturn_a_certified_verdict(run, tmp_p
 
 
 def test_two_runs_cannot_share_a_folder(make_config, tmp_path):
-    from fedrobust.folder import claim
+    from fedrobust.core.folder import claim
 
     with claim(tmp_path / "out"), pytest.raises(FedRobustError, match="another run"):
         simulate(make_config())
@@ -165,20 +167,14 @@ def test_lying_about_scores_moves_only_an_undefended_threshold(run):
 
 
 def test_every_attack_changes_what_its_site_sends_and_no_other(make_config, tmp_path):
-    from flwr.app import ArrayRecord, ConfigRecord, RecordDict
-
-    from fedrobust.clients import plain
-    from fedrobust.features.cache import ArrayCache
-    from fedrobust.run.federate import make_sites
-
     def sent(attack):
-        plan = plan_of(make_config(attack={"type": attack, "set_aside": True}), tmp_path)
-        sites = make_sites(plan, plan.open_store(ArrayCache(tmp_path / "cache")), attack)
-        for site in sites:
-            site.save(tmp_path)
-        assert sites[1].config.attack.type == "none" and sites[1].plot is None
-        request = RecordDict({"arrays": ArrayRecord(), "config": ConfigRecord({"max-rows": 800, "server-round": 1})})
-        return [plain.send_bank(site, request, tmp_path)["arrays"]["bank"].numpy() for site in sites[:2]]
+        config = make_config(attack={"type": attack, "set_aside": True})
+        plan, sites = plan_of(config, tmp_path), joined_sites(config, tmp_path, attack)
+        if plan.attackers:
+            known = {"honest_sites": [1, 2, 3, 4], "attackers": 1, "f": 1}
+            attacker.AttackPlan(attack=config.attack, defects=plan.sites[0].defects, **known).give_to(sites[0])
+        assert all(site.config.attack.type == "none" for site in sites)
+        return [attacker.answer(site, Request("rows", 1, max_rows=800)).values for site in sites[:2]]
 
     honest = sent("none")
     for name, attack in ATTACKS.items():
@@ -195,7 +191,7 @@ def test_excluding_a_site_gives_the_run_in_which_it_never_answered(run, tmp_path
     main(["exclude", "--model", str(tmp_path / "out/plate"), "--sites", "0", "--output_dir", str(tmp_path / "new")])
     for inner in (".", "sites/1")[: 1 + (strategy == "robust")]:
         ours, expected = load_model(tmp_path / "new" / inner), load_model(tmp_path / "without/plate" / inner)
-        assert np.array_equal(ours.bank.rows, expected.bank.rows)
+        assert np.array_equal(ours.shared.rows, expected.shared.rows)
         assert ours.threshold == pytest.approx(expected.threshold, rel=1e-3)
     with pytest.raises(SystemExit, match="0 is not in this model"):
         main(["exclude", "--model", str(tmp_path / "new"), "--sites", "0", "--output_dir", str(tmp_path / "again")])
@@ -357,7 +353,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(parts, tmp_path, capsys):
     ],
 )
 def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp_path, removed, missing, said):
-    from fedrobust.run.table import print_summary
+    from fedrobust.results.table import print_summary
 
     for name in removed:
         shutil.rmtree(own_parts / "plate" / name)

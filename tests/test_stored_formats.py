@@ -14,7 +14,7 @@ from helpers import FIXTURES, LocalGrid, table, write_plants
 from fedrobust import FedRobustError, load_model
 from fedrobust.classifiers.loading import load_classifier
 from fedrobust.cli import main
-from fedrobust.config_files import load_config
+from fedrobust.config.files import load_config
 from fedrobust.privacy.ledger import Ledger
 from fedrobust.report.audit_record import read_audit
 from fedrobust.study.results import read_results
@@ -62,7 +62,7 @@ def test_a_stored_run_can_be_repeated_and_made_again_without_a_site(tmp_path):
     run = FIXTURES / "run/synthetic_plate"
     assert load_config(run / "config.yaml").aggregation.strategy == "robust"
     main(["exclude", "--model", str(run), "--sites", "0", "--output_dir", str(tmp_path)])
-    before, after = load_model(run).bank, load_model(tmp_path / "sites/1").bank
+    before, after = load_model(run).shared, load_model(tmp_path / "sites/1").shared
     assert np.array_equal(after.rows, before.rows[before.sites != 0])
 
 
@@ -94,6 +94,6 @@ def test_a_stored_ledger_and_classifier():
 def test_a_newer_format_is_refused_by_name(tmp_path, folder, pattern, read):
     copy = shutil.copytree(FIXTURES / folder, tmp_path / folder)
     path = next(copy.glob(pattern))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "new": 1}))
-    with pytest.raises(FedRobustError, match=f"{path.name}: has format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "new": 1}))
+    with pytest.raises(FedRobustError, match=f"{path.name}: has format version 99"):
         read(copy)

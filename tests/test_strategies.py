@@ -4,10 +4,11 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.serverapp.strategy import Strategy
 from helpers import LocalGrid, clustered_banks, distances, upload
 
-from fedrobust import FedRobustError, protocol
+from fedrobust import FedRobustError
 from fedrobust.robustness import RobustnessConfig
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.strategies import BankStrategy, CoordinateMedian, FedAvg, FederatedCoreset, ZScoreFilter, robust_strategy
+from fedrobust.transport import protocol
 
 
 def grid_of(contents):
@@ -139,6 +140,21 @@ def test_a_robustness_config_makes_a_strategy():
 
 @pytest.mark.parametrize(("rule", "threshold"), [("federated_coreset", 50), ("coordinate_median", 1)])
 def test_only_a_defence_bounds_the_threshold(rule, threshold):
+    def app(message, context):
+        scores = np.full(10, (1.0, 1.0, 1.0, 50.0)[context.node_config["partition-id"]])
+        training = message.metadata.message_type == "train"
+        return Message(
+            upload(GOOD) if training else RecordDict({"arrays": protocol.pack(scores=scores)}), reply_to=message
+        )
+
     strategy = BankStrategy(rule, num_byzantine=1)
-    strategy.calibrate({"scores": np.full(10, score)} for score in (1.0, 1.0, 1.0, 50.0))
+    strategy.start(LocalGrid(app, 4), ArrayRecord())
     assert strategy.threshold.value == threshold
+
+
+def test_a_strategy_aggregates_replies_that_it_did_not_ask_for():
+    """As Flower's own tests of strategies do."""
+    grid = grid_of([upload(bank) for bank in clustered_banks(3)[1]])
+    replies = grid.send_and_receive(Message(RecordDict(), node, "train") for node in grid.nodes)
+    arrays, metrics = FederatedCoreset(bank_size=50).aggregate_train(1, replies)
+    assert arrays["bank"].shape == (50, 16) and metrics["sites"] == 3

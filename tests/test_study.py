@@ -14,7 +14,7 @@ from helpers import SMALL
 from PIL import Image
 
 from fedrobust.cli import main
-from fedrobust.config_files import overridden
+from fedrobust.config.files import overridden
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.store import FeatureStore
 from fedrobust.study import runner

@@ -11,7 +11,7 @@ from helpers import REPOSITORY, SCRIPTS, python
 
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.cli import COMMANDS, main
-from fedrobust.config import Config
+from fedrobust.config.keys import Config
 from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 
@@ -49,7 +49,7 @@ def surface():
         assert set(module.__all__) == set(re.findall(r"`(\w+)`", listed)), path
         for name in module.__all__:
             thing = getattr(module, name)
-            made_by_us = name in ("Detector", "Prediction", "FedRobustError")
+            made_by_us = name in ("Detector", "Prediction", "Run", "FedRobustError")
             yield f"python {path}.{name}{'' if made_by_us else signature(thing)}"
             for member in re.findall(r"`(\w+)", MEMBERS.get(name, "")):
                 found = getattr(thing, member, None)

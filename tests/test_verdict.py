@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from fedrobust.verdict import Duel, decide, interval, judge
+from fedrobust.evaluation.intervals import interval
+from fedrobust.results.verdict import PairedCounts, decide, judge
 
 
 def test_intervals_are_clopper_and_pearsons():
@@ -14,11 +15,18 @@ def test_intervals_are_clopper_and_pearsons():
 def test_a_duel_is_clear_exactly_when_the_two_sided_sign_test_is():
     for wins, losses in np.ndindex(14, 14):
         clear = wins + losses and binomtest(wins, wins + losses).pvalue <= 0.05
-        assert Duel(wins, losses, 30).outcome == ("open" if not clear else "better" if wins > losses else "worse") or (
-            not wins + losses
-        )
-    assert (Duel(0, 0, 35).outcome, Duel(0, 0, 36).outcome) == ("open", "same")  # 0.9 ** 36 < 0.025 < 0.9 ** 35
-    assert Duel(0, 0, 5).more_needed() == 31 and Duel(5, 0, 5).more_needed() == 1 and Duel(6, 0, 9).more_needed() == 0
+        assert PairedCounts(wins, losses, 30).outcome == (
+            "open" if not clear else "better" if wins > losses else "worse"
+        ) or (not wins + losses)
+    assert (PairedCounts(0, 0, 35).outcome, PairedCounts(0, 0, 36).outcome) == (
+        "open",
+        "same",
+    )  # 0.9 ** 36 < 0.025 < 0.9 ** 35
+    assert (
+        PairedCounts(0, 0, 5).more_needed() == 31
+        and PairedCounts(5, 0, 5).more_needed() == 1
+        and PairedCounts(6, 0, 9).more_needed() == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,7 @@ def test_a_duel_is_clear_exactly_when_the_two_sided_sign_test_is():
     ],
 )
 def test_verdicts(defects, good, verdict):
-    assert decide(Duel(*defects), Duel(*good))[0] == verdict
+    assert decide(PairedCounts(*defects), PairedCounts(*good))[0] == verdict
 
 
 def test_equal_models_are_rarely_told_to_federate_and_a_better_one_usually():

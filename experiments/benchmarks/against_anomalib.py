@@ -7,13 +7,10 @@ python experiments/benchmarks/against_anomalib.py --data_root DATA/bottle --anom
 import argparse
 import json
 import os
-import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-from measuring import measure, use_cores
+from measuring import measure, seconds, show, simulate, use_cores
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data_root", required=True, help="one category")
@@ -33,33 +30,22 @@ from PIL import Image  # noqa: E402
 from fedrobust import load_model  # noqa: E402
 from fedrobust.bank.build import build_bank  # noqa: E402
 from fedrobust.bank.coreset import PROJECTION_DIM  # noqa: E402
-from fedrobust.config_files import load_config  # noqa: E402
+from fedrobust.config.files import load_config  # noqa: E402
 from fedrobust.evaluation import evaluate_maps  # noqa: E402
 from fedrobust.evaluation.metrics import auroc  # noqa: E402
 from fedrobust.features.cache import ArrayCache  # noqa: E402
 from fedrobust.features.store import FeatureStore  # noqa: E402
-from fedrobust.run.plan import SitePlan, make_plan  # noqa: E402
-from fedrobust.run.sources import load_categories  # noqa: E402
+from fedrobust.planning.assignment import make_plan  # noqa: E402
+from fedrobust.planning.plan import SitePlan  # noqa: E402
+from fedrobust.planning.sources import load_categories  # noqa: E402
 
 SETTINGS = {"data.root": ARGUMENTS.data_root, "model.backbone": "resnet18", "preprocessing.size": [256, 256]}
-
-
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
 
 
 def ours(out: Path, ratio: float, workers: int = 0) -> dict[str, float]:
     """The whole command, which also sets a threshold, computes every metric, and writes the model and a picture."""
     settings = SETTINGS | {"model.coreset_ratio": ratio, "training.ray_workers": workers, "output.save_uploads": False}
-    flags = ["--config", "patchcore_config", "--output_dir", out, "--set", *(f"{k}={v}" for k, v in settings.items())]
-    found = measure([sys.executable, "-m", "fedrobust.simulate", *flags])
-    (category,) = json.loads((out / "summary.json").read_text())["categories"].values()
-    return found | {"auroc": category["federated"]["image_auroc"], "spro": category["federated"]["auc_spro"]["0.3"]}
+    return simulate("patchcore_config", settings, out)
 
 
 def anomalib(step: str, folder: Path) -> dict[str, float]:
@@ -82,19 +68,15 @@ def floor(store: FeatureStore, site: SitePlan, ratio: float) -> float:
     return forward * (len(site.photos) + scored) + 2 * products / rate
 
 
-def show(name: str, found: dict[str, float]) -> None:
-    print(name + ": {seconds:.1f} s, {gigabytes:.2f} GB, AUROC {auroc:.3f}, AUC-sPRO@0.3 {spro:.3f}".format(**found))
-
-
 def compare(folder: Path, ratio: float) -> None:
     config = load_config("patchcore_config", SETTINGS)
     plan = make_plan(config, load_categories(config, folder)[0])
     (site,), store = plan.sites, plan.open_store(ArrayCache(folder / "cache"))
-    lists = {"bank": site.photos, "held_out": site.held_out, "test": [sample.photo for sample in site.test]}
+    lists = {"bank": site.photos, "held_out": site.held_out, "test": site.test_photos}
     job = {name: [str(photo.path) for photo in photos] for name, photos in lists.items()}
     (folder / "job.json").write_text(json.dumps(job | {"ratio": ratio}))
 
-    show("fedrobust", mine := ours(folder / "run", ratio))
+    mine = show("fedrobust", ours(folder / "run", ratio))
     least = floor(store, site, ratio)
     print(f"floor: {least:.1f} s, {mine['seconds'] / least:.2f}x")
     show("fedrobust with one Ray worker", ours(folder / "ray", ratio, 1))
@@ -113,7 +95,7 @@ def compare(folder: Path, ratio: float) -> None:
     print(f"whole process: {theirs['seconds'] / mine['seconds']:.1f}x")
 
     patches, model = list(store.patches(site.photos, keep=False)), load_model(folder / "run" / plan.category.name)
-    count, paths = len(model.bank.rows), iter(job["test"])
+    count, paths = model.shared.bank_rows, iter(job["test"])
     stages = {
         "coreset": (seconds(lambda: build_bank(patches, patches.__getitem__, count, 0)), theirs["coreset"]),
         "one image": (seconds(lambda: model.predict(next(paths)), 30), parts["one image"]),
@@ -125,12 +107,11 @@ def compare(folder: Path, ratio: float) -> None:
     if larger := ARGUMENTS.estimate:
         # Each of its picks is one pass over the same rows. Its slower search is left out, so this is a lower bound.
         scaled = theirs["seconds"] + theirs["coreset"] * (larger / ratio - 1)
-        show(f"fedrobust at {larger:.0%}", found := ours(folder / "larger", larger))
-        least = floor(store, site, larger)
-        print(
-            f"anomalib ESTIMATED {scaled:.0f} s, {scaled / found['seconds']:.0f}x; floor "
-            f"{found['seconds'] / least:.2f}x"
+        took, least = (
+            show(f"fedrobust at {larger:.0%}", ours(folder / "larger", larger))["seconds"],
+            floor(store, site, larger),
         )
+        print(f"anomalib ESTIMATED {scaled:.0f} s, {scaled / took:.0f}x; floor {took / least:.2f}x")
 
 
 if __name__ == "__main__":

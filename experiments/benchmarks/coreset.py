@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.bank import select_coreset
-from fedrobust.config_files import load_config
+from fedrobust.config.files import load_config
 from fedrobust.features.cache import ArrayCache
-from fedrobust.run.plan import make_plan
-from fedrobust.run.sources import load_categories
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.sources import load_categories
 
 
 def subtracting(rows: np.ndarray, k: int) -> list[int]:

@@ -9,10 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from measuring import seconds
 from PIL import Image
 
 from fedrobust.evaluation.folders import evaluate_folder
@@ -50,15 +51,6 @@ def floor(root: Path) -> None:
     np.concatenate([np.asarray(Image.open(path)).ravel() for path in (root / "maps").glob("*/*")]).sort()
 
 
-def best_time(work: Callable[..., object], *arguments: object) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work(*arguments)
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def whole_command(root: Path) -> tuple[float, float]:
     """Seconds and peak GB. It is started from a small process, as a child's peak includes its parent's."""
     flags = ["--object_name", "part", "--dataset_base_dir", root / "data", "--anomaly_maps_dir", root / "maps"]
@@ -75,8 +67,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
             write_case(root, 300, (400, 400), dtype)
-            least = best_time(floor, root)
-            ours = best_time(evaluate_folder, root / "data", "part", root / "maps")
+            least = seconds(partial(floor, root), 3)
+            ours = seconds(partial(evaluate_folder, root / "data", "part", root / "maps"), 3)
             command = whole_command(root)[0]
             print(
                 f"300 {dtype} maps of 400 x 400: floor {least:.2f} s; on one thread {ours:.2f} s, {ours / least:.1f}x;"
@@ -85,8 +77,8 @@ def main() -> None:
     for count in (60, 600):
         with tempfile.TemporaryDirectory() as folder:
             write_case(Path(folder), count, (1000, 750), "float32")
-            seconds, peak = whole_command(Path(folder))
-            print(f"{count} float32 maps of 1000 x 750: the whole command {seconds:.1f} s, peak {peak:.2f} GB")
+            took, peak = whole_command(Path(folder))
+            print(f"{count} float32 maps of 1000 x 750: the whole command {took:.1f} s, peak {peak:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -23,10 +23,10 @@ import torch  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 
 from fedrobust.bank.coreset import farthest_first, projection  # noqa: E402
-from fedrobust.bank.memory import MemoryBank  # noqa: E402
 from fedrobust.bank.search import Search  # noqa: E402
 from fedrobust.features.embedder import Embedder  # noqa: E402
 from fedrobust.features.spec import FeatureSpec  # noqa: E402
+from fedrobust.models.memory_bank import MemoryBank  # noqa: E402
 
 
 def stages(device: str, weights: Path, count: int) -> dict[str, float]:

@@ -4,26 +4,19 @@ python experiments/benchmarks/study.py --data_root DIR
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import yaml
+from measuring import measure, simulate
 
-SETTINGS = {"model": {"backbone": "resnet18", "coreset_ratio": 0.01}, "aggregation": {"global_bank_size": 1000}}
+SETTINGS = {"model.backbone": "resnet18", "model.coreset_ratio": 0.01, "aggregation.global_bank_size": 1000}
 GRID = {
     "strategy": ["federated_coreset", "fedavg", "coordinate_median", "robust"],
     "attack": ["none", "scaling", "sign_flip", "plant_defects"],
 }
 SEEDS = [0, 1]
-
-
-def timed(*arguments: object) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "fedrobust", *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -32,16 +25,17 @@ def main() -> None:
     parser.add_argument("--categories", nargs=2, default=["bottle", "commutator"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, data = Path(name), ["--data_root", arguments.data_root, "--categories"]
-        (folder / "one.yaml").write_text(yaml.safe_dump(SETTINGS))
-        (folder / "all.yaml").write_text(yaml.safe_dump(SETTINGS | {"study": {"seeds": SEEDS, "grids": [GRID]}}))
-        study = timed(
-            "study", "--config", folder / "all.yaml", "--output_dir", folder / "all", *data, *arguments.categories
-        )
-        cells = len(list((folder / "all/cells").iterdir()))
+        folder, data = Path(name), {"data.root": arguments.data_root, "data.categories": arguments.categories}
+        (folder / "all.yaml").write_text(yaml.safe_dump({"study": {"seeds": SEEDS, "grids": [GRID]}}))
+        flags = [f"--set={key}={value}" for key, value in (SETTINGS | data | {"output.dir": folder}).items()]
+        study = measure([sys.executable, "-m", "fedrobust", "study", "--config", folder / "all.yaml", *flags])[
+            "seconds"
+        ]
+        cells = len(list((folder / "cells").iterdir()))
+        (folder / "one.yaml").write_text("seed: 42")
         # The cheapest kind of cell, once for each category, so the comparison does not favour the study.
         single = [
-            timed("simulate", "--config", folder / "one.yaml", "--output_dir", folder / c, *data, c)
+            simulate(folder / "one.yaml", SETTINGS | data | {"data.categories": c})["seconds"]
             for c in arguments.categories
         ]
     apart = cells * sum(single) / len(single)

@@ -3,9 +3,13 @@
 import argparse
 from pathlib import Path
 
-from fedrobust.data.images import Look, list_images, read_image
+from fedrobust.data.images import CameraProfile, list_images, read_image
 
-CAMERAS = {"north": Look(), "south": Look(gamma=0.6, noise=4), "west": Look(gamma=1.4, blur=0.004)}
+CAMERAS = {
+    "north": CameraProfile(),
+    "south": CameraProfile(gamma=0.6, noise=4),
+    "west": CameraProfile(gamma=1.4, blur=0.004),
+}
 DEFECTS_EACH = 5
 
 

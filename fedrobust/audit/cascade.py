@@ -11,8 +11,8 @@ from fedrobust.audit import evasions, searches
 from fedrobust.audit.ball import Ball
 from fedrobust.audit.evasions import EVASIONS, Surrogate, Target
 from fedrobust.audit.subject import Examples, Row, Subject, as_images, as_tensor
-from fedrobust.progress import Advance, check_cancelled
-from fedrobust.verdict import interval
+from fedrobust.core.progress import Advance, check_cancelled
+from fedrobust.evaluation.intervals import interval
 
 NOISE = "noise"
 _UNBOUNDED = (16 / 255, 64 / 255, 1.0)
@@ -43,10 +43,7 @@ class Cascade:
         self.warnings[f"{self.subject.name}: {text}"] = None
 
     def attacks(self, norm: str) -> list[str]:
-        """Those that apply, white-box first: what a black-box attack then adds is a warning sign."""
-        idle = {"bpda": not self.subject.defended, "transfer": not self.surrogate}
-        names = [n for n in self.subject.config.adversarial.attacks if norm in EVASIONS[n].norms and not idle.get(n)]
-        return sorted(dict.fromkeys(names), key=lambda name: not EVASIONS[name].white_box)
+        return evasions.applicable(self.subject.config, norm, bool(self.surrogate))
 
     def _targets(self, indices: np.ndarray, ball: Ball) -> Iterator[tuple[np.ndarray, Target]]:
         subject = self.subject

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fedrobust.audit import searches
 from fedrobust.audit.ball import Ball
+from fedrobust.audit.settings import AuditConfig
 from fedrobust.audit.subject import Subject, straight_through
-from fedrobust.hashing import digest
+from fedrobust.core.hashing import digest
 
 _FEW_CLASSES = 4
 
@@ -169,3 +170,10 @@ EVASIONS = {
     ),
     "deepfool": _quick({}, linf="LinfDeepFoolAttack", l2="L2DeepFoolAttack"),
 }
+
+
+def applicable(config: AuditConfig, norm: str, surrogate: bool) -> list[str]:
+    """The config's attacks that can run, white-box first: what a black-box attack then adds is a warning sign."""
+    idle = {"bpda": not (config.defence.preprocess or config.defence.modules), "transfer": not surrogate}
+    names = [name for name in config.adversarial.attacks if norm in EVASIONS[name].norms and not idle.get(name)]
+    return sorted(dict.fromkeys(names), key=lambda name: not EVASIONS[name].white_box)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 from fedrobust.report.audit_record import Source
 
 

@@ -15,7 +15,7 @@ from fedrobust.audit.settings import AuditConfig
 from fedrobust.audit.shifts import shifted
 from fedrobust.audit.subject import Decisions, Examples, Images, Row, Subject
 from fedrobust.audit.unrecognisable import unrecognisable
-from fedrobust.progress import stage
+from fedrobust.core.progress import stage
 
 CLEAN = ("clean", 0)
 _THUMBNAIL = (96, 96)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from fedrobust.audit import parts
-from fedrobust.audit.evasions import EVASIONS
+from fedrobust.audit.evasions import EVASIONS, applicable
 from fedrobust.audit.parts import Audit, Tables
 from fedrobust.audit.settings import AuditConfig
-from fedrobust.errors import require, unknown
-from fedrobust.files import write_csv, write_json
-from fedrobust.folder import publish
-from fedrobust.progress import log
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.files import write_csv, write_json
+from fedrobust.core.folder import publish, refuse_finished
+from fedrobust.core.progress import log
 from fedrobust.report.audit_record import AUDIT_FILE, AuditRecord, read_audit
 from fedrobust.report.audits import write_audit_report
 
@@ -32,13 +32,9 @@ def check_attacks(config: AuditConfig, logits: bool) -> None:
     known = [name for name, evasion in EVASIONS.items() if logits or not evasion.needs_logits]
     for name in settings.attacks:
         require(name in known, f"adversarial.attacks: {unknown('attack', name, known)}")
-    idle = {
-        "bpda": not (config.defence.preprocess or config.defence.modules),
-        "transfer": logits and not settings.surrogate,
-    }
     for norm in settings.norms:
         require(
-            any(norm in EVASIONS[name].norms and not idle.get(name) for name in settings.attacks),
+            applicable(config, norm, surrogate=not logits or bool(settings.surrogate)),
             f"adversarial.attacks: none of {', '.join(settings.attacks)} can run in {norm}; "
             "bpda needs a defence section, and transfer a surrogate",
         )
@@ -46,10 +42,7 @@ def check_attacks(config: AuditConfig, logits: bool) -> None:
 
 def refuse_to_replace(out: Path, overwrite: bool) -> None:
     if (out / AUDIT_FILE).exists():
-        require(
-            overwrite,
-            f"{out / AUDIT_FILE}: already holds finished work; choose another --output_dir, or pass --overwrite",
-        )
+        refuse_finished([out / AUDIT_FILE], overwrite)
         return
     for path in [*(out / name for name in _REPORT), *out.glob("*.csv")]:
         require(not path.exists(), f"{path}: could be replaced, and is not from an audit; choose another --output_dir")

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fedrobust.audit.shifts import SHIFTS
-from fedrobust.config import ANY_CASE, LISTED, Count, Names, Natural, Probability, UserPath
-from fedrobust.config_files import overridden, read_settings, shipped
-from fedrobust.errors import FedRobustError, require, unknown
-from fedrobust.schema import Record, validate
+from fedrobust.config.files import overridden, read_settings, shipped
+from fedrobust.config.keys import ANY_CASE, LISTED, Count, Names, Natural, Probability, UserPath
+from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.core.schema import Record, validate
 
 
 def _fraction(value: object) -> object:

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from PIL import Image
 from scipy import ndimage, signal
 
-from fedrobust.hashing import digest
+from fedrobust.core.hashing import digest
 
 Pixels = np.ndarray  # [height, width, 3], from 0 to 1
 _SMALL_SIDE = 64

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrobust import plugins
 from fedrobust.audit.ball import Ball
 from fedrobust.audit.settings import AuditConfig
+from fedrobust.core import plugins
+from fedrobust.core.errors import require
 from fedrobust.data.truth import GroundTruth
-from fedrobust.errors import require
 
 Images = Sequence[np.ndarray]  # each [height, width, 3]: uint8, or floats from 0 to 1
 Row = dict[str, object]

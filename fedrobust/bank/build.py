@@ -7,21 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.bank.coreset import farthest_first, projection
+from fedrobust.bank.rows import RowsOnDisk
 
 _BYTES_IN_MEMORY = 2**28
-
-
-class _RowsOnDisk:
-    """Maps its file only for the moment of a read, so that pages do not pile up in the process."""
-
-    def __init__(self, path: Path, shape: tuple[int, int]) -> None:
-        self._path, self._shape = path, shape
-
-    def __len__(self) -> int:
-        return self._shape[0]
-
-    def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        return np.asarray(np.memmap(self._path, np.float32, "r", shape=self._shape)[index])
 
 
 def build_bank(
@@ -55,7 +43,7 @@ def build_bank(
                 offsets.append(offsets[-1] + len(image))
         shape = (offsets[-1], matrix.shape[1])
         small = path.stat().st_size <= _BYTES_IN_MEMORY
-        rows = np.fromfile(path, np.float32).reshape(shape) if small else _RowsOnDisk(path, shape)
+        rows = np.fromfile(path, np.float32).reshape(shape) if small else RowsOnDisk(path, shape)
         picks = farthest_first(rows, k, None if start is None else start @ matrix, radius, advance, device)
     bank = np.empty((len(picks), len(matrix)), np.float32)
     owners = np.searchsorted(offsets, picks, side="right") - 1

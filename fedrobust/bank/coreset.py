@@ -12,22 +12,15 @@ Distances are float64 and ties go to the lowest index.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
 
 import numpy as np
 
-from fedrobust.errors import require
+from fedrobust.bank.rows import Rows
+from fedrobust.core.errors import require
 
 PROJECTION_DIM = 128
 _BLOCK = 1024
 _CHUNK = 2048
-
-
-class Rows(Protocol):
-    """An `[n, d]` array, or something that reads like one from disk."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: np.ndarray, /) -> Any: ...
 
 
 def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, tuple[float, int]]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fedrobust.bank.coreset import Rows
-from fedrobust.devices import memory_for
+from fedrobust.bank.rows import Rows
+from fedrobust.core.devices import memory_for
 
 _ROWS_IN_A_COPY = 2**18
 _PICKS_BETWEEN_WAITS = 256

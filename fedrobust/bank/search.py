@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fedrobust.devices import memory_for
-from fedrobust.errors import require
+from fedrobust.core.devices import memory_for
+from fedrobust.core.errors import require
 
 _ENTRIES_AT_ONCE = 2**22
 _searching = memory_for("the search", "aggregation.global_bank_size")
@@ -104,6 +104,11 @@ def row_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Distance of each row of `a` to the same row of `b`, free of the rounding in a search."""
     difference = a - b
     return np.sqrt(np.einsum("...d,...d->...", difference, difference))
+
+
+def clip_rows(rows: np.ndarray, norm: float) -> np.ndarray:
+    """Each row scaled by `min(1, norm / its length)`."""
+    return rows * (norm / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), norm))
 
 
 def nearest_rows(queries: np.ndarray, rows: np.ndarray, search: Search) -> np.ndarray:

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import read_arrays
+from fedrobust.core.limits import MAX_INPUT_SIDE
 from fedrobust.data.images import as_picture, images_below, list_images, subfolders
-from fedrobust.errors import FedRobustError, require
 from fedrobust.features.spec import Size
-from fedrobust.files import read_arrays
-from fedrobust.limits import MAX_INPUT_SIDE
 
 
 @dataclass(frozen=True)

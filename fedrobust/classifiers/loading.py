@@ -9,13 +9,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fedrobust import plugins
 from fedrobust.classifiers.networks import ARCHITECTURES, Normalise
-from fedrobust.errors import FedRobustError, require
+from fedrobust.core import plugins
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import read_versioned
+from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import Size
 from fedrobust.features.weights import find_weights
-from fedrobust.files import read_versioned
-from fedrobust.schema import Record, validate
 
 FORMAT_VERSION = 1
 CLASSIFIER_FILE, WEIGHTS_FILE, INITIAL_FILE = "classifier.json", "weights.safetensors", "initial.safetensors"

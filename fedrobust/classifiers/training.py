@@ -18,10 +18,10 @@ from fedrobust.classifiers.loading import (
     read_training,
 )
 from fedrobust.classifiers.recipes import RECIPES, moved
-from fedrobust.errors import require
-from fedrobust.files import atomic, write_json
-from fedrobust.folder import claim, refuse_finished
-from fedrobust.progress import stage
+from fedrobust.core.errors import require
+from fedrobust.core.files import atomic, write_json
+from fedrobust.core.folder import claim, refuse_finished
+from fedrobust.core.progress import stage
 
 _CHECKPOINT = "checkpoint.safetensors"
 _WARM_UP = 0.15

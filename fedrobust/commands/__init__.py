@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fedrobust.detector import Detector
+    from fedrobust.detector.detector import Detector
 
 
 def user_path(text: str) -> Path:
@@ -39,8 +39,8 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def open_model(arguments: Namespace) -> "Detector":
     """With its notes shown, and its backbone loaded and checked."""
-    from fedrobust.detector import load_model
-    from fedrobust.progress import log
+    from fedrobust.core.progress import log
+    from fedrobust.detector.detector import load_model
 
     model = load_model(arguments.model, weights=arguments.weights, device=arguments.device)
     for note in filter(None, [*model.notes, model.threshold_note]):

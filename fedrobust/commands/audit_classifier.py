@@ -20,12 +20,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     config, sources = auditing.prepare(arguments)
 
-    from fedrobust.audit.classifier_inputs import open_audit, training_examples
-    from fedrobust.audit.measures import measures
+    from fedrobust.audit.classifier.inputs import open_audit, training_examples
+    from fedrobust.audit.classifier.measures import measures
+    from fedrobust.audit.classifier.uncertainty import uncertainty
     from fedrobust.audit.runner import SHARED_PARTS, Part, run_audit
-    from fedrobust.audit.uncertainty import uncertainty
     from fedrobust.classifiers.data import checked_size
-    from fedrobust.folder import claim
+    from fedrobust.core.folder import claim
 
     audit, models, size = open_audit(sources, arguments.data, checked_size(arguments.size), config, arguments.device)
     train = arguments.train_data and training_examples(audit, arguments.train_data, arguments.data, size)

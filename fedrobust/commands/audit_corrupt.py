@@ -19,9 +19,9 @@ def run(arguments: Namespace) -> None:
     from fedrobust.audit.settings import ShiftSettings
     from fedrobust.audit.shifts import SHIFTS, shifted
     from fedrobust.classifiers.data import checked_size, read_labelled
-    from fedrobust.folder import claim, publish, refuse_finished
-    from fedrobust.progress import stage
-    from fedrobust.schema import validate
+    from fedrobust.core.folder import claim, publish, refuse_finished
+    from fedrobust.core.progress import stage
+    from fedrobust.core.schema import validate
 
     given = {"images": 1, "names": arguments.shift, "severities": arguments.severity}
     settings, out = validate(ShiftSettings, {k: v for k, v in given.items() if v}, "--shift"), arguments.output_dir

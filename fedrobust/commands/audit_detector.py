@@ -13,9 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     config, sources = auditing.prepare(arguments)
 
-    from fedrobust.audit.detector_inputs import open_audit
+    from fedrobust.audit.detector.inputs import open_audit
     from fedrobust.audit.runner import SHARED_PARTS, run_audit
-    from fedrobust.folder import claim
+    from fedrobust.core.folder import claim
 
     names, root = arguments.parts or auditing.PARTS, arguments.data_root and arguments.data_root.absolute()
     with claim(arguments.output_dir) as scratch:

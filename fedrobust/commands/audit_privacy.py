@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import simulate
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,16 +13,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.config_files import load_config
-
-    config = load_config(arguments.config, simulate.overrides_of(arguments))
-
-    from fedrobust.audit.privacy import AUDIT_FILE, audit_privacy, print_audit
-    from fedrobust.run.simulation import dry_run
+    from fedrobust.config.files import load_config
 
     if arguments.dry_run:
-        dry_run(config)
+        simulate.dry_run(arguments, simulate.overrides_of(arguments))
         return
+    config = load_config(arguments.config, simulate.overrides_of(arguments))
+
+    from fedrobust.audit.privacy.run import AUDIT_FILE, audit_privacy, print_audit
+
     found = audit_privacy(config, arguments.runs, arguments.trials, arguments.overwrite, arguments.verbose)
     print_audit(found)
     print(f"\nWritten to {config.output.dir / AUDIT_FILE}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fedrobust.commands import add_device_argument, add_output_arguments, add_set_argument, user_path
-from fedrobust.errors import require, require_extra
+from fedrobust.core.errors import require, require_extra
 
 if TYPE_CHECKING:
     from fedrobust.audit.settings import AuditConfig
@@ -40,7 +40,7 @@ def prepare(arguments: Namespace) -> tuple["AuditConfig", list["Source"]]:
     require_extra("audit", *MODULES)
     from fedrobust.audit.naming import name_sources
     from fedrobust.audit.settings import load_audit_config
-    from fedrobust.config_files import parse_overrides
+    from fedrobust.config.files import parse_overrides
 
     norms = arguments.norm or (arguments.epsilons and ["linf"])
     require(not arguments.epsilons or len(norms) == 1, "--epsilons: the norms have unlike scales, so give one --norm")
@@ -60,9 +60,9 @@ def prepare(arguments: Namespace) -> tuple["AuditConfig", list["Source"]]:
 
 
 def print_audit(record: "AuditRecord", arguments: Namespace) -> None:
+    from fedrobust.core.text import say
     from fedrobust.report.audit_views import cautions
     from fedrobust.report.audits import findings
-    from fedrobust.text import say
 
     for name, answers in findings(record).items():
         say("\n".join([f"\n{name}", *(f"  {question} {answer}" for question, answer in answers.items())]))

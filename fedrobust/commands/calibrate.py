@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import add_model_arguments, open_model, user_path
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,13 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.calibration import with_good_images, with_new_threshold
-    from fedrobust.config import Data
+    from fedrobust.config.keys import Data
+    from fedrobust.core.text import say, shown
     from fedrobust.data.images import list_inputs
     from fedrobust.data.listing import Labels
-    from fedrobust.detector import WEIGHTS_FILE
-    from fedrobust.model_folder import new_model_folder
-    from fedrobust.text import say, shown
+    from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
+    from fedrobust.line.calibration import with_good_images, with_new_threshold
 
     require(0 < arguments.false_alarm_rate < 1, "--false_alarm_rate: must lie between 0 and 1")
     require(arguments.inputs or arguments.add, "give good images to set the threshold by, or --add, or both")

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import user_path
-from fedrobust.errors import require
+from fedrobust.core.errors import require
+from fedrobust.core.progress import log
 from fedrobust.evaluation.spro import MAX_FPRS
-from fedrobust.progress import log
 
 _FORMATS = ["csv", "json", "markdown", "plots"]
 

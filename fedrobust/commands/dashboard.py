@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedrobust.commands import user_path
 from fedrobust.commands.auditing import MODULES
-from fedrobust.errors import require, require_extra
+from fedrobust.core.errors import require, require_extra
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,6 +22,7 @@ def run(arguments: Namespace) -> None:
         require(folder.is_dir(), f"{folder}: is not a folder")
     require(0 < arguments.port < 2**16, "--port: must be from 1 to 65535")
 
-    from fedrobust.dashboard.server import serve
+    from fedrobust.compat.streamlit_server import serve
 
-    serve(arguments.folders or [Path()], arguments.data_root, arguments.port)
+    script, folders = Path(__file__).parents[1] / "dashboard/script/main.py", arguments.folders or [Path()]
+    serve(script, [str(arguments.data_root or ""), *map(str, folders)], arguments.port)

@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.config_files import load_config, parse_overrides
+    from fedrobust.config.files import load_config, parse_overrides
+    from fedrobust.core.folder import refuse_finished
     from fedrobust.deployment.terms import write_app
-    from fedrobust.folder import refuse_finished
 
     config, out = load_config(arguments.config, parse_overrides(arguments.set)), arguments.output_dir
     refuse_finished([out / name for name in ("pyproject.toml", "config.yaml")], arguments.overwrite)

@@ -25,9 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from fedrobust.core.files import write_json
     from fedrobust.evaluation.folders import evaluate_folder
     from fedrobust.evaluation.tables import print_object
-    from fedrobust.files import write_json
 
     if hasattr(os, "nice"):
         os.nice(max(0, arguments.niceness - os.nice(0)))

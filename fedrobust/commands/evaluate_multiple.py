@@ -7,15 +7,15 @@ from pydantic import BaseModel, Field
 
 from fedrobust.commands import user_path
 from fedrobust.commands.evaluate import DEFAULT_THREADS
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import read_json, write_json
+from fedrobust.core.progress import log
+from fedrobust.core.schema import validate
+from fedrobust.core.text import say
 from fedrobust.data.images import subfolders
 from fedrobust.data.masks import Annotations
 from fedrobust.data.truth import GOOD
-from fedrobust.errors import FedRobustError, require
 from fedrobust.evaluation.folders import evaluate_folder, list_objects
-from fedrobust.files import read_json, write_json
-from fedrobust.progress import log
-from fedrobust.schema import validate
-from fedrobust.text import say
 
 
 class _Experiments(BaseModel):

@@ -15,11 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.run.exclude import exclude_sites
-    from fedrobust.text import say, shown
+    from fedrobust.core.text import say, shown
+    from fedrobust.simulation.exclude import exclude_sites
 
     model = exclude_sites(arguments.model, arguments.sites, arguments.output_dir, arguments.overwrite)
-    print(f"{arguments.output_dir}: {len(model.bank.rows):,} rows, threshold {shown(model.threshold, '.4g')}")
+    print(f"{arguments.output_dir}: {model.shared.bank_rows:,} rows, threshold {shown(model.threshold, '.4g')}")
     for note in filter(None, [*model.notes, model.threshold_note]):
         say(f"note: {note}")
     print("The run's test figures describe the old model, so they are not copied.")

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from fedrobust.commands import add_model_arguments, open_model, user_path
-from fedrobust.errors import require, require_extra
-from fedrobust.limits import MAX_IMAGE_PIXELS
+from fedrobust.core.errors import require, require_extra
+from fedrobust.core.limits import MAX_IMAGE_PIXELS
 
 _MOST_SIDE = 16_384
 
@@ -25,9 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _to_onnx(arguments: Namespace) -> None:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    from fedrobust.core.folder import refuse_finished
     from fedrobust.data.images import list_inputs, read_image
-    from fedrobust.folder import refuse_finished
-    from fedrobust.onnx_export import export_onnx
+    from fedrobust.detector.onnx_export import export_onnx
 
     path = arguments.output_dir / "model.onnx"
     refuse_finished([path], arguments.overwrite)
@@ -45,7 +45,7 @@ def _to_onnx(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.model_folder import new_model_folder
+    from fedrobust.detector.storage import new_model_folder
 
     if arguments.format == "onnx":
         _to_onnx(arguments)

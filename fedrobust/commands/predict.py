@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import add_model_arguments, open_model, user_path
-from fedrobust.errors import FedRobustError, require
+from fedrobust.core.errors import FedRobustError, require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,11 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from fedrobust.core.files import atomic, write_csv
+    from fedrobust.core.folder import claim, publish, refuse_finished
+    from fedrobust.core.progress import log, stage
     from fedrobust.data.images import list_inputs, read_image
-    from fedrobust.files import atomic, write_csv
-    from fedrobust.folder import claim, publish, refuse_finished
-    from fedrobust.prediction import Box
-    from fedrobust.progress import log, stage
+    from fedrobust.detector.prediction import Box
 
     out = arguments.output_dir
     finished = (out / "predictions.csv").exists()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust.commands import user_path
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 from fedrobust.evaluation.spro import MAX_FPRS
 
 if TYPE_CHECKING:
@@ -37,11 +37,11 @@ def check_limits(arguments: Namespace) -> None:
 
 
 def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
+    from fedrobust.core.text import say
     from fedrobust.report.audit_record import AUDIT_FILE, read_audit
     from fedrobust.report.build import Options, write_report
     from fedrobust.report.findings import Limits
     from fedrobust.report.groups import Metric
-    from fedrobust.text import say
 
     folders = [*sorted(path.parent for path in results.folder.glob(f"*/{AUDIT_FILE}")), *arguments.audits]
     audits = {folder.resolve().name: read_audit(folder) for folder in folders}

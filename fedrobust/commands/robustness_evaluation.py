@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.commands import user_path
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 _ATTACKS = ["scaling", "noise", "sign_flip"]
 _COUNTS = {"num_clients": 10, "feature_dim": 64, "samples_per_client": 100, "global_bank_size": 500, "num_runs": 5}
@@ -26,10 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _rows(arguments: Namespace) -> list[dict[str, Any]]:
-    from fedrobust.config import Config
-    from fedrobust.config_files import overridden, parse_overrides
-    from fedrobust.run.sources import load_categories
-    from fedrobust.schema import validate
+    from fedrobust.config.files import overridden, parse_overrides
+    from fedrobust.config.keys import Config
+    from fedrobust.core.schema import validate
+    from fedrobust.planning.sources import load_categories
     from fedrobust.study.scenarios import gaussian_trial, image_trial, scenario_rows
 
     seeds, size = range(arguments.seed, arguments.seed + arguments.num_runs), arguments.samples_per_client
@@ -57,8 +57,8 @@ def _rows(arguments: Namespace) -> list[dict[str, Any]]:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.files import write_csv, write_json, write_text
-    from fedrobust.text import markdown_table
+    from fedrobust.core.files import write_csv, write_json, write_text
+    from fedrobust.core.text import markdown_table
 
     for name in _COUNTS:
         require(getattr(arguments, name) >= 1, f"--{name}: must be 1 or more")

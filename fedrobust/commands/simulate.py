@@ -19,32 +19,40 @@ def add_run_arguments(parser: ArgumentParser, data_root_required: bool = False) 
     parser.add_argument("--verbose", action="store_true", help="show Flower's and Ray's own logs")
 
 
-def overrides_of(arguments: Namespace, flags: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Config keys set on the command line. A flag of its own wins over --set."""
-    from fedrobust.config_files import parse_overrides
+def overrides_of(arguments: Namespace) -> dict[str, Any]:
+    """Config keys set on the command line."""
+    from fedrobust.config.files import parse_overrides, with_flags
 
-    flags = {
-        "data.root": arguments.data_root,
-        "data.categories": arguments.categories,
-        "output.dir": arguments.output_dir,
-    } | (flags or {})
-    return parse_overrides(arguments.set) | {key: value for key, value in flags.items() if value is not None}
+    return with_flags(parse_overrides(arguments.set), arguments.output_dir, arguments.data_root, arguments.categories)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
 
 
-def run(arguments: Namespace, flags: dict[str, Any] | None = None, flat: bool = False) -> None:
-    from fedrobust.config_files import load_config
+def dry_run(arguments: Namespace, overrides: dict[str, Any]) -> None:
+    from fedrobust.config.files import load_config
 
-    config = load_config(arguments.config, overrides_of(arguments, flags))
+    config = load_config(arguments.config, overrides)
 
-    from fedrobust.run.simulation import dry_run, simulate
-    from fedrobust.run.table import print_summary
+    from fedrobust.simulation.dry_run import describe_run
+
+    describe_run(config)
+
+
+def show(summary: dict[str, Any], folder: object) -> None:
+    from fedrobust.results.table import print_summary
+
+    print_summary(summary)
+    print(f"\nModels, sample images and summary.json are in {folder}")
+
+
+def run(arguments: Namespace) -> None:
+    from fedrobust.api import run_simulation
 
     if arguments.dry_run:
-        dry_run(config)
+        dry_run(arguments, overrides_of(arguments))
         return
-    print_summary(simulate(config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=flat))
-    print(f"\nModels, sample images and summary.json are in {config.output.dir}")
+    options = {"overwrite": arguments.overwrite, "verbose": arguments.verbose}
+    found = run_simulation(arguments.config, overrides=overrides_of(arguments), **options)
+    show(found.summary, found.output_dir)

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import report, simulate
-from fedrobust.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,21 +11,32 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from fedrobust.api import CellsFailed, run_study
     from fedrobust.study.grid import load_study
 
     report.check_limits(arguments)
-    study, base, points = load_study(arguments.config, simulate.overrides_of(arguments))
+    overrides, failure = simulate.overrides_of(arguments), None
+    _, base, points = load_study(arguments.config, overrides)
 
-    from fedrobust.study.results import read_results, write_results_csv
-    from fedrobust.study.runner import dry_run, run_study
+    from fedrobust.study.results import read_results
+    from fedrobust.study.runner import dry_run
 
     if arguments.dry_run:
         dry_run(points)
         return
-    failures = run_study(study, base, points, arguments.overwrite, arguments.verbose)
+    try:
+        run_study(
+            arguments.config,
+            overrides=overrides,
+            overwrite=arguments.overwrite,
+            verbose=arguments.verbose,
+            report=False,
+        )
+    except CellsFailed as error:
+        failure = error
     results = read_results(base.output.dir)
-    write_results_csv(results)
     print(f"\n{len(results.finished)} cells are finished: {base.output.dir / 'results.csv'}")
     if results.finished:
         report.report_on(results, base.output.dir, arguments)
-    require(not failures, f"{len(failures)} cells failed; they are named above, and run again next time")
+    if failure:
+        raise failure

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import add_device_argument, add_labelled_arguments, add_output_arguments
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def run(arguments: Namespace) -> None:
     from fedrobust.classifiers.data import checked_size, read_labelled
     from fedrobust.classifiers.loading import Training
     from fedrobust.classifiers.training import train
-    from fedrobust.devices import pick_device
-    from fedrobust.hashing import digest
-    from fedrobust.schema import validate
+    from fedrobust.core.devices import pick_device
+    from fedrobust.core.hashing import digest
+    from fedrobust.core.schema import validate
 
     data = read_labelled(arguments.data)
     settings = {key: value for key, value in vars(arguments).items() if key in Training.model_fields} | {

@@ -1,4 +1,4 @@
-"""`fedrobust simulate` with the flags of the earlier research code. One category is written to the folder itself."""
+"""`fedrobust simulate` with flags for the most common keys. One category is written to the folder itself."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -18,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from fedrobust.config.files import load_config
+
     flags = {
         "seed": arguments.seed,
         "federated.num_rounds": arguments.num_rounds,
@@ -29,4 +31,14 @@ def run(arguments: Namespace) -> None:
         "attack.type": arguments.simulate_attack,
         "attack.malicious_fraction": arguments.malicious_fraction,
     }
-    simulate.run(arguments, flags, flat=True)
+    overrides = simulate.overrides_of(arguments) | {key: value for key, value in flags.items() if value is not None}
+    if arguments.dry_run:
+        simulate.dry_run(arguments, overrides)
+        return
+    config = load_config(arguments.config, overrides)
+
+    from fedrobust.simulation import run
+
+    simulate.show(
+        run.simulate(config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=True), config.output.dir
+    )

@@ -10,21 +10,23 @@ import streamlit as st
 from matplotlib import colormaps
 from PIL import Image
 
-from fedrobust.audit import classifier_inputs, detector_inputs
-from fedrobust.audit.detector import DetectorSubject
+from fedrobust.audit.classifier import inputs as classifier_inputs
+from fedrobust.audit.detector import inputs as detector_inputs
+from fedrobust.audit.detector.subject import DetectorSubject
 from fedrobust.audit.explanations import baseline_for, explain, similarity
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.audit.shifts import SHIFTS, shifted
 from fedrobust.audit.subject import Subject
 from fedrobust.classifiers.data import read_labelled
 from fedrobust.classifiers.loading import load_classifier
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.text import markdown_text, shown
 from fedrobust.dashboard.finding import holding
 from fedrobust.data.images import read_image
-from fedrobust.detector import MODEL_FILE, load_model
-from fedrobust.errors import FedRobustError, require
+from fedrobust.detector.detector import load_model
+from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.spec import Size
 from fedrobust.report.audit_record import AUDIT_FILE, Source, read_audit
-from fedrobust.text import markdown_text, shown
 
 _IMAGES = 40
 _SHOWN_WIDTH = 512

@@ -8,15 +8,15 @@ import plotly.express as px
 import streamlit as st
 from plotly.graph_objects import Figure
 
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.text import markdown_text
 from fedrobust.dashboard.finding import holding
-from fedrobust.errors import FedRobustError
 from fedrobust.report.audit_record import AUDIT_FILE, read_audit
 from fedrobust.report.audit_views import TOPICS, View, cautions, labels_of, views
 from fedrobust.report.charts import COLOURS
 from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, Metric, arrange
 from fedrobust.report.statistics import half_width
 from fedrobust.study.results import MANIFEST, read_results
-from fedrobust.text import markdown_text
 
 _ARMS = {"federated": "federated", "alone": "local", "pooled": "centralized"}
 

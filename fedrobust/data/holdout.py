@@ -1,6 +1,6 @@
-"""Holding a plant's good images out by group, and finding frames that leak across the split all the same.
+"""Holding a site's good images out, and finding frames that leak across the split all the same.
 
-Content decides every order, so the result depends on no file name and on no other site.
+A site's own images and the seed decide, so it draws the same in a simulation and in a deployment.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedrobust.core.hashing import digest
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category
-from fedrobust.data.partition import held_out_count
-from fedrobust.hashing import digest
 
 _SKETCH = (32, 32)
 _NEAR = 0.15  # of the median distance between two of the site's images
@@ -32,10 +31,17 @@ def draw_groups(photos: Sequence[Photo], groups: Mapping[Path, str], count: int,
     return {photo.path for photo in drawn}
 
 
-def for_calibration(site: Category, needed: int, seed: int) -> set[Path]:
-    """A fifth of the training images, or up to a third where the false alarm rate needs more."""
-    count = max(held_out_count(len(site.train)), min(needed, len(site.train) // 3))
-    return set(site.calibration) or draw_groups(site.train, site.groups, count, 1, seed)
+def draw(images: int, site: Category | None, needed: int, seed: int) -> tuple[list[int], int]:
+    """A site's images by position, with those for its threshold in front, and how many those are: a fifth.
+
+    `site` is None for one that was dealt its images in a random order. A plant's go by group and by content, and up
+    to a third of them if the false alarm rate has `needed` more.
+    """
+    count = (images + 2) // 5
+    if not site or not site.groups:
+        return np.random.default_rng(seed).permutation(images).tolist() if site else list(range(images)), count
+    chosen = site.calibration or draw_groups(site.train, site.groups, max(count, min(needed, images // 3)), 1, seed)
+    return sorted(range(images), key=lambda i: site.train[i].path not in chosen), len(chosen)
 
 
 def sketch(image: Image.Image) -> np.ndarray:

@@ -19,6 +19,8 @@ def blanked(image: Image.Image, ignore: np.ndarray | None) -> Image.Image:
     )
 
 
-def watched_patches(ignore: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+def watched_patches(ignore: np.ndarray | None, grid: tuple[int, ...]) -> np.ndarray:
     """`[h, w]`: the patches that hold any pixel which is not ignored."""
+    if ignore is None:
+        return np.ones(grid[:2], bool)
     return np.asarray(Image.fromarray(~ignore).convert("F").resize((grid[1], grid[0]), Image.Resampling.BOX)) > 0

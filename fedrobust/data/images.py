@@ -1,6 +1,5 @@
 """The one place where image files are listed and decoded."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,17 +10,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.hashing import file_digest
+from fedrobust.core.limits import MAX_IMAGE_PIXELS
 from fedrobust.data.ignore import blanked
 from fedrobust.data.truth import solid
-from fedrobust.errors import FedRobustError, require
-from fedrobust.hashing import file_digest
-from fedrobust.limits import MAX_IMAGE_PIXELS
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP")
-
-# Our own, lower limit refuses such files with a plain message.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -134,7 +130,7 @@ def _read_ignore(file: IgnoreFile) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Look:
+class CameraProfile:
     """A simulated camera: its gamma, its blur as a share of the image's side, its noise in grey levels."""
 
     gamma: float = 1.0
@@ -155,7 +151,7 @@ class Photo:
     path: Path
     sha256: str
     size: tuple[int, int]
-    look: Look | None = None
+    camera: CameraProfile | None = None
     ignore_file: IgnoreFile | None = None
 
     @classmethod
@@ -166,7 +162,7 @@ class Photo:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for photos with equal pixels, wherever their files are."""
-        return self.sha256, self.look, self.ignore_file
+        return self.sha256, self.camera, self.ignore_file
 
     @property
     def ignore(self) -> np.ndarray | None:
@@ -174,4 +170,4 @@ class Photo:
 
     def read(self) -> Image.Image:
         image = read_image(self.path)
-        return blanked(self.look.apply(image, int(self.sha256[:8], 16)) if self.look else image, self.ignore)
+        return blanked(self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image, self.ignore)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.parallel import cores, read_ahead
+from fedrobust.core.progress import log, stage
 from fedrobust.data.images import Photo, by_id, images_below, list_images, subfolders
 from fedrobust.data.masks import Annotations
 from fedrobust.data.truth import GOOD, GroundTruth
-from fedrobust.errors import require, unknown
-from fedrobust.parallel import cores, read_ahead
-from fedrobust.progress import log, stage
 
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
 AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")

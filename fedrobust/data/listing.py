@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedrobust.core.errors import require
 from fedrobust.data.images import images_below, list_images, subfolders
 from fedrobust.data.layout import is_category
-from fedrobust.errors import require
 
 DEFAULT_CATEGORY = "default"
 TRAIN, CALIBRATION, TEST = "train", "calibration", "test"

@@ -7,8 +7,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
-from fedrobust.errors import FedRobustError, require, unknown
 
 _REQUIRED = ("path", "site", "label")
 _OPTIONAL = ("category", "group", "mask", "split")

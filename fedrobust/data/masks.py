@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, Field, model_validator
 
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_json
+from fedrobust.core.schema import validate
 from fedrobust.data.images import by_id, list_images, opened, subfolders
 from fedrobust.data.truth import Defect, GroundTruth, solid
-from fedrobust.errors import require
-from fedrobust.files import read_json
-from fedrobust.schema import validate
 
 
 class DefectType(BaseModel, frozen=True, coerce_numbers_to_str=True):

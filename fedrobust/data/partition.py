@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedrobust.data.images import Look
+from fedrobust.data.images import CameraProfile
 
 Partition = dict[int, list[int]]
 
@@ -48,14 +48,14 @@ def by_variant(variants: Sequence[int], sites: int, holders: int, rng: np.random
     return {site: rng.permutation(indices).tolist() for site, indices in partition.items() if indices}
 
 
-def site_look(site: int) -> Look:
+def camera_profile(site: int) -> CameraProfile:
     """In turn a brighter, a blurred, a noisy and a darker camera, each at three strengths in rotation."""
     strength = (1.0, 0.5, 1.5)[site // 4 % 3]
     return (
-        Look(gamma=0.6**strength),
-        Look(blur=0.005 * strength),
-        Look(noise=10 * strength),
-        Look(gamma=1.5**strength),
+        CameraProfile(gamma=0.6**strength),
+        CameraProfile(blur=0.005 * strength),
+        CameraProfile(noise=10 * strength),
+        CameraProfile(gamma=1.5**strength),
     )[site % 4]
 
 
@@ -63,8 +63,3 @@ def sampled(sites: Sequence[int], share: float, rounds: int, seed: int) -> list[
     """Each round's sites. They take turns in a shuffled order, so none is asked twice before all have been once."""
     order, count = np.random.default_rng([seed, 2]).permutation(sites), max(1, round(share * len(sites)))
     return [sorted(order.take(range(n * count, (n + 1) * count), mode="wrap").tolist()) for n in range(rounds)]
-
-
-def held_out_count(images: int) -> int:
-    """A fifth, to the nearest image."""
-    return (images + 2) // 5

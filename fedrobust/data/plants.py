@@ -8,6 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.hashing import file_digest
+from fedrobust.core.parallel import cores, read_ahead
+from fedrobust.core.progress import stage
 from fedrobust.data import holdout
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import IgnoreFile, Photo, read_image
@@ -15,10 +19,6 @@ from fedrobust.data.layout import Category, Sample, with_truth
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
 from fedrobust.data.truth import GOOD
-from fedrobust.errors import require, unknown
-from fedrobust.hashing import file_digest
-from fedrobust.parallel import cores, read_ahead
-from fedrobust.progress import stage
 
 _DEFECTIVE = "defective"
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedrobust.hashing import digest
+from fedrobust.core.hashing import digest
 
 GOOD = "good"
 _LARGEST_LABEL = 31

@@ -11,30 +11,29 @@ from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
 
-from fedrobust import protocol
 from fedrobust.clients.app import client_app
-from fedrobust.clients.private import is_ordinary
-from fedrobust.config import Config
-from fedrobust.config_files import overridden, read_settings
-from fedrobust.data.layout import Category
+from fedrobust.config.files import overridden, read_settings
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.core.files import parse_yaml, write_text
+from fedrobust.core.hashing import digest
+from fedrobust.core.progress import log, show_progress
+from fedrobust.core.schema import validate
 from fedrobust.deployment import terms
-from fedrobust.detector import MODEL_FILE
-from fedrobust.errors import FedRobustError, require, unknown
+from fedrobust.detector.scoring import Scoring
+from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.cache import ArrayCache
-from fedrobust.files import parse_yaml, write_text
-from fedrobust.hashing import digest
-from fedrobust.progress import log, show_progress
-from fedrobust.run.assess import Assessment
-from fedrobust.run.cautions import majority_notes
-from fedrobust.run.federate import Outcome, make_sites
-from fedrobust.run.outputs import site_model, write_record
-from fedrobust.run.plan import Plan, make_plan
-from fedrobust.run.privacy import check_lifetime
-from fedrobust.run.scoring import Scoring
-from fedrobust.run.sources import load_categories
-from fedrobust.run.table import verdict_lines
-from fedrobust.schema import validate
-from fedrobust.threshold import Threshold
+from fedrobust.federation.opening import open_site, site_of
+from fedrobust.federation.site import Site
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.cautions import majority_notes
+from fedrobust.planning.plan import Plan
+from fedrobust.planning.privacy import check_lifetime
+from fedrobust.planning.sources import load_categories, load_site
+from fedrobust.results.assess import Assessment
+from fedrobust.results.outputs import write_record
+from fedrobust.results.table import verdict_lines
+from fedrobust.transport import protocol
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
 _PARTIAL = ".partial"
@@ -86,13 +85,17 @@ def _scratch(context: Context) -> Path:
 def _plan(context: Context) -> Plan:
     config, number = _config(context), int(context.node_config[protocol.SITE])
     terms.schedule_of(config)
-    category, *others = load_categories(config, _scratch(context))
+    real = _is_real(context)
+    category, *others = (load_site if real else load_categories)(config, _scratch(context))
     require(not others, "data.categories: the site has several categories, and a deployment takes one")
-    if not _is_real(context):
-        plan = make_plan(config, category)
-        return replace(plan, sites=[site for site in plan.sites if site.number == number])
-    require(len(category.sites) <= 1, "the node's data must be that of one site")
-    return make_plan(config, category if category.sites else Category.of_sites(category.name, [category]), number)
+    if real:
+        return make_plan(config, category, number)
+    plan = make_plan(config, category)
+    return replace(plan, sites=[site for site in plan.sites if site.number == number])
+
+
+def _site(context: Context, job: str) -> Site:
+    return open_site(_scratch(context), job, int(context.node_config[protocol.SITE]))
 
 
 @contextmanager
@@ -109,7 +112,7 @@ def _kept_at_the_site() -> Iterator[None]:
     raise FedRobustError("failed; the cause is in that site's own log")
 
 
-app = client_app(_scratch)
+app = client_app(_site)
 
 
 @app.query(terms.PREPARE)
@@ -123,7 +126,7 @@ def prepare(message: Message, context: Context) -> Message:
             log.warning("%s", note)
         store = plan.open_store(ArrayCache(scratch / "cache"))
         if agreed := terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]:
-            make_sites(plan, store, terms.job_name(context.run_id))[0].save(scratch)
+            site_of(plan, plan.sites[0], store).join(scratch / terms.job_name(context.run_id))
     require(agreed, "its config, its backbone's weights or its version of fedrobust differ from the server's")
     return Message(RecordDict(), reply_to=message)
 
@@ -132,22 +135,21 @@ def prepare(message: Message, context: Context) -> Message:
 def finish(message: Message, context: Context) -> Message:
     """The reply is empty: what the site finds out is its own."""
     with _kept_at_the_site():
-        home, scratch, sent = _home(context), _scratch(context), message.content.config_records[protocol.CONFIG]
-        require((scratch / terms.job_name(context.run_id)).is_dir(), "this site took no part in that run")
-        pooled, own = (
-            Threshold(float(str(sent[key]))) if key in sent else None for key in (terms.THRESHOLD, terms.OWN_THRESHOLD)
-        )
-        plan, bank = _plan(context), protocol.unpack_bank(message.content.array_records[protocol.ARRAYS])
-        require(is_ordinary(bank) or not plan.config.privacy, "the server sent a model on which some images could fail")
-        scoring = Scoring(plan.open_store(ArrayCache(scratch / "cache")))
-        assessment = Assessment(plan, Outcome(bank, pooled or Threshold(None), {}, {}, own), scoring, plan.sites)
-        (site,), notes = plan.sites, [*plan.notes, *majority_notes(plan.config, plan.schedule)]
-        verdict, model = assessment.verdict(site), site_model(assessment, site)
+        home, site, plan = _home(context), _site(context, terms.job_name(context.run_id)), _plan(context)
+        model = site.install(protocol.read_published(message.content, site.kind))
+        # Images may have come or gone since the site joined. Those that it has used stay what they were.
+        used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out)}, plan.sites
+        before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
+        test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
+        planned = replace(planned, photos=site.photos, held_out=site.held_out, test=test)
+        verdict = Assessment(replace(plan, sites=[planned]), {site.number: model}, Scoring(site.store)).verdict(planned)
+        notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
         notes += filter(None, [model.threshold_note])
-        lines = "\n".join([*verdict_lines(site.name, verdict), *(f"note: {note}" for note in notes)])
-        write_record(home / "verdict.json", {"site": site.name, "verdict": verdict, "notes": notes})
+        lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
+        write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
         write_text(home / "verdict.txt", lines + "\n")
         model.save(home)
+        site.leave()
         shutil.rmtree(home / _PARTIAL)
         log.info("%s", lines)
     return Message(RecordDict(), reply_to=message)

@@ -1,39 +1,41 @@
 """The server of a deployment. It reads no image."""
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from collections.abc import Iterable
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from fedrobust import protocol
-from fedrobust.config import Config
+from fedrobust.compat.flower import error_text
+from fedrobust.core.errors import require
+from fedrobust.core.folder import claim, publish
+from fedrobust.core.progress import log, show_progress
 from fedrobust.data.listing import DEFAULT_CATEGORY
 from fedrobust.deployment import terms
-from fedrobust.detector import BANK_FILE, MODEL_FILE, Detector
-from fedrobust.errors import require
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.cache import ArrayCache
-from fedrobust.folder import claim, publish
-from fedrobust.progress import log, show_progress
-from fedrobust.run.backbone import feature_spec, open_store
-from fedrobust.run.cautions import majority_notes
-from fedrobust.run.federate import run_rounds
-from fedrobust.run.outputs import write_record
-from fedrobust.strategies.app import Federation, convene
-from fedrobust.strategies.replies import error_text
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.planning.cautions import majority_notes
+from fedrobust.results.outputs import write_record
+from fedrobust.strategies.rounds import run_rounds
+from fedrobust.transport import protocol
+from fedrobust.transport.grid import WatchedGrid, convene
 
 app = ServerApp()
 
 
-def _tell_all(federation: Federation, config: Config, action: str, arrays: ArrayRecord, values: ConfigRecord) -> str:
+def _tell(grid: WatchedGrid, sites: Iterable[int], action: str, content: RecordDict, timeout: float) -> str:
     """Returns what went wrong at which sites."""
-    content = {protocol.ARRAYS: arrays, protocol.CONFIG: values}
-    messages = [Message(RecordDict(dict(content)), node, f"query.{action}") for node in federation.nodes.values()]  # type: ignore[arg-type]
-    replies = federation.grid.send_and_receive(messages, timeout=config.federated.round_timeout)
+    nodes = {site: grid.nodes[site] for site in sorted(sites)}
+    messages = [Message(RecordDict(dict(content)), node, f"query.{action}") for node in nodes.values()]
+    replies = grid.send_and_receive(messages, timeout=timeout)
     errors = {reply.metadata.src_node_id: error_text(reply) if reply.has_error() else "" for reply in replies}
-    found = {site: errors.get(node, "did not answer in time") for site, node in sorted(federation.nodes.items())}
+    found = {site: errors.get(node, "did not answer in time") for site, node in nodes.items()}
     return "; ".join(f"site {site}: {error}" for site, error in found.items() if error)
 
 
 @app.main()
-def main(grid: Grid, context: Context) -> None:
+def main(flowers: Grid, context: Context) -> None:
     show_progress()
     config = terms.read_config(context.run_config[terms.CONFIG])
     schedule, out = terms.schedule_of(config), config.output.dir
@@ -41,24 +43,22 @@ def main(grid: Grid, context: Context) -> None:
     with claim(out) as scratch:
         (name,) = config.data.categories or [DEFAULT_CATEGORY]
         store = open_store(config, feature_spec(config, name, []), ArrayCache(scratch / "cache"))
-        federation = convene(grid, schedule.enrolled)
-        agreed = ConfigRecord({terms.TERMS: terms.terms(config, store.spec)})
-        failed = _tell_all(federation, config, terms.PREPARE, ArrayRecord(), agreed)
+        coordinator, timeout = (
+            Coordinator(config, store.shape, store.search, schedule.rounds),
+            config.federated.round_timeout,
+        )
+        grid = convene(flowers, schedule.enrolled)
+        agreed = RecordDict({protocol.CONFIG: ConfigRecord({terms.TERMS: terms.terms(config, store.spec)})})
+        failed = _tell(grid, grid.nodes, terms.PREPARE, agreed, timeout)
         require(not failed, f"not every site is ready: {failed}")
-        nodes = {node: site for site, node in federation.nodes.items()}
-        outcome = run_rounds(config, schedule, store, federation.grid, nodes, terms.job_name(context.run_id), False)
+        rounds = run_rounds(coordinator, grid, list(grid.nodes), terms.job_name(context.run_id))
 
-        notes, pooled = majority_notes(config, schedule), outcome.threshold
-        Detector(name, store.spec, outcome.bank, pooled.value, notes=notes, threshold_note=pooled.note).save(
-            scratch / "staged"
-        )
-        left_out = {str(site): reason for site, reason in (outcome.dropped | outcome.flagged).items()}
-        write_record(scratch / "staged" / "server_stats.json", {"left_out": left_out, "rounds": outcome.rounds})
+        published, roster = coordinator.publish(), coordinator.roster
+        published.detector(name, store.spec, config, majority_notes(config, schedule)).save(scratch / "staged")
+        left_out = {str(site): reason for site, reason in roster.left_out.items()}
+        write_record(scratch / "staged" / "server_stats.json", {"left_out": left_out, "rounds": rounds})
         publish(scratch / "staged", out, (MODEL_FILE, BANK_FILE))
-        thresholds = {terms.THRESHOLD: pooled, terms.OWN_THRESHOLD: outcome.own_threshold}
-        values = ConfigRecord(
-            {key: found.value for key, found in thresholds.items() if found and found.value is not None}
-        )
-        failed = _tell_all(federation, config, terms.FINISH, protocol.pack_bank(outcome.bank), values)
-    log.info("The shared model is in %s; each site has its own model and verdict", out)
+        still_in = roster.admitted - roster.dropped.keys()
+        failed = _tell(grid, still_in, terms.FINISH, protocol.write_published(published), timeout)
+    log.info("The shared model is in %s; each site that was not dropped has its own model and verdict", out)
     require(not failed, f"not every site could make its model: {failed}")

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import yaml
 
-from fedrobust import __version__, offline
-from fedrobust.config import Config
-from fedrobust.errors import require
+from fedrobust.compat import offline
+from fedrobust.config.keys import Config
+from fedrobust.core import __version__
+from fedrobust.core.errors import require
+from fedrobust.core.files import parse_yaml, write_text
+from fedrobust.core.hashing import digest
+from fedrobust.core.schema import validate
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.files import parse_yaml, write_text
-from fedrobust.hashing import digest
-from fedrobust.run.schedule import Schedule
-from fedrobust.schema import validate
+from fedrobust.planning.combinations import check_kind
+from fedrobust.planning.plan import Schedule
 
-CONFIG, TERMS, THRESHOLD, OWN_THRESHOLD = "config", "terms", "threshold", "own-threshold"
+CONFIG, TERMS = "config", "terms"
 PREPARE, FINISH = "prepare", "finish"
 _EACH_SITES_OWN = {
     **dict.fromkeys(("data", "training", "output", "fairness"), True),
@@ -52,6 +54,7 @@ def schedule_of(config: Config) -> Schedule:
         not config.privacy or config.privacy.unit == "image",
         "differential_privacy.unit: 'patch' is a baseline with no lasting ledger, so it is only simulated",
     )
+    check_kind(config)
     return Schedule.of(config, list(range(config.federated.num_clients)))
 
 

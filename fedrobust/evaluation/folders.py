@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.core.parallel import read_ahead
+from fedrobust.core.progress import log, stage
 from fedrobust.data.images import by_id, list_images, opened, subfolders
 from fedrobust.data.masks import Annotations, read_plane
 from fedrobust.data.truth import GOOD, GroundTruth
-from fedrobust.errors import FedRobustError, require, unknown
 from fedrobust.evaluation.metrics import evaluate_stream
-from fedrobust.parallel import read_ahead
-from fedrobust.progress import log, stage
 
 _MAP_SUFFIXES = (".png", ".tif", ".tiff")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedrobust.core.errors import require
 from fedrobust.data.truth import GOOD, Defect, GroundTruth, solid
-from fedrobust.errors import require
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fedrobust.errors import require
-from fedrobust.files import read_json
-from fedrobust.schema import validate
-from fedrobust.text import print_table, say, shown
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_json
+from fedrobust.core.schema import validate
+from fedrobust.core.text import print_table, say, shown
 
 _LOCO = ["structural_anomalies", "logical_anomalies"]
 Scores = dict[str, float | None]

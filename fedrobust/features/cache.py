@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from fedrobust.files import atomic
+from fedrobust.core.files import atomic
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedrobust.devices import memory_for
-from fedrobust.errors import require
+from fedrobust.core.devices import memory_for
+from fedrobust.core.errors import require
 from fedrobust.features.spec import FeatureSpec
 
 _PIXELS_IN_A_BATCH = 2**22

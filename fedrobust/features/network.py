@@ -11,7 +11,7 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.errors import FedRobustError, require, unknown
+from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.features.spec import BACKBONES, DINO, FeatureSpec, tile_step
 
 _STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
@@ -133,6 +133,7 @@ def _window(spec: FeatureSpec) -> tuple[int, int]:
     return width, height
 
 
+@torch.random.fork_rng(devices=[])  # the caller's seeded stream is not drawn from
 def _untrained(spec: FeatureSpec) -> CnnPatches | DinoPatches | PluggedPatches:
     if spec.backbone == DINO:
         return DinoPatches(spec)

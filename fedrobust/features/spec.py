@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedrobust.errors import require
-from fedrobust.limits import MAX_INPUT_SIDE
+from fedrobust.core.errors import require
+from fedrobust.core.limits import MAX_INPUT_SIDE
 
 DINO = "dinov2_small"
 BACKBONES = "fedrobust.backbones"  # the entry-point group for other packages' backbones

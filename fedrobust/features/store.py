@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrobust import __version__
 from fedrobust.bank.build import build_bank
 from fedrobust.bank.search import Search
+from fedrobust.core import __version__
+from fedrobust.core.hashing import digest
+from fedrobust.core.parallel import read_ahead
+from fedrobust.core.progress import Advance, check_cancelled
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.hashing import digest
-from fedrobust.parallel import read_ahead
-from fedrobust.progress import Advance, check_cancelled
 
 _embedder = lru_cache(maxsize=2)(Embedder)
 
@@ -69,10 +69,14 @@ class FeatureStore:
                     self.cache.put(key, rows)
             yield rows
 
-    def watched(self, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
-        """As `patches`, less those that an ignore mask covers: the rows that a model may learn from."""
+    def grids(self, photos: Sequence[Photo]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each photo's patches `[h, w, d]`, and `[h, w]`: those that no ignore mask covers."""
         for photo, rows in zip(photos, self.patches(photos), strict=True):
-            yield rows if photo.ignore is None else rows[watched_patches(photo.ignore, self.shape).ravel()]
+            yield rows.reshape(self.shape), watched_patches(photo.ignore, self.shape)
+
+    def watched(self, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
+        """The rows that a model may learn from."""
+        return (patches[watched] for patches, watched in self.grids(photos))
 
     def _embed(self, photos: list[Photo]) -> Iterator[np.ndarray]:
         prepared = read_ahead(lambda photo: self.embedder.prepare(photo.read()), photos, self.decode_threads)

@@ -3,10 +3,10 @@
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import fedrobust.offline  # noqa: F401
-from fedrobust.errors import FedRobustError, require
+from fedrobust.compat import offline
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.progress import log
 from fedrobust.features.spec import BACKBONES, DINO
-from fedrobust.progress import log
 
 
 def _repository(backbone: str) -> str:
@@ -41,6 +41,7 @@ def find_weights(backbone: str, local: Path | None) -> Path:
     cached = try_to_load_from_cache(repository, "model.safetensors")
     if isinstance(cached, str):
         return Path(cached)
+    offline.switch_off()
     log.info("Downloading the weights of %s from huggingface.co/%s", backbone, repository)
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))

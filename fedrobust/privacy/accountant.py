@@ -5,7 +5,8 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
-from fedrobust.errors import FedRobustError, require
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.host import loggers_kept
 from fedrobust.privacy.gaussian import exact_multiplier
 
 _ROUNDING = 1 + 1e-9
@@ -18,7 +19,8 @@ def noise_multiplier(epsilon: float, delta: float) -> float:
     Both the exact formula and Opacus's PRV accountant must accept it. The search starts at the exact
     answer, with an error bound relative to epsilon: Opacus's default, an absolute 0.01, costs 14% at 0.1.
     """
-    from opacus.accountants import PRVAccountant
+    with loggers_kept("root"):  # Opacus configures it
+        from opacus.accountants import PRVAccountant
 
     exact = exact_multiplier(epsilon, delta)
     for margin in (1.002, 1.005, 1.01, 1.03):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 _DRAWS_AT_ONCE = 2**18
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import PositiveFloat
 
-from fedrobust.errors import FedRobustError
-from fedrobust.files import read_versioned, write_json
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.files import read_versioned, write_json
+from fedrobust.core.schema import Record, validate
 from fedrobust.privacy.accountant import PrivacyAccountant
-from fedrobust.schema import Record, validate
 
 FORMAT_VERSION = 1
 
@@ -27,7 +27,7 @@ class Release(Record):
     share: PositiveFloat
 
 
-class Page(Record):
+class LedgerEntry(Record):
     """One site's part in one run. The run's whole budget counts as spent from its first release."""
 
     format_version: int = FORMAT_VERSION
@@ -39,8 +39,8 @@ class Page(Record):
     releases: list[Release] = []  # noqa: RUF012 (pydantic copies defaults)
 
 
-def _read(path: Path) -> Page:
-    return validate(Page, read_versioned(path, FORMAT_VERSION), path)
+def _read(path: Path) -> LedgerEntry:
+    return validate(LedgerEntry, read_versioned(path, FORMAT_VERSION), path)
 
 
 @dataclass(frozen=True)
@@ -53,33 +53,33 @@ class Ledger:
 
     def spent(self, images: Collection[str], other_than: str = "") -> tuple[float, float]:
         """The most epsilon, and the most delta, that recorded runs have spent on any one of these images."""
-        runs: dict[str, dict[str, Page]] = defaultdict(dict)
-        for page in map(_read, sorted(self.folder.glob("[!.]*.json"))):
-            for image in set(page.images).intersection(images) if page.run != other_than else ():
-                runs[image][page.run] = page
-        epsilon = max((math.fsum(page.epsilon for page in pages.values()) for pages in runs.values()), default=0)
-        delta = max((math.fsum(page.delta for page in pages.values()) for pages in runs.values()), default=0)
+        runs: dict[str, dict[str, LedgerEntry]] = defaultdict(dict)
+        for entry in map(_read, sorted(self.folder.glob("[!.]*.json"))):
+            for image in set(entry.images).intersection(images) if entry.run != other_than else ():
+                runs[image][entry.run] = entry
+        epsilon = max((math.fsum(entry.epsilon for entry in entries.values()) for entries in runs.values()), default=0)
+        delta = max((math.fsum(entry.delta for entry in entries.values()) for entries in runs.values()), default=0)
         return epsilon, delta
 
-    def allows(self, page: Page) -> bool:
+    def allows(self, entry: LedgerEntry) -> bool:
         if not self.lifetime_epsilon and not self.lifetime_delta:
             return True
-        epsilon, delta = self.spent(page.images, other_than=page.run)
+        epsilon, delta = self.spent(entry.images, other_than=entry.run)
         budget = PrivacyAccountant(self.lifetime_epsilon, self.lifetime_delta)
         budget.step(epsilon, min(delta, 1 - 1e-9))
-        budget.step(page.epsilon, page.delta)
+        budget.step(entry.epsilon, entry.delta)
         return budget.check_budget()
 
-    def enter(self, page: Page, release: Release) -> None:
-        """Record `release` on the site's page, or refuse it."""
+    def enter(self, entry: LedgerEntry, release: Release) -> None:
+        """Record `release` in the site's entry, or refuse it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f"{page.run}-site{page.site}.json"
+        path = self.folder / f"{entry.run}-site{entry.site}.json"
         with FileLock(self.folder / ".lock"):
             if path.exists():
-                page = _read(path)
-            elif not self.allows(page):
+                entry = _read(path)
+            elif not self.allows(entry):
                 raise Refusal("refuses to overspend: this run would take its images past their lifetime budget")
-            releases = [*page.releases, release]
-            if math.fsum(entry.share for entry in releases if entry.group == release.group) > 1 + 1e-12:
+            releases = [*entry.releases, release]
+            if math.fsum(r.share for r in releases if r.group == release.group) > 1 + 1e-12:
                 raise Refusal("refuses to overspend: this run's budget is used up")
-            write_json(path, page.model_copy(update={"releases": releases}).model_dump(), durable=True)
+            write_json(path, entry.model_copy(update={"releases": releases}).model_dump(), durable=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedrobust.bank.memory import clip_rows
-from fedrobust.errors import require
+from fedrobust.bank.search import clip_rows
+from fedrobust.core.errors import require
 from fedrobust.privacy.gaussian import GaussianMechanism, check_budget, exact_epsilon
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from fedrobust.errors import require
-from fedrobust.files import read_versioned
-from fedrobust.schema import Record, validate
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_versioned
+from fedrobust.core.schema import Record, validate
 
 AUDIT_FILE = "audit.json"
 FORMAT_VERSION = 1

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrobust.errors import require
-from fedrobust.files import write_text
+from fedrobust.core.errors import require
+from fedrobust.core.files import write_text
 from fedrobust.report import charts
 from fedrobust.report.audit_record import AuditRecord
 from fedrobust.report.audits import audit_sections

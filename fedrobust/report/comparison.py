@@ -12,11 +12,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
+from fedrobust.core.files import atomic, write_csv, write_json, write_text
+from fedrobust.core.text import markdown_table, shown
 from fedrobust.evaluation.spro import MAX_FPRS
-from fedrobust.files import atomic, write_csv, write_json, write_text
 from fedrobust.report import charts
 from fedrobust.report.methods import Methods
-from fedrobust.text import markdown_table, shown
 
 
 def paired_statistics(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Any]:

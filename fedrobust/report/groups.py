@@ -6,13 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.config import Config
+from fedrobust.config.keys import Config
 from fedrobust.evaluation.spro import MAX_FPRS
+from fedrobust.models.kinds import PATCHCORE
 from fedrobust.study.results import Result, Results
 
 NO_ATTACK = "no attack"
 _DATA_KEYS = ("data.hash", "data.synthetic", "data.test_", "model", "preprocessing", "federated")
-_METHOD_KEYS = ("aggregation", "differential_privacy", "inference", "federated.num_rounds", "training", "fairness")
+_METHOD_KEYS = (
+    "model.detector",
+    "model.params",
+    "aggregation",
+    "differential_privacy",
+    "inference",
+    "federated.num_rounds",
+    "training",
+    "fairness",
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,9 @@ class Metric:
             self.key, self.key.replace("_", " ")
         )
 
-    def of(self, figures: Mapping[str, Any]) -> float:
+    def of(self, figures: Mapping[str, Any] | None) -> float:
+        if not figures:  # not every kind of model has every arm
+            return np.nan
         value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures[self.key]
         return np.nan if value is None else value
 
@@ -70,7 +82,7 @@ class Group:
     def by_site(self, metric: Metric, arm: str = "federated", sites: Sequence[str] | None = None) -> np.ndarray:
         """`[seeds, sites]`."""
         clients = [cell.summary["clients"] for cell in self.cells]
-        return np.array([[metric.of(found[site][arm]) for site in sites or self.sites] for found in clients])
+        return np.array([[metric.of(found[site].get(arm)) for site in sites or self.sites] for found in clients])
 
     def values(self, metric: Metric, arm: str = "federated") -> np.ndarray:
         """For each seed, the mean over the sites whose test sets give the metric."""
@@ -104,7 +116,7 @@ class Dataset:
         def fancy(group: Group) -> tuple[bool, ...]:
             aggregation = group.config.aggregation
             plain_union = aggregation.strategy == "federated_coreset" and aggregation.client_scoring == "none"
-            return group.attacked, bool(group.config.privacy), not plain_union
+            return group.attacked, bool(group.config.privacy), group.config.model.detector != PATCHCORE, not plain_union
 
         return min(self.groups, key=fancy)
 
@@ -155,6 +167,8 @@ def _name_method(cell: Result) -> str:
         "own bank": aggregation.keep_own_bank,
     }
     name = " + ".join([aggregation.strategy, *(extra for extra, on in extras.items() if on)])
+    if cell.config.model.detector != PATCHCORE:
+        name = cell.config.model.detector + f", {name}" * (name != "federated_coreset")
     if not privacy:
         return name
     kind = "per patch" if privacy.unit == "patch" else f"{privacy.noise} noise"

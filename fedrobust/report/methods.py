@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
+from fedrobust.core.progress import log
 from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.evaluation.tables import read_experiments
-from fedrobust.progress import log
+from fedrobust.models.kinds import PATCHCORE
 from fedrobust.report.groups import Group, Metric, arrange, name_data
 from fedrobust.study.results import MANIFEST, read_results
 
@@ -15,9 +16,11 @@ Methods = dict[str, dict[str, dict[str, float]]]  # method, object, FPR limit
 def _documented_name(group: Group) -> str | None:
     config, privacy = group.config, group.config.privacy
     strategy, partition = config.aggregation.strategy, config.federated.partitioning
+    if config.model.detector != PATCHCORE:
+        return None
     if strategy == "robust" and partition == "iid" and not privacy:
         return "federated_robust_attack" if group.attacked else "federated_robust_clean"
-    if strategy != "federated_coreset" or config.aggregation.defended or config.aggregation.own_bank or group.attacked:
+    if strategy != "federated_coreset" or config.aggregation.defended or config.own_bank or group.attacked:
         return None
     if not privacy:
         return f"federated_{partition}"

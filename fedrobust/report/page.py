@@ -11,9 +11,9 @@ import jinja2
 import yaml
 from matplotlib.figure import Figure
 
-from fedrobust.files import atomic, read_versioned, write_csv, write_json, write_text
+from fedrobust.core.files import atomic, read_versioned, write_csv, write_json, write_text
+from fedrobust.core.text import markdown_table, markdown_text
 from fedrobust.report import charts
-from fedrobust.text import markdown_table, markdown_text
 
 _FILE_LIST = ".report_files.json"
 

@@ -8,14 +8,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from pydantic import BaseModel
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
+from fedrobust.core.files import atomic, read_json, write_csv, write_json, write_text
+from fedrobust.core.schema import validate
+from fedrobust.core.text import markdown_table, shown
 from fedrobust.fairness import compute_jains_index
-from fedrobust.files import atomic, read_json, write_csv, write_json, write_text
 from fedrobust.report import charts
 from fedrobust.report.comparison import paired_statistics
 from fedrobust.report.methods import Methods
-from fedrobust.schema import validate
-from fedrobust.text import markdown_table, shown
 
 # By folder: label, epsilon, robust, under attack.
 _METHODS: dict[str, tuple[str, float | None, bool, bool]] = {

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.bank.merge import merge_aligned
 from fedrobust.bank.search import Search
-from fedrobust.errors import require, unknown
-from fedrobust.limits import MAX_FEATURE_VALUE
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.limits import MAX_FEATURE_VALUE
+from fedrobust.models.merge import merge_aligned
 from fedrobust.robustness import attacks
 from fedrobust.robustness.updates import as_updates
 from fedrobust.robustness.vector_rules import coordinate_median

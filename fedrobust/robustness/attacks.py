@@ -3,6 +3,7 @@
 A further parameter is filled from `Knowledge` if it has one of its names, else from `attack.params`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,10 +11,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from fedrobust import plugins
-from fedrobust.bank.merge import choose_anchors, matched_rows, thin
 from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances
-from fedrobust.errors import require, unknown
+from fedrobust.core import plugins
+from fedrobust.core.errors import require, unknown
+from fedrobust.models.merge import choose_anchors, matched_rows, thin
 from fedrobust.robustness.quorum import offered_rows, quorum_radius, support
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -37,7 +38,7 @@ class Knowledge:
 
 
 @dataclass(frozen=True)
-class Forgery:
+class PoisonedUpdate:
     """Rows, with a false image count."""
 
     rows: np.ndarray
@@ -124,9 +125,9 @@ def inflate_count(
     images: int,
     max_rows: int,
     factor: PositiveInt = 50,
-) -> Forgery:
+) -> PoisonedUpdate:
     """Plants defects and claims `factor` times the images, padding the upload to make that believable."""
-    return Forgery(np.resize(with_defects(None), (max_rows, rows.shape[1])), factor * images)
+    return PoisonedUpdate(np.resize(with_defects(None), (max_rows, rows.shape[1])), factor * images)
 
 
 def _honest_stack(honest: Sequence[np.ndarray], count: int, seed: int, search: Search) -> np.ndarray:
@@ -175,7 +176,7 @@ def least_normal(patches: np.ndarray, reference: np.ndarray, count: int, search:
 class Attack:
     function: plugins.Function
     on_scores: bool = False  # falsifies the calibration scores, not the rows
-    on_sums: bool = True  # also makes sense on a private run's sums, taken as a bank of one row
+    on_sums: bool = True  # also makes sense on sums, taken as a bank of one row
 
     @property
     def spies(self) -> bool:
@@ -203,6 +204,11 @@ ATTACKS = {
     "inflate_scores": Attack(scaling, on_scores=True, on_sums=False),
     "non_finite": Attack(non_finite),
 }
+
+
+def attacker_count(sites: int, fraction: float, least: int = 1) -> int:
+    """The first this many sites attack."""
+    return max(least, math.floor(round(sites * fraction, 9)))
 
 
 def find_attack(name: str) -> Attack:

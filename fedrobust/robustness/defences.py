@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust import plugins
-from fedrobust.bank import merge
-from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
-from fedrobust.errors import FedRobustError, require, unknown
+from fedrobust.core import plugins
+from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.models import merge
+from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.robustness import quorum, vector_rules
 
 
@@ -71,6 +71,19 @@ def find_defence(name: str) -> Defence:
         return Defence(plugins.import_function(name), sites_needed=_majority)
     require(name in DEFENCES, unknown("strategy", name, [*DEFENCES, "package.module:function"]))
     return DEFENCES[name]
+
+
+def sum_rule(name: str) -> str | None:
+    """The rule that combines sites' sums; None where they are simply added."""
+    if name == "robust":
+        return "trimmed_mean"
+    defence = find_defence(name)
+    require(
+        defence.aligned or not defence.sites_needed,
+        f"aggregation.strategy: {name} works on banks, and this kind of model sends sums; "
+        "use robust, or a rule over aligned rows such as trimmed_mean",
+    )
+    return name if defence.sites_needed else None
 
 
 def check_sites(name: str, sites: int, f: int) -> None:

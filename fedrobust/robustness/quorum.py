@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrobust.bank.memory import MemoryBank
-from fedrobust.bank.merge import simple_concatenate, thin
 from fedrobust.bank.search import Search, nearest_distances
+from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.models.merge import simple_concatenate, thin
 
 PANEL_SITES = 24
 _PANEL_ROWS = 1024
 
 
-def default_f(sites: int) -> int:
-    """Attackers to withstand when the config names no number: just under a third of the sites."""
-    return (sites - 1) // 3
+def liars_withstood(sites: int, asked: int | None = None) -> int:
+    """f: the number asked for, or else just under a third of the sites."""
+    return (sites - 1) // 3 if asked is None else asked
 
 
 def support(

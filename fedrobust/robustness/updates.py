@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedrobust.errors import require
+from fedrobust.core.errors import require
 
 
 def as_updates(client_updates: Sequence[np.ndarray]) -> list[np.ndarray]:

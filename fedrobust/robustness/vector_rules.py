@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedrobust.bank.memory import clip_rows
+from fedrobust.bank.search import clip_rows
 
 
 def _squared_distances(stack: np.ndarray) -> np.ndarray:

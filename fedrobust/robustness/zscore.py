@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.bank.merge import thin
 from fedrobust.bank.search import Search
-from fedrobust.errors import require
-from fedrobust.limits import MAX_FEATURE_VALUE
-from fedrobust.robustness.quorum import default_f, support
+from fedrobust.core.errors import require
+from fedrobust.core.limits import MAX_FEATURE_VALUE
+from fedrobust.models.merge import thin
+from fedrobust.robustness.quorum import liars_withstood, support
 from fedrobust.robustness.updates import as_updates
 
 _MEANINGS = {
@@ -97,7 +97,7 @@ class ZScoreDetector:
         ]
         if not usable:
             return results
-        f = default_f(len(updates)) if self._f is None else self._f
+        f = liars_withstood(len(updates), self._f)
         statistics = _statistics([updates[i] for i in usable], f, self._seed, self._search)
         z = _z_scores(statistics)
         for at, client in enumerate(usable):

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedrobust import __version__, plugins
-from fedrobust.config import Config, Output
+from fedrobust.config.keys import Config, Output
+from fedrobust.core import __version__, plugins
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.hashing import digest
 from fedrobust.data.layout import Category
-from fedrobust.errors import FedRobustError
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
-from fedrobust.hashing import digest
-from fedrobust.run.plan import Plan, make_plan
-from fedrobust.run.sources import load_categories
+from fedrobust.models.kinds import KINDS, find_kind
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.plan import Plan
+from fedrobust.planning.sources import load_categories
 from fedrobust.study.grid import Point
 
 # Where files lie and how the work is spread do not change a result.
@@ -72,6 +74,9 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
                 features = digest(data_sha256, config.model, config.preprocessing, config.training)
                 store = stores[features] = stores.get(features) or plan.open_store(cache)
             sources = [plugins.source_digest(name) for name in (config.aggregation.strategy, config.attack.type)]
+            if config.detector not in KINDS:
+                kind = find_kind(config.detector)
+                sources.append(plugins.source_digest(f"{kind.__module__}:{kind.__name__}"))
             settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)
             key = digest(__version__, settings, data_sha256, store and store.spec, sources)[:24]
             cells.setdefault(key, Cell(key, point.labels, config, category.name, data_sha256, store, plan, impossible))

@@ -4,21 +4,21 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field, PositiveFloat
 
-from fedrobust.config import Attack, Config, Natural, Privacy, UserPath
-from fedrobust.config_files import Settings, overridden, read_settings
-from fedrobust.errors import require, unknown
+from fedrobust.config.files import Settings, Source, name_of, overridden, read_settings
+from fedrobust.config.keys import Attack, Config, Natural, Privacy, UserPath
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.schema import Record, validate
 from fedrobust.robustness.attacks import find_attack
-from fedrobust.schema import Record, validate
 
 MAX_CELLS = 100_000
 AXES = {
     "seed": "seed",
     "category": "data.categories",
+    "detector": "model.detector",
     "strategy": "aggregation.strategy",
     "attack": "attack.type",
     "fraction": "attack.malicious_fraction",
@@ -91,9 +91,9 @@ def _points(study: Study, base: Settings, fixed: Mapping[str, Any], source: obje
             yield Point(labels, config)
 
 
-def load_study(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Study, Config, list[Point]]:
+def load_study(source: Source, overrides: Mapping[str, Any]) -> tuple[Study, Config, list[Point]]:
     """The `study` section, the config that the grids start from, and every point."""
-    settings = overridden(read_settings(name), overrides)
+    settings, name = overridden(read_settings(source), overrides), name_of(source)
     require("study" in settings, f"{name}: has no 'study' section; a single run is 'fedrobust simulate'")
     study = validate(Study, settings.pop("study"), f"{name}: study")
     settings = overridden(settings, {"output.dir": (settings.get("output") or {}).get("dir", "outputs/study")})

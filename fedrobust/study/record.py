@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
+from fedrobust.core.files import atomic
+from fedrobust.core.hashing import digest
 from fedrobust.data.layout import Sample
-from fedrobust.files import atomic
-from fedrobust.hashing import digest
-from fedrobust.run.assess import Assessment
-from fedrobust.run.summary import summarise_category
+from fedrobust.results.assess import Assessment, Outcome
+from fedrobust.results.summary import summarise_category
 from fedrobust.study.results import FORMAT_VERSION
 
 _THUMBNAIL = (256, 256)
@@ -34,7 +34,7 @@ def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, An
     """At the first honest site: the three lowest-scoring defective images and the two highest-scoring good ones."""
     site = assessment.honest[0]
     scores = assessment.measured[site.number]["federated"]["image_scores"]
-    grids = assessment.grids(assessment.models[site.number]["federated"], [s.photo for s in site.test])
+    grids = assessment.grids(site)
     order = np.argsort(scores, kind="stable").tolist()
     chosen = [i for i in order if site.test[i].defective][:3] + [i for i in order if not site.test[i].defective][-2:]
     step = max(1, max(grids.shape[1:]) // 32)
@@ -50,7 +50,7 @@ def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, An
     ]
 
 
-def cell_record(assessment: Assessment, thumbnails: Path) -> dict[str, Any]:
+def cell_record(assessment: Assessment, outcome: Outcome, thumbnails: Path) -> dict[str, Any]:
     """Equal lists of scores and of test images are stored once, and sites refer to them by position."""
     views: dict[tuple[float, ...], int] = {}
     influence: list[object] = []
@@ -67,7 +67,7 @@ def cell_record(assessment: Assessment, thumbnails: Path) -> dict[str, Any]:
                 curves.setdefault(arm, []).append(figures["curve"])
     return {
         "format_version": FORMAT_VERSION,
-        "summary": summarise_category(assessment),
+        "summary": summarise_category(assessment, outcome),
         "images": {"sites": sites, "tests": list(tests), "scores": list(views), "influence": influence},
         "curves": {arm: np.mean(found, 0).round(4).tolist() for arm, found in curves.items()},
         "worst_misses": _worst_misses(assessment, thumbnails),

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedrobust.config import STORED, Config
-from fedrobust.errors import require
+from fedrobust.config.keys import STORED, Config
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_versioned, write_csv
+from fedrobust.core.schema import validate
 from fedrobust.evaluation.spro import MAX_FPRS
-from fedrobust.files import read_versioned, write_csv
-from fedrobust.schema import validate
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"
@@ -93,5 +93,5 @@ def write_results_csv(results: Results) -> None:
             for arm, prefix in (("federated", ""), ("local", "local_"), ("centralized", "centralized_")):
                 row |= {prefix + name: site[arm][name] for name in _FIGURES}
                 row |= {f"{prefix}auc_spro_{limit}": site[arm]["auc_spro"][str(limit)] for limit in MAX_FPRS}
-            rows.append(row)
+            rows.append(row | {"detector": cell.summary.get("detector", cell.config.detector)})
     write_csv(results.folder / "results.csv", list(rows[0]) if rows else [], [list(row.values()) for row in rows])

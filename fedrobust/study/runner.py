@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import platform
 import shutil
 import tempfile
@@ -12,24 +13,24 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from fedrobust import __version__
-from fedrobust.config import Config
-from fedrobust.errors import FedRobustError, require
+from fedrobust.config.keys import Config
+from fedrobust.core import __version__
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import read_versioned, write_json, write_text
+from fedrobust.core.folder import claim, refuse_finished
+from fedrobust.core.parallel import cores
+from fedrobust.core.progress import Cancelled, log, silently, stage
+from fedrobust.core.text import print_table, say
+from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
-from fedrobust.files import read_versioned, write_json, write_text
-from fedrobust.folder import claim, refuse_finished
-from fedrobust.parallel import cores
-from fedrobust.progress import Cancelled, log, silently, stage
-from fedrobust.run.assess import Assessment
-from fedrobust.run.federate import Outcome, federate
-from fedrobust.run.launch import run_federation
-from fedrobust.run.scoring import Scoring
-from fedrobust.strategies.app import Federation, WorkerDied
+from fedrobust.results.assess import Assessment, Outcome
+from fedrobust.simulation.federate import federate
+from fedrobust.simulation.launch import run_federation
 from fedrobust.study.cells import Cell, make_cells
 from fedrobust.study.grid import Point, Study
 from fedrobust.study.record import cell_record
 from fedrobust.study.results import FORMAT_VERSION, MANIFEST, cell_path
-from fedrobust.text import print_table, say
+from fedrobust.transport.grid import WatchedGrid, WorkerDied
 
 _PACKAGES = ("flwr", "ray", "torch", "timm", "numpy", "scipy", "pillow")
 _CELLS_BETWEEN_TRIMS = 10
@@ -87,8 +88,8 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
     write_json(out / MANIFEST, manifest)
 
 
-def _run_cells(
-    waiting: list[Cell], federation: Federation, out: Path, scratch: Path, cache_bytes: float, failures: dict[str, str]
+def _work_through(
+    waiting: list[Cell], grid: WatchedGrid, out: Path, scratch: Path, cache_bytes: float, failures: dict[str, str]
 ) -> None:
     """A cell is measured in a second thread while the sites work on the next."""
 
@@ -102,9 +103,8 @@ def _run_cells(
         assert cell.plan and cell.store
         try:
             with silently():
-                honest = [site for site in cell.plan.measured if site.number not in cell.plan.attackers]
-                assessment = Assessment(cell.plan, outcome, Scoring(cell.store, keep=True), honest)
-                write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, out / "thumbnails")))
+                assessment = Assessment(cell.plan, outcome.installed, Scoring(cell.store, keep=True))
+                write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, outcome, out / "thumbnails")))
         except Exception as error:
             fail(cell, error)
 
@@ -115,8 +115,9 @@ def _run_cells(
         for number, cell in enumerate(waiting, 1):
             assert cell.plan and cell.store
             try:
+                honest = [site for site in cell.plan.measured if site.number not in cell.plan.attackers]
                 with silently():
-                    outcome = federate(cell.plan, cell.store, federation, scratch)
+                    outcome = federate(cell.plan, cell.store, grid, scratch, honest)
             except Exception as error:
                 fail(cell, error)
             else:
@@ -136,7 +137,7 @@ def dry_run(points: list[Point]) -> None:
     _print_plan(cells, [cell for cell in cells if cell.plan])
 
 
-def run_study(study: Study, base: Config, points: list[Point], overwrite: bool, verbose: bool) -> dict[str, str]:
+def run_cells(study: Study, base: Config, points: list[Point], overwrite: bool, verbose: bool) -> list[str]:
     """Returns why each failed cell failed. Such cells are tried again by the next call."""
     out, failures = base.output.dir, dict[str, str]()
     refuse_finished([out / "summary.json"], overwrite)
@@ -150,15 +151,16 @@ def run_study(study: Study, base: Config, points: list[Point], overwrite: bool, 
             shutil.rmtree(out / "cells", ignore_errors=True)
         waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
         waiting.sort(key=lambda cell: cell.category)  # a category's features then leave the cache only once
-        _print_plan(cells, waiting)
+        if log.isEnabledFor(logging.INFO):
+            _print_plan(cells, waiting)
         _write_manifest(out, study, base, cells, failures)
         if waiting:
             nodes = 1 + max(site.number for cell in waiting if cell.plan for site in cell.plan.sites)
 
-            def work(federation: Federation) -> None:
-                _run_cells(waiting, federation, out, scratch, study.cache_gb * 1e9, failures)
+            def work(grid: WatchedGrid) -> None:
+                _work_through(waiting, grid, out, scratch, study.cache_gb * 1e9, failures)
 
             run_federation(nodes, base.training, scratch, work, verbose)
             _write_manifest(out, study, base, cells, failures)
         cache.trim(study.cache_gb * 1e9)
-    return failures
+    return [f"{cell}: {failures[cell.key]}" for cell in cells if cell.key in failures]

@@ -1,6 +1,5 @@
 """The rows of robustness_evaluation.py: textbook attacks on updates, with no Flower in between."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -9,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.bank.memory import MemoryBank
 from fedrobust.bank.search import Search
-from fedrobust.config import Config
+from fedrobust.config.keys import Config
+from fedrobust.core.progress import log, stage
 from fedrobust.data.layout import Category
+from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
-from fedrobust.progress import stage
+from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.planning.assignment import make_plan
+from fedrobust.results.figures import measure
 from fedrobust.robustness import CoordinateMedianAggregator, ModelPoisoningAttack, ZScoreDetector
+from fedrobust.robustness.attacks import attacker_count
 from fedrobust.robustness.defences import RuleInputs, merge_banks
-from fedrobust.run.plan import make_plan
-from fedrobust.run.scoring import Scoring
 
 Row = dict[str, Any]
 
@@ -43,8 +44,7 @@ def image_trial(config: Config, category: Category, rows: int, scratch: Path) ->
     honest, scoring = np.concatenate(updates), Scoring(store, keep=True)
 
     def accuracy(bank: np.ndarray) -> Row:
-        grids = scoring.grids(MemoryBank.of(bank), [sample.photo for sample in category.test])
-        figures = scoring.figures(grids, category.test, 0.3)
+        figures = measure(scoring, MemoryBank.of(bank), category.test, 0.3)
         return {"image_auroc": figures["image_auroc"], "auc_spro_0.3": figures["auc_spro"]["0.3"]}
 
     return Trial(updates, lambda bank: (bank - honest.mean(0)) / honest.std(0).clip(1e-6), accuracy)
@@ -71,7 +71,7 @@ def _three_ways(
 ) -> Iterator[Row]:
     """Robust with scoring, robust without, and standard."""
     n, updates = len(trial.updates), trial.updates
-    liars = set(range(math.floor(round(n * fraction, 9))))
+    liars = set(range(attacker_count(n, fraction, least=0)))
     if liars:
         updates = ModelPoisoningAttack(attack, seed=seed).apply(updates, sorted(liars))
     flagged = {score.client_id for score in ZScoreDetector(threshold).score_clients(updates) if score.is_outlier}
@@ -89,6 +89,11 @@ def scenario_rows(
 ) -> list[Row]:
     """Three rows for each scenario, each the mean over the trials, which are given by seed."""
     scenarios, rows, first = [(0.0, "none"), *product(fractions, attacks)], [], next(iter(trials.values()))
+    for fraction in fractions:
+        if fraction and not attacker_count(len(first.updates), fraction, least=0):
+            log.warning(
+                "%g of %d clients is less than one, so nobody attacks in those rows", fraction, len(first.updates)
+            )
     with stage("scenarios", len(scenarios)) as advance:
         for fraction, attack in scenarios:
             runs = [list(_three_ways(t, seed, fraction, attack, bank_size, threshold)) for seed, t in trials.items()]

@@ -1,0 +1,86 @@
+"""Membership inference: from what the server saw, was this image in a site's bank images?
+
+Non-members are the sites' held-out images, which come from the same source. The attacker holds each
+candidate image and is told which site it belongs to.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from fedrobust.bank.search import row_distances
+from fedrobust.evaluation.metrics import auroc
+from fedrobust.federation.coordinator import Coordinator, RoundTranscript
+from fedrobust.federation.site import Site
+from fedrobust.models.base import COUNT, SCORES
+from fedrobust.privacy.gaussian import exact_multiplier
+
+FALSE_POSITIVE_RATE = 0.01
+
+
+def is_member(sites: Sequence[Site]) -> np.ndarray:
+    """In the order in which the attacks give their scores."""
+    return np.concatenate([np.arange(len(site.photos) + len(site.held_out)) < len(site.photos) for site in sites])
+
+
+def _attack_banks(sites: Sequence[Site], uploads: Mapping[int, np.ndarray]) -> np.ndarray:
+    """A bank's rows are real patches, so a member has a patch at or near distance zero from its site's upload."""
+    scores = []
+    for site in sites:
+        bank = uploads[site.number]
+        index = site.store.search.index(bank)
+        for rows in site.store.watched([*site.photos, *site.held_out]):
+            scores.append(-row_distances(rows, bank[index.nearest(rows, 1)[:, 0]]).min())
+    return np.array(scores, float)
+
+
+def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -> np.ndarray:
+    """Tracing (Dwork et al., 2015): a member's share correlates with how a sum departs from its expected value."""
+    photos = [photo for site in sites for photo in (*site.photos, *site.held_out)]
+    owners = np.repeat([site.number for site in sites], [len(site.photos) + len(site.held_out) for site in sites])
+    scores, energy = np.zeros((2, len(photos)))
+    for seen in transcript:
+        if (request := seen.request).statistic in (COUNT, SCORES):
+            continue
+        added = sites[0].contributions(sites[0].step(request.statistic), request.model, photos)
+        shares = np.array([array.ravel().astype(np.float32) for array in added])
+        typical = shares.mean(0)
+        shares -= typical
+        for site in sites:
+            view = seen.by_site.get(site.number, seen.total)
+            counted = len(site.photos) if seen.by_site else sum(len(other.photos) for other in sites)
+            scores[owners == site.number] += shares[owners == site.number] @ (view - counted * typical)
+        energy += np.square(shares).sum(1)
+    return scores / np.sqrt(energy.clip(1e-12))
+
+
+def attack(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
+    """Each image's score, higher for a likelier member."""
+    if coordinator.kind.sends_rows:
+        return _attack_banks(sites, coordinator.uploads)
+    return _attack_sums(sites, coordinator.transcript)
+
+
+def success(scores: np.ndarray, members: np.ndarray) -> dict[str, Any]:
+    outsiders = np.sort(scores[~members])[::-1]
+    rank = max(1, int(FALSE_POSITIVE_RATE * (len(outsiders) + 1)))
+    cut = outsiders[rank - 1]
+    return {
+        "auc": auroc(outsiders, scores[members]),
+        "tpr_at_1_percent_fpr": float(np.mean(scores[members] > cut)),
+        "false_positive_rate": rank / (len(outsiders) + 1),  # expected; over 1% with under 99 non-members
+        "members": int(members.sum()),
+        "non_members": len(outsiders),
+    }
+
+
+def allowed(epsilon: float, delta: float, false_positive_rate: float) -> dict[str, float]:
+    """The most that any attack can reach against Gaussian noise of this budget (Dong et al., 2022)."""
+    shift = 1 / exact_multiplier(epsilon, delta)
+    return {
+        "auc": float(ndtr(shift / math.sqrt(2))),
+        "tpr_at_1_percent_fpr": float(ndtr(shift + ndtri(false_positive_rate))),
+    }

@@ -1,0 +1,63 @@
+"""The ClientApp."""
+
+from collections.abc import Callable
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedrobust.compat import secagg
+from fedrobust.core.progress import log
+from fedrobust.federation.messages import Request, Update
+from fedrobust.federation.site import Site
+from fedrobust.privacy.ledger import Refusal
+from fedrobust.transport import protocol
+
+Answer = Callable[[Site, Request], Update]
+
+
+def _reply(site: Site, answer: Answer, arrays: ArrayRecord, config: ConfigRecord, secure: Context | None) -> RecordDict:
+    """`secure` is the context of the secure sum that the request came in, if it did."""
+    guarantee = site.guarantee
+    if (shared := bool(guarantee and guarantee.shared)) != bool(secure):
+        raise Refusal(f"answers {'only' if shared else 'not'} under a secure sum")
+    if guarantee and secure and (term := secagg.broken_term(secure, guarantee.secure_sum)):
+        raise Refusal(f"refuses a secure sum whose {term}")
+    request = protocol.read_request(arrays, config, site.kind)
+    update = answer(site, request)
+    if secure:
+        return secagg.write_reply(update.values)
+    return protocol.write_update(update, request.statistic, bool(guarantee))
+
+
+def client_app(
+    open_site: Callable[[Context, str], Site], answer: Answer = lambda site, request: site.answer(request)
+) -> ClientApp:
+    """`open_site` finds a node's site in a job. A message names the job, never a file."""
+    app = ClientApp(mods=[secagg.secure_sum_mod])
+
+    @app.query()
+    def roll_call(message: Message, context: Context) -> Message:
+        number = MetricRecord({protocol.SITE: int(context.node_config[protocol.SITE])})
+        return Message(RecordDict({protocol.METRICS: number}), reply_to=message)
+
+    @app.train()
+    @app.evaluate()
+    def respond(message: Message, context: Context) -> Message:
+        secure, content = secagg.is_secure(message), message.content
+        if secure:
+            arrays, config = secagg.read_request(message)
+        else:
+            arrays, config = content.array_records[protocol.ARRAYS], content.config_records[protocol.CONFIG]
+        site = open_site(context, str(config[protocol.JOB]))
+        try:
+            return Message(_reply(site, answer, arrays, config, context if secure else None), reply_to=message)
+        except Refusal as refusal:
+            reason = str(refusal)
+        except Exception:
+            if not site.config.privacy:
+                raise
+            log.exception("site %d failed", site.number)
+            reason = "the cause stays at the site, as it could name an image (--verbose shows it)"
+        raise Refusal(reason)  # outside the handlers, so that no traceback of the cause travels with it
+
+    return app

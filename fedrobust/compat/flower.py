@@ -1,0 +1,61 @@
+"""Flower's error codes and texts, a grid with no Ray, and the simulation's deprecated entry."""
+
+import copy
+import re
+import uuid
+from collections import deque
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import ServerApp
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedrobust.core.progress import Cancelled
+
+
+def error_text(reply: Message) -> str:
+    """The last word of a client's traceback, as one printable line."""
+    reason = (reply.error.reason or "no reason given").rsplit("Message: ", 1)[-1].removesuffix("'>")
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", reason)[-500:].strip()
+
+
+def worker_died(reply: Message) -> bool:
+    return reply.has_error() and reply.error.code == ErrorCode.UNKNOWN
+
+
+def simulate_on_ray(server: ServerApp, client: ClientApp, nodes: int, resources: dict[str, Any]) -> None:
+    from flwr.simulation import run_simulation
+
+    run_simulation(server, client, nodes, backend_config={"client_resources": resources})
+
+
+class LocalGrid:
+    """Hands messages to a ClientApp in this process, one for each pull."""
+
+    run = SimpleNamespace(run_id=1)
+
+    def __init__(self, app: ClientApp, contexts: Iterable[Context]) -> None:
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        self._app, self._waiting, self._contexts = app, deque[Message](), {each.node_id: each for each in contexts}
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: list[Message]) -> list[str]:
+        for message in messages:
+            vars(message.metadata)["_message_id"] = uuid.uuid4().hex
+        self._waiting += messages
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, _message_ids: Iterable[str]) -> list[Message]:
+        message = self._waiting.popleft()
+        try:
+            return [self._app(copy.deepcopy(message), self._contexts[message.metadata.dst_node_id])]
+        except (Cancelled, OSError):
+            raise
+        except Exception as error:  # as on Ray, a site's failure is its reply
+            return [Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)]

@@ -1,0 +1,33 @@
+"""Starts Streamlit on loopback, with nothing that calls out."""
+
+import sys
+from pathlib import Path
+
+from streamlit.web import bootstrap
+
+from fedrobust.compat.names import replaced
+
+_OPTIONS = {
+    "server.address": "127.0.0.1",
+    "server.headless": True,
+    "server.fileWatcherType": "none",
+    "server.maxUploadSize": 100,
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "minimal",
+    "client.showErrorDetails": "none",
+    "client.showErrorLinks": False,
+    "global.developmentMode": False,
+    "runner.magicEnabled": False,
+    "runner.fastReruns": False,  # or two runs would share one torch module at a time
+    "theme.primaryColor": "#0072B2",
+}
+# No option stops Streamlit from looking up this machine's addresses when a page of another origin connects.
+EXTERNAL_IP, INTERNAL_IP = "streamlit.net_util:get_external_ip", "streamlit.net_util:get_internal_ip"
+
+
+def serve(script: Path, arguments: list[str], port: int) -> None:
+    options = {key.replace(".", "_"): value for key, value in (_OPTIONS | {"server.port": port}).items()}
+    bootstrap.load_config_options(options)
+    sys.path.append("")
+    with replaced(EXTERNAL_IP, lambda: None), replaced(INTERNAL_IP, lambda: None):
+        bootstrap.run(str(script), False, arguments, options)

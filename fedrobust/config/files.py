@@ -1,0 +1,92 @@
+"""Reading a config file, with `--set` overrides on top."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import parse_yaml
+from fedrobust.core.limits import MAX_BANK_ROWS
+from fedrobust.core.schema import validate
+
+_SHIPPED = Path(__file__).parents[1] / "configs"
+Settings = dict[str, Any]
+Source = str | PathLike[str] | Mapping[str, Any]
+
+
+def shipped(relative: str) -> Path:
+    return _SHIPPED / relative
+
+
+def find_config(name: str | PathLike[str]) -> Path:
+    """A path, or a shipped config by its name or by its path in the repository."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    ours = sorted(_SHIPPED.rglob("*.yaml"))
+    for candidate in ours:
+        relative = candidate.relative_to(_SHIPPED)
+        if path in (Path(candidate.stem), relative, relative.with_suffix(""), "configs" / relative):
+            return candidate
+    raise FedRobustError(f"{name}: no such config file; shipped ones: {', '.join(p.stem for p in ours)}")
+
+
+def name_of(source: Source) -> str:
+    return "config" if isinstance(source, Mapping) else str(source)
+
+
+def read_settings(source: Source) -> Settings:
+    if isinstance(source, Mapping):
+        path, settings = Path(name_of(source)), overridden({}, source)
+    else:
+        path = find_config(source)
+        settings = parse_yaml(path.read_bytes(), path)
+    require(settings is not None, f"{path}: is empty")
+    require(isinstance(settings, dict), f"{path}: must hold keys and values, such as 'seed: 42'")
+    model = settings.get("model")
+    if isinstance(model, dict) and "coreset_percentage" in model:
+        require("coreset_ratio" not in model, f"{path}: model.coreset_percentage is coreset_ratio; keep one")
+        model["coreset_ratio"] = model.pop("coreset_percentage")
+        if not settings.keys() & {"federated", "aggregation"}:  # the centralized baseline's form
+            settings |= {"federated": {"num_clients": 1}, "aggregation": {"global_bank_size": MAX_BANK_ROWS}}
+    return settings
+
+
+def parse_overrides(assignments: Iterable[str]) -> Settings:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        require(equals and key, f"--set {assignment}: expected section.key=value")
+        overrides[key.strip()] = parse_yaml(text, f"--set {key}")
+    return overrides
+
+
+def with_flags(
+    overrides: Mapping[str, Any] | None, output_dir: object, data_root: object, categories: object
+) -> Settings:
+    """An argument of its own wins over a dotted key."""
+    flags = {"output.dir": output_dir, "data.root": data_root, "data.categories": categories}
+    return {**(overrides or {}), **{key: value for key, value in flags.items() if value is not None}}
+
+
+def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """A copy with each dotted key set."""
+    settings = deepcopy(settings)
+    for dotted, value in overrides.items():
+        *sections, key = dotted.replace("model.coreset_percentage", "model.coreset_ratio").split(".")
+        node = settings
+        for section in sections:
+            if node.get(section) is None:
+                node[section] = {}
+            node = node[section]
+            require(isinstance(node, dict), f"{dotted}: {section} is a value, not a section")
+        node[key] = deepcopy(value)
+    return settings
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    name = name_of(source) + " with its overrides" * bool(overrides)
+    return validate(Config, overridden(read_settings(source), overrides or {}), name)

@@ -1,0 +1,313 @@
+"""Every config key, with its default and its limits. docs/configuration.md explains them."""
+
+import math
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from fedrobust.core import plugins
+from fedrobust.core.errors import require, unknown
+from fedrobust.core.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_SITES
+from fedrobust.core.schema import Record
+from fedrobust.data.synthetic import MAX_VARIANTS
+from fedrobust.fairness import FairnessConfig
+from fedrobust.features.spec import DINO, LEAST_SIDE
+from fedrobust.models.base import Kind, Shape
+from fedrobust.models.kinds import GAUSSIAN, PATCHCORE, KindInputs, find_kind, make_kind
+from fedrobust.models.merge import max_rows
+from fedrobust.privacy.guarantee import PrivacyGuarantee
+from fedrobust.privacy.ledger import Ledger
+from fedrobust.robustness.attacks import Knowledge, find_attack
+from fedrobust.robustness.defences import RuleInputs, find_defence
+
+STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+LISTED = BeforeValidator(_listed)
+Names = Annotated[list[str], LISTED]
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Probability = Annotated[float, Field(gt=0, lt=1)]
+Side = Annotated[int, Field(ge=LEAST_SIDE, le=MAX_INPUT_SIDE)]
+Tiles = Annotated[int, Field(ge=1, le=32)]
+BankRows = Annotated[int, Field(ge=1, le=MAX_BANK_ROWS)]
+Scalar = Annotated[int | float | bool | str | None, Field(union_mode="left_to_right")]
+Params = dict[str, Scalar | list[Scalar]]
+
+
+class Synthetic(Record):
+    train_images: int = Field(default=100, ge=1, le=100_000)
+    test_images: int = Field(default=24, ge=1, le=10_000)
+    variants: int = Field(default=1, ge=1, le=MAX_VARIANTS)
+    sites_per_variant: Count | None = None
+
+
+class Data(Record):
+    root: UserPath | None = None
+    manifest: UserPath | None = None
+    categories: Names = Field(default_factory=list)
+    good_labels: Names = Field(default=["OK", "good", "pass", "normal"], min_length=1)
+    defect_labels: Names = ["NG", "NOK", "bad", "fail", "defect", "defective"]  # noqa: RUF012 (pydantic copies it)
+    group_pattern: re.Pattern[str] | None = None
+    test_share: float = Field(default=0.25, ge=0, le=0.9)
+    ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
+    test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
+    synthetic: Synthetic = Synthetic()
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        require(not (self.root and self.manifest), "give data.root (--data_root) or data.manifest, not both")
+        both = {name.casefold() for name in self.good_labels} & {name.casefold() for name in self.defect_labels}
+        require(not both, f"{min(both, default='')!r} is in good_labels and in defect_labels")
+        return self
+
+
+class Federated(Record):
+    num_clients: int = Field(default=5, ge=1, le=MAX_SITES)
+    partitioning: Annotated[Literal["iid", "category", "quantity", "appearance", "folders"], ANY_CASE] = "iid"
+    num_rounds: int = Field(default=1, ge=1, le=1000)
+    sample_share: Share = 1.0
+    client_assignments: dict[Natural, Names] = Field(
+        default_factory=lambda: {
+            0: ["engine_wiring"],
+            1: ["underbody_pipes", "underbody_screw"],
+            2: ["tank_screw", "pipe_staple"],
+            3: ["pipe_clip"],
+            4: ["all"],
+        }
+    )
+    qc_sample_ratio: Share = 0.1
+    dirichlet_alpha: PositiveFloat = 1.0
+    min_clients: Count | None = None
+    round_timeout: PositiveFloat = 7200.0
+
+    @model_validator(mode="after")
+    def _check_assignments(self) -> Self:
+        last = max(self.client_assignments, default=0)
+        require(
+            self.partitioning != "category" or last < self.num_clients,
+            f"client_assignments names client {last}, but num_clients is {self.num_clients} (they count from 0)",
+        )
+        return self
+
+
+class Model(Record):
+    detector: str = PATCHCORE
+    params: Params = Field(default_factory=dict)
+    backbone: str = DINO
+    weights: UserPath | None = None
+    layers: Names = Field(default=["layer2", "layer3"], min_length=1)
+    coreset_ratio: Share = 0.1
+    neighborhood_size: int = Field(default=3, ge=1, le=31)
+    use_faiss: bool = True
+    max_memory_samples: BankRows | None = None
+
+    @field_validator("neighborhood_size")
+    @classmethod
+    def _check_odd(cls, size: int) -> int:
+        require(size % 2, "must be odd, so that the window has a centre")
+        return size
+
+    @model_validator(mode="after")
+    def _check_kind(self, info: ValidationInfo) -> Self:
+        if info.context != STORED:
+            plugins.check_params(find_kind(self.detector), self.params, plugins.offered_by(KindInputs))
+        return self
+
+
+class Aggregation(Record):
+    strategy: str = "federated_coreset"
+    params: Params = Field(default_factory=dict)
+    global_bank_size: BankRows = 10_000
+    weighted_by_samples: bool = True
+    oversample_factor: float = Field(default=2.0, ge=1, le=100)
+    client_scoring: Annotated[Literal["none", "zscore"], ANY_CASE] = "none"
+    zscore_threshold: PositiveFloat = 2.5
+    num_byzantine: Natural | None = None
+    nearest_neighbor_mixing: bool = False
+    keep_own_bank: bool = False
+
+    @model_validator(mode="after")
+    def _check_rule(self, info: ValidationInfo) -> Self:
+        if info.context == STORED:
+            return self
+        defence = find_defence(self.strategy)
+        plugins.check_params(defence.function, self.params, plugins.offered_by(RuleInputs))
+        require(
+            defence.aligned or not self.nearest_neighbor_mixing,
+            f"nearest_neighbor_mixing works on aligned rows, which {self.strategy} does not use",
+        )
+        return self
+
+    @property
+    def defended(self) -> bool:
+        return self.client_scoring != "none" or find_defence(self.strategy).sites_needed is not None
+
+
+class Attack(Record):
+    type: str = "none"
+    params: Params = Field(default_factory=dict)
+    malicious_fraction: float = Field(default=0.2, ge=0, lt=1)
+    planted_share: Probability = 0.33
+    set_aside: bool = False
+    plant_test_defects: bool = False
+
+    @model_validator(mode="after")
+    def _check_params(self, info: ValidationInfo) -> Self:
+        if self.type == "none":
+            require(not self.params, "params are given, but the attack's type is none")
+        elif info.context != STORED:
+            plugins.check_params(find_attack(self.type).function, self.params, plugins.offered_by(Knowledge))
+        return self
+
+
+class Privacy(Record):
+    enabled: bool = True
+    epsilon: float = Field(default=1.0, ge=0.1, le=100)
+    delta: float = Field(default=1e-5, ge=1e-10, le=0.1)
+    clipping_norm: PositiveFloat = 1.0
+    unit: Annotated[Literal["image", "patch"], ANY_CASE] = "image"
+    noise: Annotated[Literal["site", "shared"], ANY_CASE] = "site"
+    dropouts: Natural = 0
+    colluders: Natural = 0
+    ledger_dir: Annotated[UserPath, AfterValidator(Path.absolute)] | None = None
+    lifetime_epsilon: PositiveFloat | None = None
+    lifetime_delta: Probability | None = None
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        require(
+            self.ledger_dir or not (self.lifetime_epsilon or self.lifetime_delta),
+            "a lifetime budget needs a ledger_dir, to remember what earlier runs spent",
+        )
+        require(
+            self.noise == "shared" or not (self.dropouts or self.colluders),
+            "dropouts and colluders size shared noise, but noise is 'site'",
+        )
+        return self
+
+    def guarantee(self, sites: int) -> PrivacyGuarantee:
+        # Under `unit: patch` an image is changed, not added, and two of its vectors can be sqrt(2) apart.
+        shared, sensitivity = self.noise == "shared", math.sqrt(2) if self.unit == "patch" else 1
+        return PrivacyGuarantee(self.epsilon, self.delta, sites, shared, self.dropouts, self.colluders, sensitivity)
+
+    def ledger(self, fresh: Path) -> Ledger:
+        """The lasting ledger, or without one a new ledger in `fresh`."""
+        return Ledger(self.ledger_dir or fresh, self.lifetime_epsilon, self.lifetime_delta)
+
+
+class Preprocessing(Record):
+    size: tuple[Side, Side] | None = None
+    tiles: tuple[Tiles, Tiles] = (1, 1)
+    resize_small: tuple[Side, Side] | None = None
+    resize_large: tuple[Side, Side] | None = None
+    normalize_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    normalize_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+
+
+class Training(Record):
+    batch_size: Count = 32
+    num_workers: int = Field(default=4, ge=0, le=64)
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
+    ray_workers: Natural | None = None
+    ray_address: str | None = None
+
+
+class Inference(Record):
+    num_neighbors: int = Field(default=1, ge=1, le=100)
+    anomaly_threshold: float | None = None
+    false_alarm_rate: Probability = 0.05
+    expect_other_sites_parts: bool = False
+
+
+class Output(Record):
+    dir: UserPath = Path("outputs/federated")
+    save_memory_bank: bool = True
+    save_client_stats: bool = True
+    save_uploads: bool = True
+    save_maps: bool = False
+    checkpoint_every: Natural = 1
+    max_measured_sites: Count = 50
+
+
+class Config(Record):
+    seed: Natural = 42
+    data: Data = Data()
+    federated: Federated = Federated()
+    model: Model = Model()
+    aggregation: Aggregation = Aggregation()
+    attack: Attack = Attack()
+    differential_privacy: Privacy = Privacy(enabled=False)
+    preprocessing: Preprocessing = Preprocessing()
+    training: Training = Training()
+    inference: Inference = Inference()
+    fairness: FairnessConfig = FairnessConfig(enabled=True)
+    output: Output = Output()
+
+    @field_validator("fairness", mode="before")
+    @classmethod
+    def _fairness_is_on(cls, section: Any) -> Any:
+        if not isinstance(section, dict | None):
+            return section
+        keys = [field.name for field in fields(FairnessConfig)]
+        for key in section or {}:
+            require(key in keys, unknown("key", key, keys))
+        return {"enabled": True} | (section or {})
+
+    @property
+    def privacy(self) -> Privacy | None:
+        return self.differential_privacy if self.differential_privacy.enabled else None
+
+    def without(self, section: str) -> Self:
+        """With the section's defaults, which for `attack` and `differential_privacy` mean none."""
+        return self.model_copy(update={section: getattr(Config(), section)})
+
+    @property
+    def detector(self) -> str:
+        """The kind in effect. No bank protects whole images, so a private run makes a Gaussian in its place."""
+        private = self.privacy and self.privacy.unit == "image"
+        return GAUSSIAN if private and self.model.detector == PATCHCORE else self.model.detector
+
+    def kind(self, shape: Shape) -> Kind:
+        clip = self.privacy.clipping_norm if self.privacy else None
+        inputs = KindInputs(self.seed, self.federated.num_rounds, self.inference.num_neighbors, clip)
+        return make_kind(self.detector, shape, inputs, self.model.params)
+
+    @property
+    def sends_rows(self) -> bool:
+        return find_kind(self.detector).sends_rows
+
+    @property
+    def own_bank(self) -> bool:
+        wanted = self.aggregation.keep_own_bank or find_defence(self.aggregation.strategy).own_bank
+        return wanted and find_kind(self.detector).has_own_bank
+
+    @property
+    def bank_size(self) -> int:
+        return min(self.aggregation.global_bank_size, self.model.max_memory_samples or MAX_BANK_ROWS)
+
+    @property
+    def max_rows(self) -> int:
+        return max_rows(self.bank_size, self.aggregation.oversample_factor)
+
+    def upload_rows(self, patches: int) -> int:
+        """What a site with that many patches sends in the first round."""
+        return min(self.max_rows, math.ceil(self.model.coreset_ratio * patches))

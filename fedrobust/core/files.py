@@ -1,0 +1,129 @@
+"""Atomic writes, and the readers for JSON and YAML."""
+
+import csv
+import io
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import yaml
+
+from fedrobust.core.errors import FedRobustError, require
+
+_MOST_PACKING = 200
+_FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
+
+
+@contextmanager
+def atomic(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Open a file that appears at `path` whole or not at all. `durable` also survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+        if durable and os.name == "posix":
+            folder = os.open(path.parent, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+    except OSError as error:
+        error.filename = str(path)  # a full disk names no file, and other errors the temporary one
+        raise
+    finally:
+        with suppress(OSError):
+            temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    with atomic(path, durable) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: object, durable: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=4, sort_keys=True, allow_nan=False) + "\n", durable)
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    with atomic(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            unpacked = sum(member.file_size for member in arrays.zip.infolist())
+            require(unpacked <= _MOST_PACKING * path.stat().st_size + 2**24, f"it would unpack to {unpacked:,} bytes")
+            found = dict(arrays)
+        require(all(isinstance(array, np.ndarray) for array in found.values()), "it holds other files than arrays")
+        return found
+    except Exception as error:  # NumPy, zipfile and the decompressors each raise several kinds
+        raise FedRobustError(f"{path}: cannot be loaded: {getattr(error, 'strerror', None) or error}") from error
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row] for row in (header, *rows)
+    )
+    write_text(path, text.getvalue())
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        require(key not in mapping, f"the key {key!r} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise FedRobustError(f"{path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise FedRobustError(f"{path}: not valid JSON: {error}") from error
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own JSON files, unless a later release wrote it."""
+    content = read_json(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    require(isinstance(version, int), f"{path}: has no format_version, so fedrobust did not write it")
+    require(
+        content["format_version"] <= newest,
+        f"{path}: has format version {version}, and this release reads up to {newest}; upgrade fedrobust",
+    )
+    return content
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert: `1e-5` is a number, a folder `010` a name."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: bytes | str, source: object) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = re.sub(r'"<\w+ string>", ', "", " ".join(str(error).split()))
+        raise FedRobustError(f"{source}: not valid YAML: {cause}") from error

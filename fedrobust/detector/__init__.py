@@ -1,0 +1,1 @@
+"""A finished model: saving, loading, scoring and exporting it."""

@@ -1,0 +1,137 @@
+"""A finished model: saving it, loading it, and scoring images with it. Needs neither Flower nor Ray."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedrobust.bank.search import Search
+from fedrobust.core.devices import pick_device
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import atomic
+from fedrobust.core.hashing import file_digest
+from fedrobust.data.ignore import blanked
+from fedrobust.data.images import Frame, as_picture
+from fedrobust.detector.prediction import Prediction
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, Description, read_model, write_model
+from fedrobust.features.embedder import Embedder
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.features.weights import find_weights
+from fedrobust.models.base import NO_SITE, Model, Scorer
+from fedrobust.models.kinds import PATCHCORE, find_kind
+from fedrobust.models.own_bank import WithOwnBank
+from fedrobust.models.threshold import Threshold
+
+SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
+
+
+@dataclass(frozen=True, eq=False)
+class Detector:
+    """One category's model, from `load_model`. docs/api.md says which members are public."""
+
+    category: str
+    features: FeatureSpec
+    shared: Model
+    threshold: float | None
+    own: Model | None = None  # a site's own bank, where it keeps one beside the shared model
+    kind: str = PATCHCORE
+    private: bool = False  # the shared model is from a private run
+    weights: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    threshold_note: str = ""  # what the threshold cannot promise
+    device: str = "auto"
+    ignore: np.ndarray | None = None
+    frame_size: tuple[int, int] | None = None  # that of most training images
+    trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
+
+    @cached_property
+    def embedder(self) -> Embedder:
+        weights = find_weights(self.features.backbone, self.weights)
+        require(
+            file_digest(weights) == self.features.weights_sha256,
+            f"{weights}: not the {self.features.backbone} weights that this model was built with "
+            f"(SHA-256 {self.features.weights_sha256})",
+        )
+        return Embedder(self.features, weights, pick_device(self.device))
+
+    @cached_property
+    def model(self) -> Model:
+        return WithOwnBank(self.shared, self.own) if self.own else self.shared
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self.model.scorer(Search.best(pick_device(self.device)))
+
+    def with_threshold(self, threshold: Threshold) -> "Detector":
+        return replace(self, threshold=threshold.value, threshold_note=threshold.note)
+
+    def holding_site_data(self, **changes: Any) -> "Detector":
+        """With changes that come of one site's images, which a private model then has to warn of."""
+        return replace(self, notes=list(dict.fromkeys([*self.notes, *[SITE_DATA] * self.private])), **changes)
+
+    def warm_up(self) -> None:
+        """Load and check the backbone now, not at the first image."""
+        self.predict(Image.new("RGB", self.features.size))
+
+    def patches(self, pictures: list[Image.Image]) -> list[np.ndarray]:
+        return list(self.embedder.embed(self.embedder.prepare(blanked(picture, self.ignore)) for picture in pictures))
+
+    def from_patches(self, patches: np.ndarray, size: tuple[int, int]) -> Prediction:
+        grid = self._scorer(patches)
+        require(np.isfinite(grid).all(), f"the {self.kind} model gave a score that is NaN or infinite")
+        return Prediction.of(grid, self.features.size, size, self.ignore, self.threshold)
+
+    def predict(self, image: Frame) -> Prediction:
+        """Score a file, a Pillow image, or an array `[height, width]` or `[height, width, channels]` in RGB order.
+
+        An array holds uint8, uint16, or floats from 0 to 1. The map has the image's own size.
+        """
+        return self.predict_batch([image])[0]
+
+    def predict_batch(self, images: Iterable[Frame]) -> list[Prediction]:
+        """Score several images, which may differ in size; or a stack `[n, height, width, channels]`."""
+        require(not isinstance(images, str | PathLike | Image.Image), "predict_batch takes several images; use predict")
+        require(not isinstance(images, np.ndarray) or images.ndim == 4, "a stack must be [n, height, width, channels]")
+        frames, found = iter(images), []
+        while pictures := [as_picture(frame) for frame in islice(frames, self.embedder.batch_size)]:
+            found += [self.from_patches(rows, p.size) for rows, p in zip(self.patches(pictures), pictures, strict=True)]
+        return found
+
+    def save(self, folder: str | PathLike[str], *, bundle: bool = False) -> None:
+        """With `bundle` the backbone's weights go into the folder too, and it then works with no network."""
+        folder = Path(folder)
+        if bundle:
+            with self.embedder.weights.open("rb") as source, atomic(folder / WEIGHTS_FILE) as target:
+                shutil.copyfileobj(source, target)
+        fields = {name: getattr(self, name) for name in Description.model_fields}
+        fields["weights"] = self.weights.absolute() if self.weights and not bundle else None
+        write_model(folder, Description(**fields), self.model.dump(), self.ignore)
+
+
+def load_model(
+    folder: str | PathLike[str], *, weights: str | PathLike[str] | None = None, device: str = "auto"
+) -> Detector:
+    """Open the model in `RUN/CATEGORY`, or a site's in `RUN/CATEGORY/sites/NAME`.
+
+    `weights` is the backbone's file, for a machine with no network and a model that is not bundled.
+    """
+    folder = Path(folder).expanduser()
+    stored, arrays, ignore = read_model(folder)
+    try:
+        rows, sites = arrays.pop("own_bank", None), arrays.pop("own_sites", [NO_SITE])
+        shared = find_kind(stored.kind).load(arrays)
+        own = None if rows is None else shared.own_bank(rows.astype(np.float32, casting="same_kind"), int(sites[0]))
+        require(ignore is None or (ignore.dtype == bool and ignore.ndim == 2 and ignore.size), "its mask is no image")
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
+    local = next((file for file in (folder / WEIGHTS_FILE, stored.weights) if file and os.path.isfile(file)), None)  # noqa: PTH113
+    fields: dict[str, Any] = dict(stored) | {"weights": Path(weights).expanduser() if weights else local}
+    return Detector(shared=shared, own=own, device=device, ignore=ignore, **fields)

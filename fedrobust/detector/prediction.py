@@ -1,0 +1,70 @@
+"""What scoring one image gives."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from fedrobust.core.errors import require
+from fedrobust.data.images import Frame, as_picture
+from fedrobust.evaluation.heatmap import heat_map
+from fedrobust.features.spec import Size
+
+
+class Box(NamedTuple):
+    """In the image's pixels; `right` and `bottom` lie just outside. `score` is the highest within."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`score` is the maximum of `anomaly_map`. With no `threshold`, `is_defective` is None and there are no boxes."""
+
+    anomaly_map: np.ndarray
+    threshold: float | None
+
+    @classmethod
+    def of(
+        cls, grid: np.ndarray, input_size: Size, size: Size, ignore: np.ndarray | None, threshold: float | None = None
+    ) -> "Prediction":
+        """From an image's patch scores. Sites, measurements and the line all get an image's score this way."""
+        return cls(heat_map(grid, input_size, size, ignore), threshold)
+
+    @property
+    def score(self) -> float:
+        return float(self.anomaly_map.max())
+
+    @property
+    def is_defective(self) -> bool | None:
+        return None if self.threshold is None else self.score > self.threshold
+
+    @property
+    def boxes(self) -> list[Box]:
+        """One round each 8-connected region above the threshold, the worst first."""
+        if not self.is_defective:
+            return []
+        from scipy import ndimage
+
+        labels, _ = ndimage.label(self.anomaly_map > np.float64(self.threshold), np.ones((3, 3)))
+        boxes = [
+            Box(x.start, y.start, x.stop, y.stop, float(self.anomaly_map[y, x][labels[y, x] == label].max()))
+            for label, (y, x) in enumerate(ndimage.find_objects(labels), 1)
+        ]
+        return sorted(boxes, key=lambda box: -box.score)
+
+    def overlay(self, image: Frame) -> Image.Image:
+        """The scored image with its boxes. Orange sets in at 70% of the threshold, on one scale for all images."""
+        picture = as_picture(image).copy()
+        require(picture.size == self.anomaly_map.shape[::-1], "this is not the image that was scored: its size differs")
+        strength = ((self.anomaly_map / (self.threshold or self.score or 1) - 0.7) / 0.6).clip(0, 1)
+        picture.paste((255, 110, 0), mask=Image.fromarray((170 * strength).astype(np.uint8)))
+        draw, line = ImageDraw.Draw(picture), max(1, max(picture.size) // 240)
+        for box in self.boxes:
+            draw.rectangle((box.left, box.top, box.right - 1, box.bottom - 1), outline=(0, 255, 255), width=line)
+        return picture

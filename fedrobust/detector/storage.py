@@ -1,0 +1,92 @@
+"""A model's files. docs/run-folder.md describes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveInt
+
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_arrays, read_versioned, write_arrays, write_json
+from fedrobust.core.folder import INCOMING, claim, publish, refuse_finished
+from fedrobust.core.hashing import file_digest
+from fedrobust.core.schema import Record, validate
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.models.base import Arrays
+from fedrobust.models.kinds import GAUSSIAN, PATCHCORE
+
+FORMAT_VERSION = 2
+MODEL_FILE = "model.json"
+BANK_FILE = "global_memory_bank.npz"
+WEIGHTS_FILE = "backbone.safetensors"
+_STORED_AS = {
+    "bank": "features",
+    "sites": "sites",
+    "matrix": "matrix",
+    "own_bank": "own_features",
+    "own_sites": "own_sites",
+}
+_PREFIX = "model_"  # of a kind's other arrays
+
+
+class Description(Record):
+    category: str
+    kind: str
+    private: bool
+    features: FeatureSpec
+    weights: Path | None
+    threshold: float | None
+    notes: list[str]
+    threshold_note: str
+    frame_size: tuple[PositiveInt, PositiveInt] | None
+    trained_on: list[str]
+
+
+def write_model(folder: Path, description: Description, model: Arrays, ignore: np.ndarray | None) -> None:
+    arrays: dict[str, Any] = {_STORED_AS.get(name, _PREFIX + name): array for name, array in model.items()}
+    if "bank" in model:
+        arrays["feature_dim"] = model["bank"].shape[-1]
+    write_arrays(folder / BANK_FILE, arrays if ignore is None else arrays | {"ignore": ignore})
+    stamp = {"format_version": FORMAT_VERSION, "bank_sha256": file_digest(folder / BANK_FILE)}
+    write_json(folder / MODEL_FILE, description.model_dump(mode="json") | stamp)
+
+
+def _from_format_1(content: dict[str, Any], model: Arrays) -> None:
+    """It had no kinds. A linear map meant a Gaussian, and only a private run gave one of those, or a clip."""
+    for name in ("quorum", "consensus", "neighbors", "clip"):
+        if (value := content.pop(name, None)) is not None:
+            model[name] = np.array(value, object)
+    content.update(kind=GAUSSIAN if "matrix" in model else PATCHCORE, private="matrix" in model or "clip" in model)
+
+
+def read_model(folder: Path) -> tuple[Description, Arrays, np.ndarray | None]:
+    """What `write_model` was given, in this release or an earlier one."""
+    require(not (folder / INCOMING).exists(), f"{folder}: its writing was cut off; run the command that made it again")
+    inside = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{MODEL_FILE}")))
+    require(
+        (folder / MODEL_FILE).exists(),
+        f"{folder}: holds no {MODEL_FILE}" + (f"; the models in it are {inside}" if inside else ""),
+    )
+    content, path = read_versioned(folder / MODEL_FILE, FORMAT_VERSION), folder / BANK_FILE
+    require(path.is_file(), f"{path}: is missing")
+    sha256 = content.pop("bank_sha256", None)
+    require(file_digest(path) == sha256, f"{path}: is damaged, or not the bank that {MODEL_FILE} describes")
+    arrays = read_arrays(path)
+    model = {name: arrays[stored] for name, stored in _STORED_AS.items() if stored in arrays}
+    model |= {name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)}
+    if content.pop("format_version") == 1:
+        _from_format_1(content, model)
+    return validate(Description, content, folder / MODEL_FILE), model, arrays.get("ignore")
+
+
+@contextmanager
+def new_model_folder(source: Path, target: Path, overwrite: bool) -> Iterator[Path]:
+    """Yields a folder to save in, whose files then move to `target`."""
+    files = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE)
+    require(source.resolve() != target.resolve(), "--output_dir: must differ from --model, which is left as it is")
+    refuse_finished([target / name for name in files], overwrite)
+    with claim(target) as scratch:
+        yield scratch / "staged"
+        publish(scratch / "staged", target, files)

@@ -1,0 +1,234 @@
+"""The coordinator: it admits sites, asks them, combines their updates, removes sites, and publishes the model."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedrobust.bank.search import Search
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import require
+from fedrobust.core.limits import MAX_IMAGES_PER_SITE
+from fedrobust.core.progress import log
+from fedrobust.federation import checks
+from fedrobust.federation.messages import Published, Replies, Request, SecureSum, Update
+from fedrobust.federation.roster import Roster
+from fedrobust.models import threshold
+from fedrobust.models.base import ROWS, SCORES, Model, Shape, Step, blank_contribution
+from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold
+from fedrobust.privacy.guarantee import PrivacyGuarantee
+from fedrobust.robustness import ClientScore, ZScoreDetector
+from fedrobust.robustness.defences import RuleInputs, check_sites, merge_banks, sum_rule, vector_rule
+from fedrobust.robustness.quorum import liars_withstood
+
+_MAX_FEATURES = 8192
+_MAX_TIMES_MEDIAN = 100
+
+
+@dataclass(frozen=True)
+class RoundTranscript:
+    """All that the coordinator saw of one sum, in units of its bound. `by_site` is empty under a secure sum."""
+
+    request: Request
+    total: np.ndarray
+    noise_std: float
+    by_site: dict[int, np.ndarray]
+
+
+@dataclass
+class Coordinator:
+    """It is given nothing of the config's `attack` section.
+
+    Attributes:
+        shape: Of an image's patches. Where only rows are sent it may be zeros, and most sites then decide the width.
+        samples: The sites to ask in each round. By default all.
+        rows_per_image: Rows that a site should send for each image it claims, to check that claim.
+    """
+
+    config: Config
+    shape: Shape
+    search: Search
+    samples: Sequence[Sequence[int]] | None = None
+    rows_per_image: float = 0
+    model: Model | None = None
+    uploads: dict[int, np.ndarray] = field(default_factory=dict)  # each site's rows, over all rounds
+    counts: dict[int, int] = field(default_factory=dict)
+    transcript: list[RoundTranscript] = field(default_factory=list)
+    client_scores: dict[int, ClientScore] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.config = self.config.without("attack")
+        self.kind, self.roster = self.config.kind(self.shape), Roster(self.config.federated.min_clients)
+        self.threshold = self.site_threshold = NO_THRESHOLD
+        self._width, self._latest = self.shape[2], dict[int, np.ndarray]()
+
+    def admit(self, sites: Iterable[int]) -> None:
+        self.roster.admitted.update(sites)
+
+    def ask(self, server_round: int) -> dict[int, Request]:
+        """A site's first turn at sending rows, and every private one, starts from no shared bank."""
+        step, sites = self._step(server_round), self._turn(server_round)
+        check_sites(self.config.aggregation.strategy, len(self.roster.enrolled), self.f)
+        afresh = [step.name == ROWS and (self.config.privacy or site not in self.uploads) for site in sites]
+        return {
+            site: Request(step.name, server_round, None if fresh else self.model, step.share, self.config.max_rows)
+            for site, fresh in zip(sites, afresh, strict=True)
+        }
+
+    def combine(self, server_round: int, replies: Replies) -> dict[str, float]:
+        """Make the next model from the round's replies. Returns figures for the log."""
+        step, asked = self._step(server_round), self._turn(server_round)
+        if step.name == ROWS:
+            assert not isinstance(replies, SecureSum)
+            self._receive_rows(asked, replies)
+            self._flag_outliers()
+            return self.merge()
+        shape = blank_contribution(self.kind, step, self.model, self.shape).shape
+        seen = self._add_up(Request(step.name, server_round, self.model, step.share), math.prod(shape), asked, replies)
+        self.model = self.kind.fit(
+            step, self.model, step.bound * seen.total.reshape(shape), step.bound * seen.noise_std
+        )
+        sites = len(replies.sites if isinstance(replies, SecureSum) else seen.by_site)
+        return {"sites": sites, "share": step.share, "noise-std": seen.noise_std}
+
+    def ask_scores(self) -> dict[int, Request]:
+        """Held-out images are in no other release, so they have the whole privacy budget again."""
+        request = Request(SCORES, len(self.kind.steps) + 1, self.model)
+        return dict.fromkeys(self._turn(None), request)
+
+    def calibrate(self, replies: Replies) -> None:
+        """Set the thresholds from the replies to `ask_scores`."""
+        inference, asked = self.config.inference, self._turn(None)
+        rate, own = inference.false_alarm_rate, []
+        if self.config.privacy:
+            seen = self._add_up(Request(SCORES, len(self.kind.steps) + 1, self.model), len(LOG_SCORES), asked, replies)
+            self.threshold = threshold.from_histogram(seen.total, seen.noise_std, rate)
+        else:
+            assert not isinstance(replies, SecureSum)
+            sent = self.roster.accept(asked, replies, lambda site, u: checks.scores(u, self.counts[site])).values()
+            self.threshold = threshold.calibrate([update.values for update in sent], rate, self._threshold_f)
+            own = [update.own_scores for update in sent if update.own_scores is not None]
+        # No own bank covers other sites' parts, so a site that expects those takes the threshold without it.
+        with_own = own and not inference.expect_other_sites_parts
+        self.site_threshold = threshold.calibrate(own, rate, self._threshold_f) if with_own else self.threshold
+        if inference.anomaly_threshold is not None:
+            self.threshold = self.site_threshold = Threshold(inference.anomaly_threshold)
+
+    def remove(self, site: int, reason: str) -> None:
+        """The site is not asked again, and the next `merge` holds nothing of it. It counts among the f."""
+        self.roster.dropped[site] = reason
+
+    def publish(self) -> Published:
+        assert self.model
+        return Published(self.model, self.threshold, self.site_threshold)
+
+    @property
+    def f(self) -> int:
+        return liars_withstood(len(self.roster.enrolled), self.config.aggregation.num_byzantine)
+
+    @property
+    def guarantee(self) -> PrivacyGuarantee | None:
+        return self.config.privacy.guarantee(len(self.roster.admitted)) if self.config.privacy else None
+
+    def most_values(self, request: Request) -> int:
+        """The size past which a reply need not be decoded."""
+        if request.statistic == ROWS:
+            return self.config.max_rows * (self._width or _MAX_FEATURES)
+        if request.statistic == SCORES:
+            return MAX_IMAGES_PER_SITE
+        return blank_contribution(self.kind, self._step(request.round), self.model, self.shape).size
+
+    @property
+    def _threshold_f(self) -> int:
+        return self.f if self.config.aggregation.defended else 0
+
+    def _step(self, server_round: int) -> Step:
+        return self.kind.steps[min(server_round, len(self.kind.steps)) - 1]
+
+    def _turn(self, server_round: int | None) -> list[int]:
+        """The sites of that round, or with None all that have had a turn."""
+        if server_round is None:
+            sites = self.roster.active
+        else:
+            sites = self.roster.turn(self.samples[server_round - 1] if self.samples else None)
+        # A site refuses a secure sum over fewer than the noise was sized for, so every one is asked every time.
+        return sorted(self.roster.admitted) if self.guarantee and self.guarantee.shared else sites
+
+    def _inputs(self, sites: list[int]) -> RuleInputs:
+        aggregation = self.config.aggregation
+        return RuleInputs(
+            sites=sites,
+            weights=[self.counts.get(site, 1) if aggregation.weighted_by_samples else 1 for site in sites],
+            f=self.f,
+            enrolled=len(self.roster.enrolled),
+            bank_size=self.config.bank_size,
+            seed=self.config.seed,
+            search=self.search,
+            latest=[self._latest.get(site, self.uploads[site]) for site in sites if site in self.uploads],
+            previous=self.model if isinstance(self.model, MemoryBank) else None,
+            weighted_by_samples=aggregation.weighted_by_samples,
+            oversample_factor=aggregation.oversample_factor,
+        )
+
+    def _receive_rows(self, asked: list[int], replies: Mapping[int, Update | str]) -> None:
+        def check(site: int, update: Update) -> tuple[np.ndarray, int]:
+            rows, most = checks.rows(update, self.config.max_rows), self.config.max_rows
+            # A later round may find nothing missing, and cannot revise the count.
+            return rows, self.counts.get(site) or checks.images_behind(update, most, self.rows_per_image)
+
+        accepted = self.roster.accept(asked, replies, check)
+        self._width = self._width or statistics.mode(rows.shape[1] for rows, _ in accepted.values())
+        typical, self._latest = np.median([count for _, count in accepted.values()] or [0]), {}
+        for site, (rows, count) in accepted.items():
+            if rows.shape[1] != self._width:
+                self.roster.drop(site, f"sent rows of {rows.shape[1]} features, not {self._width}")
+            elif count > _MAX_TIMES_MEDIAN * typical:
+                self.roster.drop(site, f"claimed {count} images, over {_MAX_TIMES_MEDIAN} times the median")
+            else:
+                self._latest[site], self.counts[site] = rows, count
+                self.uploads[site] = np.concatenate([self.uploads.get(site, rows[:0]), rows])
+        self.roster.check_enough()
+
+    def _flag_outliers(self) -> None:
+        aggregation, sites = self.config.aggregation, self.roster.active
+        if aggregation.client_scoring == "none":
+            return
+        seed, banks = self.config.seed, [self.uploads[site] for site in sites]
+        detector = ZScoreDetector(aggregation.zscore_threshold, num_byzantine=self.f, seed=seed, search=self.search)
+        for site, score in zip(sites, detector.score_clients(banks), strict=True):
+            self.client_scores[site] = score
+            if score.is_outlier:
+                self.roster.flagged[site] = score.reason
+                log.warning("site %d is flagged and left out: %s", site, score.reason)
+
+    def merge(self) -> dict[str, float]:
+        """Apply the rule to the rows of the sites that are still in."""
+        rule, sites = self.config.aggregation, self.roster.active
+        require(sites, "every site was dropped or flagged, so there is no bank to merge")
+        banks = [self.uploads[site] for site in sites]
+        bank = merge_banks(rule.strategy, banks, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
+        self.model = self.kind.fit(Step(ROWS), self.model, bank, 0.0)
+        return {"sites": len(sites), "rows-received": sum(map(len, self._latest.values())), "bank-rows": len(bank.rows)}
+
+    def _add_up(self, request: Request, length: int, asked: list[int], replies: Replies) -> RoundTranscript:
+        def check(site: int, update: Update) -> np.ndarray:
+            self.counts[site] = self.counts.get(site) or checks.claimed_images(update)
+            return checks.vector(update, length)
+
+        if isinstance(replies, SecureSum):
+            total, sites, by_site = replies.total, replies.sites, {}
+            for site in sorted(set(self.roster.active) - set(sites)):
+                self.roster.drop(site, f"was missing from the secure sum of round {request.round}")
+        else:
+            by_site, rule = self.roster.accept(asked, replies, check), self.config.aggregation
+            sites, stack = list(by_site), np.array(list(by_site.values()))
+            total = stack.sum(0)
+            if name := not self.kind.sends_rows and sum_rule(rule.strategy):
+                typical = vector_rule(name, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
+                total = len(sites) * typical(stack[:, None])[0]
+        std = self.guarantee.site_std(request.share, length) * math.sqrt(len(sites)) if self.guarantee else 0.0
+        self.transcript.append(RoundTranscript(request, total, std, by_site))
+        return self.transcript[-1]

@@ -1,0 +1,65 @@
+"""What sites and their coordinator exchange."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrobust.config.keys import Config
+from fedrobust.detector.detector import Detector
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.models.base import Model
+from fedrobust.models.threshold import Threshold
+
+
+@dataclass(frozen=True)
+class Request:
+    """`statistic` is `rows`, `scores` or the name of a step. `share` is the part of a privacy budget to spend."""
+
+    statistic: str
+    round: int
+    model: Model | None = None
+    share: float = 1.0
+    max_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Update:
+    """Rows, a flat sum, or held-out scores. A private site sends nothing but `values`, with noise."""
+
+    values: np.ndarray
+    images: int | None = None
+    own_scores: np.ndarray | None = None  # the same images' scores with the site's own bank as well
+
+
+@dataclass(frozen=True)
+class SecureSum:
+    """The sum of these sites' updates, of which the coordinator sees no single one."""
+
+    total: np.ndarray
+    sites: list[int]
+
+
+Replies = Mapping[int, Update | str] | SecureSum  # by site; text says why there is no update
+
+
+@dataclass(frozen=True)
+class Published:
+    """The shared model and its threshold. `site_threshold` allows for the sites' own banks, where they keep them."""
+
+    model: Model
+    threshold: Threshold
+    site_threshold: Threshold
+
+    def detector(self, category: str, features: FeatureSpec, config: Config, notes: list[str]) -> Detector:
+        return Detector(
+            category,
+            features,
+            self.model,
+            self.threshold.value,
+            kind=config.detector,
+            private=bool(config.privacy),
+            weights=config.model.weights,
+            notes=notes,
+            threshold_note=self.threshold.note,
+        )

@@ -1,0 +1,107 @@
+"""A private site. It chooses its own noise and keeps its own ledger, whatever it is asked."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from filelock import FileLock
+
+from fedrobust.config.keys import Config
+from fedrobust.core.hashing import digest
+from fedrobust.data.images import Photo
+from fedrobust.detector.detector import Detector
+from fedrobust.features.cache import ArrayCache
+from fedrobust.federation.messages import Published, Request, Update
+from fedrobust.federation.site import Site
+from fedrobust.models.base import ROWS, SCORES, Model, Step, blank_contribution
+from fedrobust.models.kinds import LEAST_SHARE
+from fedrobust.models.threshold import LOG_SCORES, bump
+from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
+from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release
+
+_MOST_VALUE = 1e6
+
+
+def rows_per_image(config: Config, patches: int, images: int) -> int:
+    """How many of an image's patches go out in each round under `unit: patch`."""
+    return max(1, min(math.ceil(config.model.coreset_ratio * patches), config.max_rows // images))
+
+
+def _check_model(model: Model | None) -> None:
+    """A complex or wider type would carry a sum where the noise does not reach; huge values fail on some images."""
+    for array in model.dump().values() if model else ():
+        if not (np.can_cast(array.dtype, np.float64) and np.abs(array).max(initial=0) <= _MOST_VALUE):
+            raise Refusal(f"refuses a model that holds other than real numbers of up to {_MOST_VALUE:,.0f}")
+
+
+class PrivateSite(Site):
+    def answer(self, request: Request) -> Update:
+        """One request has one answer, so that asking again does not average the noise away."""
+        release, privacy = self._release_of(request), self.config.differential_privacy
+
+        def paid_for() -> np.ndarray:
+            images, run = [photo.sha256 for photo in (*self.photos, *self.held_out)], self.folder.parent.name
+            entry = LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
+            privacy.ledger(self.folder / "ledger").enter(entry, release)
+            return self.compute(request)
+
+        key = digest(release, request.round, request.model and request.model.key)
+        with FileLock(self.folder / ".lock"):
+            return Update(ArrayCache(self.folder / "sent").fetch(key, paid_for))
+
+    def install(self, published: Published) -> Detector:
+        _check_model(published.model)
+        return super().install(published)
+
+    def _release_of(self, request: Request) -> Release:
+        """What the request would spend, unless it is refused."""
+        statistic, share, model = request.statistic, request.share, request.model
+        if statistic not in (allowed := dict.fromkeys([*(step.name for step in self.kind.steps), SCORES])):
+            raise Refusal(f"is private, and releases only {', '.join(allowed)}")
+        if statistic == ROWS:
+            if not 1 <= request.round <= len(self.kind.steps):
+                raise Refusal("refuses a round that its config does not have")
+            return Release(statistic=ROWS, group=f"rows of round {request.round:d}", share=1)
+        if not LEAST_SHARE <= share <= 1:
+            raise Refusal(f"refuses a share of the budget outside {LEAST_SHARE} to 1")
+        _check_model(model)
+        try:  # on a blank image, so that a request that cannot be answered costs nothing
+            if statistic == SCORES:
+                model.scorer(self.store.search)(np.zeros(self.store.shape, np.float32))  # type: ignore[union-attr]
+            else:
+                blank_contribution(self.kind, self.step(statistic), model, self.store.shape)
+        except Exception as error:
+            raise Refusal(f"refuses a model that does not fit its features or this round: {error}") from None
+        return Release(statistic=statistic, group="held out" if statistic == SCORES else "bank", share=share)
+
+    def compute(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
+        if request.statistic == ROWS:
+            return self._noisy_rows(request.round, extra)
+        return self.with_noise(self.exact(request, extra), request.share)
+
+    def contributions(self, step: Step, model: Model | None, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
+        return map(statistics.clipped, super().contributions(step, model, photos))
+
+    def exact(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
+        """A sum before its noise. Adding or removing one image moves it by at most 1."""
+        if request.statistic != SCORES:
+            return super().compute(request, extra)
+        assert request.model
+        return sum((statistics.clipped(bump(score)) for score in self.scores(request.model)), np.zeros(len(LOG_SCORES)))
+
+    def with_noise(self, exact: np.ndarray, share: float) -> np.ndarray:
+        assert self.guarantee
+        return statistics.with_noise(exact, self.guarantee.site_std(share, len(exact)))
+
+    def _noisy_rows(self, server_round: int, extra: Sequence[Photo]) -> np.ndarray:
+        """Patches chosen without looking at them, and others in each round, so that rounds share one budget."""
+        config, privacy, (height, width, _) = self.config, self.config.differential_privacy, self.store.shape
+        photos = [*extra, *self.photos][: config.max_rows]
+        count = rows_per_image(config, height * width, len(photos))
+        rng = np.random.default_rng([config.seed, self.number])
+        rows = [
+            patches[rng.permutation(len(patches))[(server_round - 1) * count : server_round * count]]
+            for patches in Site.contributions(self, self.step(ROWS), None, photos)
+        ]
+        sanitizer = EmbeddingSanitizer(DPConfig(True, privacy.epsilon, privacy.delta, privacy.clipping_norm))
+        return sanitizer.sanitize(np.concatenate(rows))

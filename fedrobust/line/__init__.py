@@ -1,0 +1,1 @@
+"""Adapting a finished model to its production line."""

@@ -1,0 +1,114 @@
+"""What every kind of model provides. docs/extending.md builds one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from fedrobust.bank.search import Search
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.hashing import digest
+
+if TYPE_CHECKING:
+    from torch import nn
+
+ROWS, COUNT, SCORES = "rows", "count", "scores"
+NO_SITE = -1
+
+Shape = tuple[int, int, int]  # of one image's patches: grid height, grid width, features
+Arrays = dict[str, np.ndarray]
+Scorer = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One round, in which each site sends a sum over its images.
+
+    Under privacy the round takes `share` of the budget, and each image's array is clipped to the length `bound`.
+    """
+
+    name: str
+    share: float = 1.0
+    bound: float = 1.0
+
+
+class Model(ABC):
+    """Gives each patch a score of 0 or more, higher where it is less normal. It never changes once it is made."""
+
+    @abstractmethod
+    def dump(self) -> Arrays:
+        """All that `Kind.load` needs, as arrays of numbers. They are what is sent to the sites, and saved."""
+
+    @abstractmethod
+    def module(self) -> "nn.Module":
+        """From patches `[n, h, w, d]` to scores `[n, h, w]`. It is exported to ONNX, and audits take its gradient."""
+
+    def scorer(self, search: Search) -> Scorer:
+        """A function from one image's patches `[h, w, d]` to scores `[h, w]`. By default it runs `module`."""
+        import torch
+
+        module = self.module().to(search.device).eval()
+        return lambda patches: module(torch.tensor(patches[None], device=search.device))[0].numpy(force=True)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for models that give equal scores."""
+        return digest(type(self), *(part for item in sorted(self.dump().items()) for part in item))
+
+    @property
+    def bank_rows(self) -> int:
+        return len(self.dump().get("bank", ()))
+
+    @property
+    def parts(self) -> Sequence["Model"]:
+        """The models whose scores are worth keeping apart, since other models of the same sites share them."""
+        return [self]
+
+    def from_parts(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return scores[0]
+
+    def transform(self, patches: np.ndarray) -> np.ndarray:
+        """Patches in the space in which this model's scores are distances."""
+        return patches
+
+    def own_bank(self, rows: np.ndarray, site: int = NO_SITE) -> "Model":
+        """Transformed patches as a bank whose distances are on this model's scale."""
+        raise FedRobustError("this kind of model scores no distances between patches, so no own bank fits beside it")
+
+
+class Kind(ABC):
+    """How a model is learned from sums over images. Sites clip, add and noise them; the coordinator defends them.
+
+    The constructor takes the patches' shape `(h, w, d)`. Any further parameter is filled in if it is named `seed` or
+    `rounds`, and otherwise comes from `model.params`.
+    """
+
+    steps: Sequence[Step]
+    sends_rows: ClassVar[bool] = False  # a bank, in place of sums
+    has_own_bank: ClassVar[bool] = False  # its models implement `own_bank`
+
+    @abstractmethod
+    def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
+        """What one good image adds to the step's sum: an array of one shape for all images.
+
+        `model` is the last step's, or None. `patches` is `[h, w, d]`, and `watched` `[h, w]` is false where an
+        ignore mask covers them. Privacy needs the result to depend on nothing else, and no image to make it raise.
+        """
+
+    @abstractmethod
+    def fit(self, step: Step, model: Any, total: Any, noise_std: float) -> Model:
+        """The next model, from the sum over all sites' images. Each of its values has noise of `noise_std`."""
+
+    @staticmethod
+    @abstractmethod
+    def load(arrays: Arrays) -> Model:
+        """The model that dumped these arrays."""
+
+
+def blank_contribution(kind: Kind, step: Step, model: Model | None, shape: Shape) -> np.ndarray:
+    """That of an image of zeros. It depends on no data, and has the shape of the step's sum."""
+    with np.errstate(all="ignore"):
+        return np.asarray(kind.contribute(step, model, np.zeros(shape, np.float32), np.ones(shape[:2], bool)))

@@ -1,0 +1,58 @@
+"""The built-in models as torch modules, from patches `[n, h, w, d]` to scores `[n, h, w]`."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrobust.bank.search import distances_in_torch
+
+
+class Length(nn.Module):
+    def __init__(self, matrix: np.ndarray) -> None:
+        super().__init__()
+        self.matrix = nn.Buffer(torch.tensor(matrix))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return (patches @ self.matrix).norm(dim=3)
+
+
+class Nearest(nn.Module):
+    """`combine` takes the distances to the `banks`, in ascending order."""
+
+    def __init__(
+        self,
+        banks: Sequence[np.ndarray],
+        combine: Callable[..., Tensor],
+        neighbors: int,
+        clip: float | None,
+        matrix: np.ndarray | None,
+    ) -> None:
+        super().__init__()
+        self.sizes, self.combine, self.neighbors, self.clip = [len(bank) for bank in banks], combine, neighbors, clip
+        self.rows = nn.Buffer(torch.tensor(np.concatenate(banks)))
+        self.norms = nn.Buffer(self.rows.square().sum(1))
+        self.matrix = None if matrix is None else nn.Buffer(torch.tensor(matrix, dtype=torch.float32))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        queries = patches.flatten(0, 2)
+        if self.clip is not None:
+            queries = queries * (self.clip / queries.norm(dim=1, keepdim=True).clamp(min=self.clip))
+        if self.matrix is not None:
+            queries = queries @ self.matrix
+        distances = [
+            distances_in_torch(queries, rows, norms, min(self.neighbors, len(rows)))
+            for rows, norms in zip(self.rows.split(self.sizes), self.norms.split(self.sizes), strict=True)
+        ]
+        ranked = torch.stack(distances).sort(0).values if len(distances) > 1 else distances
+        return self.combine(ranked).reshape(patches.shape[:3])
+
+
+class Combined(nn.Module):
+    def __init__(self, combine: Callable[..., Tensor], *parts: nn.Module) -> None:
+        super().__init__()
+        self.combine, self.parts = combine, nn.ModuleList(parts)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.combine(*(part(patches) for part in self.parts))

@@ -1,0 +1,1 @@
+"""Checking a config against its data, and giving each site its images."""

@@ -1,0 +1,126 @@
+"""Makes a plan: deals images to sites, and picks the attackers and what they plant."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import require
+from fedrobust.data import holdout, partition
+from fedrobust.data.layout import Category, Sample
+from fedrobust.models.threshold import images_needed
+from fedrobust.planning.cautions import data_notes
+from fedrobust.planning.combinations import check_kind
+from fedrobust.planning.plan import Plan, Schedule, SitePlan
+from fedrobust.planning.privacy import check_guarantee, check_lifetime
+from fedrobust.planning.sources import load_categories, variants
+from fedrobust.robustness.attacks import attacker_count, find_attack
+
+
+def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
+    federated, images = config.federated, len(category.train)
+    if category.sites:
+        ends = np.cumsum([len(site.train) for site in category.sites])
+        shares = np.split(np.arange(images), ends[:-1])
+        return {site: share.tolist() for site, share in enumerate(shares) if len(share)}
+    if federated.partitioning == "category":
+        assigned = federated.client_assignments
+        shares_by_site = partition.by_category(images, category.name, assigned, federated.qc_sample_ratio, rng)
+        require(shares_by_site, f"federated.client_assignments: no client is assigned {category.name!r}")
+        return shares_by_site
+    sites, parts = federated.num_clients, config.data.synthetic
+    require(
+        sites <= images,
+        f"federated.num_clients: {sites} sites cannot share the {images} training images of {category.name}",
+    )
+    if category.synthetic and parts.sites_per_variant:
+        require(
+            parts.sites_per_variant <= sites and federated.partitioning != "quantity",
+            f"data.synthetic.sites_per_variant: must be at most the {sites} sites, and not with 'quantity'",
+        )
+        return partition.by_variant(variants(parts, images), sites, parts.sites_per_variant, rng)
+    if federated.partitioning == "quantity":
+        return partition.by_quantity(images, sites, federated.dirichlet_alpha, rng)
+    return partition.iid(images, sites, rng)
+
+
+def _set_aside(config: Config, category: Category) -> list[Sample]:
+    """Defective test images for attackers to plant. The choice depends on the seed alone, not on the attack."""
+    attack = config.attack
+    if not attack.set_aside and (attack.type == "none" or not find_attack(attack.type).plants):
+        return []
+    defective = [sample for sample in category.test if sample.defective]
+    require(len(defective) >= 2, f"attack: {category.name} needs 2 defective test images, to plant and to test")
+    require(not config.output.save_maps, "output.save_maps: the evaluator needs the defects that this run sets aside")
+    count = min(max(1, round(attack.planted_share * len(defective))), len(defective) - 1)
+    return [defective[i] for i in sorted(np.random.default_rng([config.seed, 1]).permutation(len(defective))[:count])]
+
+
+def _attackers(config: Config, sites: list[int]) -> list[int]:
+    if config.attack.type == "none":
+        return []
+    require(config.attack.malicious_fraction, "attack.malicious_fraction: 0 means no attack; set attack.type to none")
+    require(len(sites) > 1, "attack: there is only one site, so none would be left honest")
+    return sites[: attacker_count(len(sites), config.attack.malicious_fraction)]
+
+
+def _test_part(category: Category, part: str) -> Category:
+    """`tuning` is a third of each test folder and `final` the rest. Content decides which, so no seed mixes them."""
+    if part == "all":
+        return category
+    if category.sites:  # each for itself, as a deployed site knows no other's images
+        return replace(
+            Category.of_sites(category.name, [_test_part(s, part) for s in category.sites]), notes=category.notes
+        )
+    ordered = sorted(category.test, key=lambda sample: (sample.folder, sample.photo.sha256))
+    tuning = {sample.photo.path for sample in ordered[::3]}
+    return replace(category, test=[s for s in category.test if (s.photo.path in tuning) == (part == "tuning")])
+
+
+def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
+    """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
+    check_kind(config)
+    category = _test_part(category, config.data.test_part)
+    shares = _partition(config, category, np.random.default_rng(config.seed))
+    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category)
+    aside = {sample.photo.path for sample in set_aside}
+    everyones = [sample for sample in category.test if sample.photo.path not in aside]
+    held = category.test if config.attack.plant_test_defects else set_aside
+    sites = []
+    for number, indices in shares.items():
+        camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
+        real = category.sites[number] if category.sites else None
+        order, kept_out = holdout.draw(
+            len(indices), real, images_needed(config.inference.false_alarm_rate), config.seed
+        )
+        indices = [indices[i] for i in order]
+        photos = [replace(category.train[i], camera=camera) for i in indices]
+        own_test = bool(real and (real.test or real.groups))
+        test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
+        test = [replace(s, photo=replace(s.photo, camera=camera)) for s in test] if camera else test
+        defects = [replace(s.photo, camera=camera) for s in held if s.defective] if number in attackers else []
+        number, name = deployed_as or number, real.name if real else str(number)
+        sites.append(SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, defects, own_test))
+
+    if config.output.save_maps:
+        require(
+            config.data.test_part == "all",
+            "output.save_maps: the evaluator needs the whole test set, and data.test_part takes a part",
+        )
+        require(
+            all(len({(s.folder, s.photo.path.stem) for s in site.test}) == len(site.test) for site in sites),
+            "output.save_maps: two test images of a site have one name, so their maps would too",
+        )
+    numbers = list(shares) if deployed_as is None else list(range(config.federated.num_clients))
+    plan = Plan(config, category, sites, Schedule.of(config, numbers), attackers, set_aside, [])
+    check_guarantee(plan)
+    return replace(plan, notes=data_notes(plan))
+
+
+def make_plans(config: Config, scratch: Path) -> list[Plan]:
+    """One for each category, all checked before any is run."""
+    plans = [make_plan(config, category) for category in load_categories(config, scratch)]
+    for plan in plans:
+        check_lifetime(plan)
+    return plans

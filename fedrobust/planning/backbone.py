@@ -1,0 +1,43 @@
+"""From a config to the features that it asks for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedrobust.bank.search import Search
+from fedrobust.config.keys import Config
+from fedrobust.core.devices import pick_device
+from fedrobust.core.hashing import file_digest
+from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
+from fedrobust.features.cache import ArrayCache
+from fedrobust.features.spec import DINO, FeatureSpec, Size, input_size
+from fedrobust.features.store import FeatureStore
+from fedrobust.features.weights import find_weights
+
+
+def asked_size(config: Config, category: str) -> Size | None:
+    options = config.preprocessing
+    by_object = dict.fromkeys(AUTOVI_SMALL, options.resize_small) | dict.fromkeys(AUTOVI_LARGE, options.resize_large)
+    return options.size or by_object.get(category)
+
+
+def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> FeatureSpec:
+    """With no weights named yet."""
+    model, options = config.model, config.preprocessing
+    convolutional = model.backbone != DINO
+    return FeatureSpec(
+        backbone=model.backbone,
+        weights_sha256="",
+        layers=tuple(model.layers) if convolutional else (),
+        neighborhood_size=model.neighborhood_size if convolutional else 1,
+        size=input_size(model.backbone, asked_size(config, category), image_sizes, options.tiles),
+        mean=options.normalize_mean,
+        std=options.normalize_std,
+        tiles=options.tiles,
+    )
+
+
+def open_store(config: Config, spec: FeatureSpec, cache: ArrayCache) -> FeatureStore:
+    model, training = config.model, config.training
+    weights, device = find_weights(model.backbone, model.weights), pick_device(training.device)
+    spec, search = replace(spec, weights_sha256=file_digest(weights)), Search.best(device, model.use_faiss)
+    return FeatureStore(spec, weights, cache, search, device, training.batch_size, training.num_workers)

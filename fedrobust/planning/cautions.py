@@ -1,0 +1,95 @@
+"""What is known to be doubtful about a plan before anything is computed."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedrobust.config.keys import Config
+from fedrobust.core.limits import MAX_INPUT_SIDE
+from fedrobust.data.holdout import near_duplicates
+from fedrobust.data.layout import Category
+from fedrobust.planning.combinations import substitutions
+from fedrobust.planning.plan import Plan, Schedule, SitePlan
+
+_HEAVY_SHRINKING = 3
+
+
+def _leaks(plan: Plan) -> Iterator[str]:
+    category = plan.category
+    trained_on = {photo.sha256 for photo in category.train}
+    if copies := [sample.photo.path.name for sample in category.test if sample.photo.sha256 in trained_on]:
+        yield f"{len(copies)} test images, such as {copies[0]}, are copies of training images: figures are off"
+    for site, real in zip(plan.sites, [real for real in category.sites if real.train], strict=False):
+        if not real.sketches:
+            continue
+        yield from _dependence(site, real)
+        if plan.config.privacy and not real.calibration:
+            yield f"site {site.name}: the guarantee assumes a fixed hold-out, which only a manifest's split gives"
+        good = [sample.photo for sample in site.test if not sample.defective]
+        pairs = near_duplicates(real, site.held_out, site.photos) + near_duplicates(real, good, real.train)
+        if pairs:
+            yield (
+                f"site {site.name}: {len(pairs)} held-out images are near-duplicates of training images, such as "
+                f"{pairs[0][0].name} of {pairs[0][1].name}, so the line will see more false alarms than this run; "
+                "keep each burst together with a group column or data.group_pattern"
+            )
+
+
+def _dependence(site: SitePlan, real: Category) -> Iterator[str]:
+    for kind, defective in (("good", False), ("defective", True)):
+        photos = [sample.photo for sample in site.test if sample.defective == defective]
+        groups = len({real.groups[photo.path] for photo in photos})
+        repeats = len(near_duplicates(real, photos, photos))
+        if groups < len(photos) or repeats:
+            cause = f"are from {groups} groups" if groups < len(photos) else f"include {repeats} near-duplicates"
+            yield (
+                f"site {site.name}: its {len(photos)} {kind} test images {cause}, and the verdict counts each as "
+                "independent, so it may be surer than it should be"
+            )
+
+
+def _shrinking(plan: Plan) -> Iterator[str]:
+    spec, size = plan.features(), np.median([photo.size for photo in plan.category.train], 0)
+    factors = size / spec.size
+    if factors.max() > _HEAVY_SHRINKING:
+        sides = zip(factors, spec.tiles, spec.size, strict=True)
+        tiles = [max(1, min(math.ceil(n * factor / 2), MAX_INPUT_SIDE * n // side)) for factor, n, side in sides]
+        yield (
+            f"images of {size[0]:.0f} x {size[1]:.0f} are shrunk {factors.max():.1f} times, so a defect under about "
+            f'{2 * factors.max():.0f} pixels wide may vanish; --set "preprocessing.tiles={tiles}" keeps more'
+        )
+
+
+def majority_notes(config: Config, schedule: Schedule) -> list[str]:
+    """What a defence cannot promise when the sites are too few to outvote one of them."""
+    aggregation, notes = config.aggregation, []
+    if aggregation.defended and schedule.f == 0:
+        notes.append(
+            f"with {schedule.heard} sites and f = 0, {aggregation.strategy} withstands no lying or careless site: "
+            "a defect that one site files as good can pass at all of them"
+            + (". Three sites can outvote one, with aggregation.num_byzantine: 1, but only if their parts look alike")
+            * (schedule.heard == 3)
+        )
+    if aggregation.client_scoring != "none" and schedule.heard <= 3:
+        notes.append(f"among {schedule.heard} sites, z-scores cannot tell an attacker from an honest, unusual site")
+    return notes
+
+
+def data_notes(plan: Plan) -> list[str]:
+    category, schedule = plan.category, plan.schedule
+    unused = len(category.train) - sum(len(site.indices) for site in plan.sites)
+    notes: dict[str, object] = {
+        "these parts are synthetic: the figures say nothing about real ones": category.synthetic,
+        f"{unused} training images go unused, as federated.client_assignments gives them to no site": unused,
+        f"{len(plan.set_aside)} defective images are set aside for planting, and not tested": plan.set_aside,
+        "the attackers hold the very defects that are tested": plan.attackers and plan.config.attack.plant_test_defects,
+        f"{schedule.heard} of the {schedule.enrolled} sites are sampled; f = {schedule.f} counts liars among them; "
+        "the pooled baseline has all sites' images": schedule.heard < schedule.enrolled,
+        f"the figures are those of the last {len(plan.measured)} of {len(plan.sites)} sites "
+        "(output.max_measured_sites)": len(plan.measured) < len(plan.sites),
+    }
+    if absent := [site.name for site in category.sites if not site.train]:
+        notes[f"no image of {category.name} was found for the sites {', '.join(absent)}"] = True
+    holding = [note for note, holds in notes.items() if holds]
+    return [*holding, *substitutions(plan.config), *category.notes, *_leaks(plan), *_shrinking(plan)]

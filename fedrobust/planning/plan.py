@@ -1,0 +1,109 @@
+"""Which images each site trains, calibrates and is tested on, and which sites attack."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import require
+from fedrobust.data.images import Photo
+from fedrobust.data.layout import Category, Sample
+from fedrobust.data.partition import sampled
+from fedrobust.features.cache import ArrayCache
+from fedrobust.features.spec import FeatureSpec
+from fedrobust.features.store import FeatureStore
+from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.robustness.defences import check_sites, find_defence
+from fedrobust.robustness.quorum import liars_withstood
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Which sites are asked in each round. A rule that cannot work with that many is refused."""
+
+    enrolled: int
+    rounds: list[list[int]] | None  # None: every site, every round
+    heard: int  # sites that are asked at least once
+    f: int
+
+    @classmethod
+    def of(cls, config: Config, sites: list[int]) -> "Schedule":
+        federated, strategy, asked = config.federated, config.aggregation.strategy, config.aggregation.num_byzantine
+        rounds, each = None, len(sites)
+        if federated.sample_share < 1:
+            require(not config.privacy, "federated.sample_share: a private run's noise is sized for all its sites")
+            rounds = sampled(sites, federated.sample_share, federated.num_rounds, config.seed)
+            each = len(rounds[0])
+        least = federated.min_clients or 0
+        require(least <= each, f"federated.min_clients: {least} is more than the {each} sites of a round")
+        check_sites(strategy, each, liars_withstood(each, asked))
+        turns = each * federated.num_rounds
+        require(
+            turns <= len(sites) or config.privacy or not config.sends_rows or not find_defence(strategy).one_round,
+            f"federated.num_rounds: {strategy} takes one round from each site, because in later ones it would send "
+            "only what the others lack, which no quorum could confirm",
+        )
+        heard = min(turns, len(sites))
+        return cls(len(sites), rounds, heard, liars_withstood(heard, asked))
+
+
+@dataclass(frozen=True)
+class SitePlan:
+    number: int
+    name: str
+    indices: list[int]  # into the category's training images, the held-out ones first
+    photos: list[Photo]
+    held_out: list[Photo]
+    test: list[Sample]
+    defects: list[Photo]  # those it can plant
+    own_test: bool  # it is a real site, tested on its own images
+
+    @cached_property
+    def test_photos(self) -> list[Photo]:
+        return [sample.photo for sample in self.test]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`sites` are all of the federation's, or in a deployment the one that this process knows."""
+
+    config: Config
+    category: Category
+    sites: list[SitePlan]
+    schedule: Schedule
+    attackers: list[int]
+    set_aside: list[Sample]
+    notes: list[str]
+
+    @property
+    def f(self) -> int:
+        return self.schedule.f
+
+    @property
+    def real(self) -> bool:
+        return bool(self.category.sites)
+
+    @property
+    def own_thresholds(self) -> bool:
+        """Real sites have unlike cameras, so a threshold from all their scores would suit none."""
+        inference = self.config.inference
+        return self.real and inference.anomaly_threshold is None and not inference.expect_other_sites_parts
+
+    @cached_property
+    def honest(self) -> list[SitePlan]:
+        attackers = set(self.attackers)
+        return [site for site in self.sites if site.number not in attackers]
+
+    @property
+    def measured(self) -> list[SitePlan]:
+        """Simulated sites are dealt their images at random, so the last of them are a fair sample, and honest."""
+        return self.sites if self.real else self.sites[-self.config.output.max_measured_sites :]
+
+    @property
+    def model_notes(self) -> list[str]:
+        return ["trained on synthetic parts"] * self.category.synthetic
+
+    def features(self) -> FeatureSpec:
+        return feature_spec(self.config, self.category.name, [photo.size for photo in self.category.train])
+
+    def open_store(self, cache: ArrayCache) -> FeatureStore:
+        return open_store(self.config, self.features(), cache)

@@ -1,0 +1,82 @@
+"""The model that each site installed, beside pooling and going alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedrobust.core.progress import stage
+from fedrobust.data.images import Photo
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.scoring import Scoring
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.planning.plan import Plan, SitePlan
+from fedrobust.results.baselines import Arm, baselines
+from fedrobust.results.figures import Figures, error_rates, measure
+from fedrobust.results.verdict import judge
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a simulated federation leaves behind."""
+
+    coordinator: Coordinator
+    installed: dict[int, Detector]
+    rounds: list[dict[str, object]]
+    traffic: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Assessment:
+    plan: Plan
+    installed: Mapping[int, Detector]  # by site; these are the sites that are measured
+    scoring: Scoring
+
+    @cached_property
+    def sites(self) -> list[SitePlan]:
+        return [site for site in self.plan.sites if site.number in self.installed]
+
+    @cached_property
+    def honest(self) -> list[SitePlan]:
+        return [site for site in self.sites if site.number not in self.plan.attackers]
+
+    @cached_property
+    def arms(self) -> dict[int, dict[str, Arm]]:
+        others = baselines(self.plan, self.installed, self.scoring.store)
+        return {n: {"federated": Arm(d.model, d.threshold)} | others[n] for n, d in self.installed.items()}
+
+    def view(self, site: SitePlan, arm: str = "federated") -> tuple[str, float | None, tuple[Photo, ...]]:
+        """Equal for sites that have the same model and the same test set."""
+        model, threshold = self.arms[site.number][arm]
+        return model.key, threshold, tuple(site.test_photos)
+
+    @cached_property
+    def measured(self) -> dict[int, dict[str, Figures]]:
+        """Each site's figures in each arm, with each test image's score."""
+        name, limit, figures = self.plan.category.name, self.plan.config.fairness.max_fpr, {}
+        views = {self.view(s, arm): (found, s) for s in self.sites for arm, found in self.arms[s.number].items()}
+        self.scoring.prepare(f"{name}: scoring images", [(arm.model, s.test_photos) for arm, s in views.values()])
+        with stage(f"{name}: computing metrics", len(views)) as advance:
+            for view, (arm, site) in views.items():
+                found = measure(self.scoring, arm.model, site.test, limit)
+                rates = error_rates(found["image_scores"], site.test, arm.threshold)
+                figures[view] = found | rates | {"bank_rows": arm.model.bank_rows}
+                advance(1)
+        return {s.number: {arm: figures[self.view(s, arm)] for arm in self.arms[s.number]} for s in self.sites}
+
+    def grids(self, site: SitePlan) -> np.ndarray:
+        """The patch scores of the site's test images, under the model that it installed."""
+        return self.scoring.grids(self.installed[site.number].model, site.test_photos)
+
+    @cached_property
+    def sites_are_alike(self) -> bool:
+        return len(set(map(self.view, self.sites))) == 1
+
+    def verdict(self, site: SitePlan) -> Figures | None:
+        """Federate or not, on the site's own test images. None without those, or if either model has no threshold."""
+        arms = [self.measured[site.number][arm] for arm in ("federated", "local")]
+        if not site.own_test or any(arm["threshold"] is None for arm in arms):
+            return None
+        federated, alone = (np.array(arm["image_scores"]) > arm["threshold"] for arm in arms)
+        return judge(np.array([sample.defective for sample in site.test], bool), federated, alone)

@@ -1,0 +1,74 @@
+"""From patch scores to the figures of one model on one test set."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedrobust.core.errors import require
+from fedrobust.core.progress import check_cancelled
+from fedrobust.data.layout import Sample
+from fedrobust.detector.scoring import Scoring
+from fedrobust.evaluation.influence import Influence
+from fedrobust.evaluation.metrics import auroc
+from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
+from fedrobust.models.base import Model
+
+Figures = dict[str, Any]
+
+
+def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit: float) -> Figures:
+    """All that needs no threshold. A figure that the test set cannot give is None."""
+    limits, grids = sorted({*MAX_FPRS, extra_limit}), scoring.grids(model, [sample.photo for sample in test])
+    require(np.isfinite(grids).all(), "the model gave a score that is NaN or infinite")
+
+    def compute() -> np.ndarray:
+        pixels, influence, peaks = PixelScores(limits, pixel_auroc=True), Influence(), list[float]()
+        has_masks = any(sample.truth for sample in test)
+        for grid, sample in zip(grids, test, strict=True):
+            check_cancelled()
+            prediction = scoring.prediction(grid, sample.photo)
+            if has_masks and (sample.truth or not sample.defective):
+                pixels.add(prediction.anomaly_map, sample.folder, sample.truth)
+                influence.add(len(peaks), prediction.anomaly_map, sample.truth)
+            peaks.append(prediction.score)
+        found, defective = pixels.finish(), np.array([sample.defective for sample in test], bool)
+        figures = {
+            "image_auroc": auroc(np.array(peaks)[~defective], np.array(peaks)[defective]),
+            "pixel_auroc": found.pixel_auroc,
+            "auc_spro": found.overall.areas(),
+            "per_defect_type": {name: curve.areas() for name, curve in found.by_folder.items()},
+            "image_scores": peaks,
+            "influence": influence.finish(len(test), MAX_FPRS),
+            "curve": (found.overall.points() or {}).get("spro"),
+        }
+        return np.frombuffer(json.dumps(figures).encode(), np.uint8)
+
+    labels = [(s.photo.size, s.photo.ignore_file, s.folder, s.truth and s.truth.key) for s in test]
+    return json.loads(
+        scoring.store.cache.fetch(scoring.store.key("measured", grids, labels, limits), compute).tobytes()
+    )
+
+
+def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | None) -> Figures:
+    """The share of good images rejected, and of defective images passed."""
+    defective = np.array([sample.defective for sample in test], bool)
+    rejected = np.asarray(scores) > (threshold or 0)
+    known = threshold is not None
+    return {
+        "false_alarm_rate": float(rejected[~defective].mean()) if known and not defective.all() else None,
+        "escape_rate": float((~rejected[defective]).mean()) if known and defective.any() else None,
+        "threshold": threshold,
+    }
+
+
+def mean_of(values: Sequence[Any]) -> Any:
+    """The mean of numbers, or key by key of dicts of them, leaving out those that are None."""
+    known = [value for value in values if value is not None]
+    if known and isinstance(known[0], dict):
+        keys = dict.fromkeys(key for entry in known for key in entry)
+        return {key: mean_of([entry.get(key) for entry in known]) for key in keys}
+    if not known:
+        return None
+    return known[0] if len(set(known)) == 1 else float(np.mean(known))

@@ -1,0 +1,163 @@
+"""The files of one category's folder. docs/run-folder.md describes them."""
+
+import statistics
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL import Image
+
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.core.folder import refuse_finished
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
+from fedrobust.features.store import FeatureStore
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.messages import Published
+from fedrobust.models.base import Model
+from fedrobust.models.threshold import NO_THRESHOLD
+from fedrobust.planning.plan import Plan
+from fedrobust.results.assess import Assessment, Outcome
+from fedrobust.results.certificate import certified_liars, certify
+from fedrobust.results.gallery import draw_samples
+from fedrobust.results.privacy import accountant_report
+from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
+
+UPLOADS = "uploads"
+OWNED = (
+    *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
+    *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
+    *("figures.json", "checkpoints", "sites", "share", UPLOADS),
+)
+
+
+def refuse_to_replace(folder: Path, overwrite: bool) -> None:
+    """Only an earlier run's files are ever replaced, and only when that is asked for."""
+    present = [folder / name for name in OWNED if (folder / name).exists()]
+    if present and not (folder / "federated_config.json").exists():
+        raise FedRobustError(f"{present[0]}: would be replaced, and is not from a run; choose another --output_dir")
+    refuse_finished(present, overwrite)
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION} | content)
+
+
+def _write_settings(folder: Path, plan: Plan, store: FeatureStore) -> None:
+    config = plan.config.model_dump(mode="json")
+    write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    in_effect = {
+        "category": plan.category.name,
+        "sites": [site.number for site in plan.sites],
+        "site_names": {str(site.number): site.name for site in plan.sites},
+        "num_byzantine": plan.f,
+        "heard": sorted({site for sample in plan.schedule.rounds for site in sample}) if plan.schedule.rounds else None,
+        "own_thresholds": plan.own_thresholds,
+        "features": asdict(store.spec),
+        "device": store.device,
+        "search": store.search.backend,
+    }
+    write_record(folder / "federated_config.json", config | {"in_effect": in_effect})
+
+
+def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round: int, model: Model) -> None:
+    output = plan.config.output
+    if output.save_memory_bank and output.checkpoint_every and server_round % output.checkpoint_every == 0:
+        folder = folder / "checkpoints" / f"round_{server_round:03}"
+        unfinished = Published(model, NO_THRESHOLD, NO_THRESHOLD)
+        unfinished.detector(plan.category.name, store.spec, plan.config, plan.model_notes).save(folder)
+        _write_settings(folder, plan, store)
+        write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": model.bank_rows})
+
+
+def _write_models(folder: Path, assessment: Assessment, published: Published) -> None:
+    plan, by_site = assessment.plan, assessment.plan.config.own_bank or assessment.plan.real
+    notes = plan.model_notes + [SHARED_PART_ONLY] * by_site
+    shared = published.detector(plan.category.name, assessment.scoring.store.spec, plan.config, notes)
+    frame_size = None if plan.config.privacy else statistics.mode(photo.size for photo in plan.category.train)
+    replace(shared, frame_size=frame_size).save(folder)
+    for site in assessment.sites if by_site else ():
+        assessment.installed[site.number].save(folder / "sites" / site.name)
+
+
+def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: Coordinator) -> None:
+    """What `fedrobust exclude` needs to merge and calibrate again without a backbone."""
+    for site in plan.sites:
+        if site.number not in coordinator.uploads or site.number in coordinator.roster.left_out:
+            continue
+        target, images = folder / str(site.number), coordinator.counts[site.number]
+        write_arrays(target / "bank.npz", {"rows": coordinator.uploads[site.number], "images": images})
+        for i, (photo, rows) in enumerate(zip(site.held_out, store.patches(site.held_out), strict=True)):
+            patches = rows.reshape(store.shape).astype(np.float16)
+            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size})
+
+
+def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
+    """`share` holds all that the guarantee covers, and nothing else."""
+    write_record(folder / "privacy_report.json", accountant_report(plan) | summary["privacy"])
+    for name in ("privacy_report.json", MODEL_FILE, BANK_FILE):
+        if (folder / name).exists():
+            with atomic(folder / "share" / name) as file:
+                file.write((folder / name).read_bytes())
+
+
+def _write_test_scores(path: Path, assessment: Assessment) -> None:
+    rows, liars = list[list[object]](), certified_liars(assessment)
+    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
+        figures = assessment.measured[site.number]["federated"]
+        threshold, name = figures["threshold"], "all" if assessment.sites_are_alike else site.name
+        verdicts = certify(assessment, site, liars) if liars else [""] * len(site.test)
+        for sample, score, verdict in zip(site.test, figures["image_scores"], verdicts, strict=True):
+            decision = None if threshold is None else score > threshold
+            rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict])
+    write_csv(path, ["site", "path", "folder", "score", "is_defective", "certified"], rows)
+
+
+def write_maps(folder: Path, assessment: Assessment) -> None:
+    """float32 maps in the evaluator's layout; a set for each site where sites differ."""
+    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
+        base = folder if assessment.sites_are_alike else folder / f"site_{site.number}"
+        for sample, grid in zip(site.test, assessment.grids(site), strict=True):
+            with atomic(base / "test" / sample.folder / f"{sample.photo.path.stem}.tiff") as file:
+                Image.fromarray(assessment.scoring.prediction(grid, sample.photo).anomaly_map).save(file, "TIFF")
+
+
+def write_category(folder: Path, assessment: Assessment, outcome: Outcome, summary: Summary) -> None:
+    plan, coordinator, output = assessment.plan, outcome.coordinator, assessment.plan.config.output
+    _write_settings(folder, plan, assessment.scoring.store)
+    published, sizes = coordinator.publish(), {str(site.number): len(site.indices) for site in plan.sites}
+    partition = {
+        "partition": {str(site.number): site.indices for site in plan.sites},
+        "held_out": {str(site.number): site.indices[: len(site.held_out)] for site in plan.sites},
+        "images": [str(photo.path.name if plan.category.synthetic else photo.path) for photo in plan.category.train],
+        "set_aside": [f"{sample.folder}/{sample.photo.path.name}" for sample in plan.set_aside],
+        "num_clients": len(sizes),
+        "total_samples": sum(sizes.values()),
+        "stats": {"sizes": sizes, "min": min(sizes.values()), "max": max(sizes.values())},
+    }
+    write_record(folder / "partition.json", partition)
+    server = {key: summary[key] for key in ("strategy", "flagged_clients", "dropped_clients", "bytes_sent")}
+    server |= {"bank_rows": published.model.bank_rows, "threshold": published.threshold.value}
+    server["feature_dim"] = published.model.dump().get("bank", np.empty(coordinator.shape[2])).shape[-1]
+    scores = {str(site): vars(score) for site, score in coordinator.client_scores.items()}
+    write_record(folder / "server_stats.json", server | {"client_scores": scores})
+    write_record(folder / "figures.json", summary)
+    write_record(folder / "training_log.json", {"rounds": outcome.rounds})
+    if output.save_client_stats:
+        keys = ("name", "images", "held_out", "rows_sent", "rows_kept", "left_out_because")
+        clients = {number: {key: site[key] for key in keys} for number, site in summary["clients"].items()}
+        write_record(folder / "client_stats.json", {"clients": clients})
+    if output.save_memory_bank:
+        _write_models(folder, assessment, published)
+        if output.save_uploads and not plan.config.privacy:
+            _write_uploads(folder / UPLOADS, plan, assessment.scoring.store, coordinator)
+    if plan.config.privacy:
+        _write_privacy(folder, summary, plan)
+    if tested := [site for site in assessment.honest if site.test]:
+        _write_test_scores(folder / "test_scores.csv", assessment)
+        draw_samples(folder / "samples.png", assessment, tested[0])
+    for site in tested:
+        if site.own_test:
+            draw_samples(folder / "sites" / site.name / "samples.png", assessment, site)

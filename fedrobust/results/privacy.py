@@ -1,0 +1,72 @@
+"""What a private run reports about its guarantee."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.private_site import rows_per_image
+from fedrobust.models.gaussian import LEAST_SIGNAL, Whitening, signal
+from fedrobust.planning.plan import Plan
+from fedrobust.privacy import PrivacyAccountant
+from fedrobust.privacy.sanitizer import image_epsilon
+from fedrobust.results.figures import Figures
+
+SECURE_SUM_CONDITION = (
+    "the guarantee is conditional on the secure sum: Flower's SecAgg+ draws its masks from a 32-bit seed, "
+    "which a determined server could search"
+)
+
+
+def guarantee(plan: Plan) -> dict[str, Any]:
+    """Its public settings."""
+    privacy = plan.config.differential_privacy
+    found = privacy.model_dump(include={"epsilon", "delta", "unit", "noise"})
+    if privacy.noise == "shared":
+        found |= {"dropouts": privacy.dropouts, "colluders": privacy.colluders, "condition": SECURE_SUM_CONDITION}
+    return found
+
+
+def accountant_report(plan: Plan) -> dict[str, Any]:
+    """A whole run is one found. Sites hold different images, so their budgets do not add up."""
+    privacy = plan.config.differential_privacy
+    accountant = PrivacyAccountant(privacy.epsilon, privacy.delta)
+    accountant.step()
+    return accountant.get_report()
+
+
+def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
+    """The `privacy` entry of summary.json."""
+    config, privacy, (height, width, _) = plan.config, plan.config.differential_privacy, coordinator.shape
+    if config.sends_rows:
+        each_round = max(rows_per_image(config, height * width, len(site.photos)) for site in plan.sites)
+        rows = min(height * width, each_round * config.federated.num_rounds)
+        return guarantee(plan) | {
+            "rows_per_image": rows,
+            "image_epsilon": image_epsilon(privacy.epsilon, privacy.delta, rows),
+        }
+    asked = [seen.request for seen in coordinator.transcript]
+    found: dict[str, Any] = {"releases": [{"statistic": each.statistic, "share": each.share} for each in asked]}
+    if isinstance(coordinator.model, Whitening):
+        found |= {
+            "noisy_count": coordinator.transcript[0].total.item(),
+            "dimensions": coordinator.model.matrix.shape[1],
+        }
+    return guarantee(plan) | found
+
+
+def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[str]:
+    if not (privacy := plan.config.privacy):
+        return []
+    found, facts = [SECURE_SUM_CONDITION] * (privacy.noise == "shared"), entry(plan, coordinator)
+    if implied := facts.get("image_epsilon"):
+        found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
+    if "noisy_count" in facts and signal(facts["noisy_count"], coordinator.transcript[0].noise_std) < LEAST_SIGNAL:
+        found.append(
+            f"epsilon {privacy.epsilon:g} is probably too small for this many images to beat the floor; "
+            "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")
+        )
+    pairs = ((means[arm]["image_auroc"], means[arm]["auc_spro"]["0.3"]) for arm in ("federated", "floor"))
+    for name, ours, floor in zip(("image AUROC", "AUC-sPRO@0.3"), *pairs, strict=True):
+        if ours is not None and floor is not None and ours <= floor:
+            found.append(f"on {name} the private model does no better than a detector with no training data")
+    return found

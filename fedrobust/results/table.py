@@ -1,0 +1,120 @@
+"""The closing tables of a run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedrobust.core.text import print_table, say, shown, site_label
+from fedrobust.results.summary import ARMS, Summary
+from fedrobust.results.verdict import CANNOT_TELL
+
+
+def _pair(figures: dict[str, Any]) -> str:
+    return f"{shown(figures['image_auroc'])} / {shown(figures['auc_spro']['0.3'])}"
+
+
+def _site_row(number: str, site: Summary, attackers: Sequence[int], category: Summary) -> list[str]:
+    marks = {
+        "attacker": int(number) in attackers,
+        "flagged": int(number) in category["flagged_clients"],
+        "dropped": number in category["dropped_clients"],
+    }
+    gain = site["gain_over_local"]
+    return [
+        site_label(number, site["name"]),
+        f"{site['images']}+{site['held_out']}",
+        f"{'-' if site['rows_kept'] is None else site['rows_kept']}/{site['rows_sent']}",
+        _pair(site["federated"]),
+        _pair(site["local"]),
+        f"{shown(gain['image_auroc'], '+.3f')} / {shown(gain['auc_spro']['0.3'], '+.3f')}",
+        ", ".join(mark for mark, holds in marks.items() if holds),
+    ]
+
+
+def _rate(found: Summary, arm: str) -> str:
+    low, high = found[arm]["interval"]
+    return f"{found[arm]['count']} of {found['images']} ({low:.0%} to {high:.0%})"
+
+
+def verdict_lines(name: str, verdict: Summary | None) -> list[str]:
+    if not verdict:
+        return [f"{name}: cannot tell: it has no test images of its own, or too few good ones for a threshold"]
+    lines = [f"{name}: {verdict['verdict']}: {verdict['reason']}"]
+    for key, label, kind in (("caught", "defects caught", "defective"), ("false_alarms", "false alarms", "good")):
+        found = verdict[key]
+        lines.append(
+            f"  {label}: federated {_rate(found, 'federated')}, alone {_rate(found, 'local')}; only federated is "
+            f"right on {found['only_federated_right']}, only alone on {found['only_local_right']}"
+        )
+        if found["more_images_needed"] and verdict["verdict"] == CANNOT_TELL:
+            lines.append(f"    roughly {found['more_images_needed']:,} more {kind} samples would settle this")
+    return lines
+
+
+def _print_category(name: str, category: Summary) -> None:
+    width, height = category["input_size"]
+    print_table(
+        f"{name}: {category['detector']} by {category['rule']}, {category['backbone']} at {width} x {height}, "
+        f"search on {category['search']}",
+        [
+            "mean over honest sites",
+            "image AUROC",
+            "pixel AUROC",
+            "AUC-sPRO@0.3",
+            "false alarms",
+            "escapes",
+            "bank rows",
+        ],
+        [
+            [
+                label,
+                *(shown(value) for value in (m["image_auroc"], m["pixel_auroc"], m["auc_spro"]["0.3"])),
+                *(shown(m[rate], ".1%") for rate in ("false_alarm_rate", "escape_rate")),
+                shown(m["bank_rows"], ",.0f"),
+            ]
+            for arm, label in ARMS.items()
+            if (m := category.get(arm))
+        ],
+    )
+    print_table(
+        f"{name} by site: image AUROC / AUC-sPRO@0.3",
+        ["site", "images+held out", "rows kept/sent", "federated", "alone", "gain", ""],
+        [_site_row(n, site, category["attackers"], category) for n, site in category["clients"].items()],
+    )
+    for number, site in category["clients"].items():
+        if site["left_out_because"]:
+            say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
+    if any(site["verdict"] for site in category["clients"].values()):
+        say(f"\n{name}: should each site federate? Rates with exact 95% intervals")
+        for site in category["clients"].values():
+            say("\n".join(verdict_lines(site["name"], site["verdict"])))
+    if category["certificate"]:
+        print_table(
+            f"{name}: certified at this threshold, whatever that many sites had sent",
+            ["lying sites", "defects certified caught", "good parts certified passed", "open"],
+            [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],
+        )
+    if privacy := category["privacy"]:
+        say(
+            f"privacy: epsilon {privacy['epsilon']:g}, delta {privacy['delta']:g}, for one {privacy['unit']}, with "
+            f"{privacy['noise']} noise. Only the folder 'share' is covered; the rest is the simulation's own knowledge"
+        )
+    for note in category["notes"]:
+        say(f"note: {note}")
+
+
+def _fairness_line(indices: Summary) -> str:
+    values = ", ".join(f"{key} {value:.3f}" for key, value in indices.items() if isinstance(value, float))
+    line = indices.get("note") or f"{values} (on {indices['metric']})"
+    losers = ", ".join(map(str, indices.get("worse_than_alone", ())))
+    return line + (f"; over 0.02 worse than alone: sites {losers}" if losers else "")
+
+
+def print_summary(summary: Summary) -> None:
+    fairness = summary["fairness"]
+    for name, category in summary["categories"].items():
+        _print_category(name, category)
+        for dimension, label in (("client", "sites"), ("defect_type", "defect types")):
+            if dimension in fairness:
+                say(f"fairness across {label}: {_fairness_line(fairness[dimension][name])}")
+    if "category" in fairness and len(summary["categories"]) > 1:
+        say(f"\nfairness across categories: {_fairness_line(fairness['category'])}")

@@ -1,1 +1,0 @@
-"""One experiment, from its plan through Flower to its figures and files."""

@@ -1,0 +1,5 @@
+"""Playing all sites on this machine, honest and attacking."""
+
+from fedrobust.compat import offline
+
+offline.switch_off()

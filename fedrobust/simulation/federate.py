@@ -1,0 +1,49 @@
+"""Takes one plan's sites through the life cycle, over a started grid."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from fedrobust.core.progress import stage
+from fedrobust.features.store import FeatureStore
+from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.opening import site_of
+from fedrobust.models.base import Model
+from fedrobust.planning.plan import Plan, SitePlan
+from fedrobust.planning.privacy import check_lifetime
+from fedrobust.results.assess import Outcome
+from fedrobust.simulation.attacker import AttackPlan
+from fedrobust.strategies.rounds import run_rounds
+from fedrobust.transport.grid import WatchedGrid
+
+
+def federate(
+    plan: Plan,
+    store: FeatureStore,
+    grid: WatchedGrid,
+    scratch: Path,
+    installing: Sequence[SitePlan] = (),
+    checkpoint: Callable[[int, Model], None] = lambda server_round, model: None,
+) -> Outcome:
+    """Only the `installing` sites make their finished model, since that builds an own bank for each."""
+    check_lifetime(plan)
+    config, job, (height, width, _) = plan.config, uuid.uuid4().hex, store.shape
+    # A site's rows vouch for its image count, unless an ignore mask or privacy leaves fewer.
+    rows_per_image = 0 if plan.real or config.privacy else config.model.coreset_ratio * height * width
+    coordinator = Coordinator(config, store.shape, store.search, plan.schedule.rounds, rows_per_image)
+    grid.label, grid.bytes_down, grid.bytes_up = f"{plan.category.name}: ", 0, 0
+    known = {"honest_sites": [site.number for site in plan.honest], "attackers": len(plan.attackers), "f": plan.f}
+    sites, installed = {}, {}
+    with ExitStack() as leaving:
+        for planned in plan.sites:
+            site = sites[planned.number] = site_of(plan, planned, store).join(scratch / job)
+            leaving.callback(site.leave)
+            if site.number in plan.attackers:
+                AttackPlan.model_validate({"attack": config.attack, "defects": planned.defects} | known).give_to(site)
+        rounds = run_rounds(coordinator, grid, list(sites), job, lambda n: checkpoint(n, coordinator.publish().model))
+        with stage(f"{grid.label}sites are installing the model", len(installing)) as advance:
+            for planned in installing:
+                installed[planned.number] = sites[planned.number].install(coordinator.publish())
+                advance(1)
+    return Outcome(coordinator, installed, rounds, {"to_sites": grid.bytes_down, "to_server": grid.bytes_up})

@@ -1,0 +1,55 @@
+"""Starts a simulated federation: on Ray, or in this process where Ray would only cost time."""
+
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, RecordDict
+
+from fedrobust.clients.app import client_app
+from fedrobust.compat.flower import LocalGrid
+from fedrobust.config.keys import Training
+from fedrobust.core.errors import require
+from fedrobust.core.host import loggers_kept
+from fedrobust.core.parallel import cores
+from fedrobust.core.progress import log
+from fedrobust.federation.opening import open_site
+from fedrobust.simulation import attacker
+from fedrobust.transport.grid import WatchedGrid, convene
+from fedrobust.transport.protocol import SITE
+
+_MOST_WORKERS = 8  # each holds its own copy of torch and the backbone
+
+
+def worker_count(training: Training, sites: int) -> int:
+    """0 for none: the sites then work in this process."""
+    if training.ray_workers is None:
+        return min(cores(), _MOST_WORKERS, sites) if sites > 1 else 0
+    return min(training.ray_workers, sites)
+
+
+def simulated_sites(scratch: Path) -> Any:
+    """The ClientApp of sites that have joined runs in `scratch`."""
+    return client_app(lambda context, job: open_site(scratch, job, int(context.node_config[SITE])), attacker.answer)
+
+
+def run_federation(
+    sites: int, training: Training, scratch: Path, work: Callable[[WatchedGrid], None], verbose: bool = False
+) -> None:
+    """Run `work` beside that many nodes. It may run any number of experiments, which then share one start of Ray."""
+    workers, client = worker_count(training, sites), simulated_sites(scratch)
+    if (workers or training.ray_address) and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        require(not training.ray_address, "training.ray_address: this program uses a Ray already; call ray.shutdown()")
+        log.warning("this program uses a Ray already, which Flower would shut down, so the sites work in this process")
+        workers = 0
+    with loggers_kept("flwr"):
+        logging.getLogger("flwr").setLevel(logging.INFO if verbose else logging.CRITICAL)
+        if workers or training.ray_address:
+            from fedrobust.simulation.cluster import run_on_ray
+
+            run_on_ray(client, sites, workers, training, scratch, work, verbose)
+        else:
+            grid: Any = LocalGrid(client, (Context(1, 2 + n, {SITE: n}, RecordDict(), {}) for n in range(sites)))
+            work(convene(grid, sites))

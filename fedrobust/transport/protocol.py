@@ -1,0 +1,89 @@
+"""The records that coordinator and sites exchange. docs/architecture.md lists them message by message."""
+
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+
+from fedrobust.compat.flower import error_text
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.federation.messages import Published, Request, Update
+from fedrobust.models.base import ROWS, SCORES, Kind, Model
+from fedrobust.models.threshold import Threshold
+
+ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
+BANK, OWN_SCORES, RELEASE = "bank", "own_scores", "release"
+NUM_EXAMPLES, SITE, JOB, MAX_ROWS = "num-examples", "partition-id", "job", "max-rows"
+STATISTIC, SHARE, ROUND = "statistic", "share", "server-round"
+_THRESHOLDS = ("threshold", "site-threshold")
+
+
+def pack(**arrays: np.ndarray | None) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items() if array is not None})
+
+
+def _read_model(arrays: ArrayRecord, kind: Kind) -> Model:
+    return kind.load({name: array.numpy() for name, array in arrays.items()})
+
+
+def write_request(request: Request, config: ConfigRecord) -> ConfigRecord:
+    """The model travels beside it, as `pack(**model.dump())`."""
+    asked: Any = {STATISTIC: request.statistic, ROUND: request.round, SHARE: request.share, MAX_ROWS: request.max_rows}
+    return ConfigRecord({**config, **asked})
+
+
+def read_request(arrays: ArrayRecord, config: ConfigRecord, kind: Kind) -> Request:
+    values: list[Any] = [config.get(key) for key in (STATISTIC, ROUND, SHARE, MAX_ROWS)]
+    require(list(map(type, values)) == [str, int, float, int], "cannot read the request")
+    statistic, server_round, share, max_rows = values
+    return Request(statistic, server_round, _read_model(arrays, kind) if arrays else None, share, max_rows)
+
+
+def _field(statistic: str, private: bool) -> str:
+    return BANK if statistic == ROWS else SCORES if statistic == SCORES and not private else RELEASE
+
+
+def write_update(update: Update, statistic: str, private: bool) -> RecordDict:
+    content = RecordDict({ARRAYS: pack(**{_field(statistic, private): update.values, OWN_SCORES: update.own_scores})})
+    if update.images is not None:
+        content[METRICS] = MetricRecord({NUM_EXAMPLES: update.images})
+    return content
+
+
+def _read_array(record: ArrayRecord, name: str, most_values: int) -> np.ndarray:
+    """Its size is checked before it is decoded."""
+    require(name in record, f"sent no array {name!r}")
+    require(len(record[name].data) <= 8 * most_values + 1024, f"sent an oversize {name!r}")
+    try:
+        array = record[name].numpy()
+    except Exception as error:  # the bytes are a stranger's, and NumPy's reader raises many kinds
+        raise FedRobustError(f"sent a {name!r} that cannot be decoded") from error
+    require(isinstance(array, np.ndarray), f"sent a {name!r} that is not an array")
+    require(array.size <= most_values, f"sent an oversize {name!r}")
+    return array
+
+
+def read_update(reply: Message, statistic: str, private: bool, most_values: int) -> Update | str:
+    """Or why the reply holds none."""
+    if reply.has_error():
+        return f"failed: {error_text(reply)}"
+    arrays, name = reply.content.array_records.get(ARRAYS, ArrayRecord()), _field(statistic, private)
+    images: Any = reply.content.metric_records.get(METRICS, MetricRecord()).get(NUM_EXAMPLES)
+    try:
+        own = _read_array(arrays, OWN_SCORES, most_values) if name == SCORES and OWN_SCORES in arrays else None
+        return Update(_read_array(arrays, name, most_values), images, own)
+    except FedRobustError as error:
+        return str(error)
+
+
+def write_published(published: Published) -> RecordDict:
+    config = ConfigRecord()
+    for key, threshold in zip(_THRESHOLDS, (published.threshold, published.site_threshold), strict=True):
+        config.update({f"{key}-note": threshold.note} | ({} if threshold.value is None else {key: threshold.value}))
+    return RecordDict({ARRAYS: pack(**published.model.dump()), CONFIG: config})
+
+
+def read_published(content: RecordDict, kind: Kind) -> Published:
+    config: Any = content.config_records[CONFIG]
+    thresholds = (Threshold(float(config[k]) if k in config else None, str(config[f"{k}-note"])) for k in _THRESHOLDS)
+    return Published(_read_model(content.array_records[ARRAYS], kind), *thresholds)
