@@ -1,4 +1,4 @@
-"""The calls that users of the earlier research code were told they could write."""
+"""The documented classes for plain arrays, called as their examples call them."""
 
 import numpy as np
 import pytest

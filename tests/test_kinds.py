@@ -50,9 +50,9 @@ def test_a_gaussian_with_no_noise_is_the_pooled_one_and_repeats(run, tmp_path):
 @pytest.mark.parametrize("kind", [PADIM, {"model__detector": "gaussian"}])
 def test_defences_serve_sums_and_their_threshold(run, kind):
     attack = {"type": "noise", "params": {"noise_std": 1000}}
-    clean, summed = run(**kind), run(**kind, attack=attack)
+    without, summed = run(**kind, attack__type="non_finite"), run(**kind, attack=attack)
     defended = run(**kind, attack=attack, aggregation__strategy="geometric_median")
-    spro = [found["federated"]["auc_spro"]["0.3"] for found in (clean, summed, defended)]
+    spro = [found["federated"]["auc_spro"]["0.3"] for found in (without, summed, defended)]
     assert spro[1] < spro[0] - 0.1 and spro[2] > spro[0] - 0.05
     lying = kind | {"attack__type": "inflate_scores"}
     moved, held = run(**lying), run(**lying, aggregation__strategy="robust")
