@@ -51,9 +51,9 @@ def test_a_gaussian_with_no_noise_is_the_pooled_one_and_repeats(run, tmp_path):
 def test_defences_serve_sums_and_their_threshold(run, kind):
     attack = {"type": "noise", "params": {"noise_std": 1000}}
     without, summed = run(**kind, attack__type="non_finite"), run(**kind, attack=attack)
-    defended = run(**kind, attack=attack, aggregation__strategy="geometric_median")
+    defended = run(**kind, attack=attack, aggregation__strategy="multi_krum")
     spro = [found["federated"]["auc_spro"]["0.3"] for found in (without, summed, defended)]
-    assert spro[1] < spro[0] - 0.1 and spro[2] > spro[0] - 0.05
+    assert spro[1] < spro[0] - 0.1 and spro[2] == pytest.approx(spro[0], abs=0.005)
     lying = kind | {"attack__type": "inflate_scores"}
     moved, held = run(**lying), run(**lying, aggregation__strategy="robust")
     assert moved["federated"]["threshold"] > 20 * held["federated"]["threshold"]
