@@ -20,3 +20,7 @@ def __getattr__(name: str) -> Any:
         module = "api" if name.lower().startswith("run") else "detector.detector"
         return getattr(importlib.import_module(f"fedrobust.{module}"), name)
     raise AttributeError(f"module 'fedrobust' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

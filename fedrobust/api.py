@@ -37,6 +37,11 @@ class Run:
 
         return DataFrame(metric_rows(self.summary))
 
+    @property
+    def notes(self) -> dict[str, list[str]]:
+        """By category: what the run could not measure or promise. Read them before relying on its figures."""
+        return {name: category["notes"] for name, category in self.summary["categories"].items()}
+
     def model(self, category: str, site: str | int | None = None) -> Detector:
         """The shared model, or the one that a site installed, given by its name or number."""
         categories = self.summary["categories"]
@@ -73,7 +78,7 @@ def run_simulation(
 
     Args:
         config: A YAML file, the name of a shipped config, or a dict of the same keys.
-        overrides: Dotted keys with their values, as `--set` gives them.
+        overrides: Dotted or nested keys, each of which replaces that one value of the config.
     """
     with _as_a_guest():
         settings = load_config(config, with_flags(overrides, output_dir, data_root, categories))

@@ -9,6 +9,7 @@ from helpers import SMALL, python, write_plants
 
 import fedrobust
 from fedrobust import FedRobustError
+from fedrobust.config.files import load_config, parse_overrides, with_flags
 
 QUICK = SMALL | {"training.ray_workers": 0}
 GUEST = """
@@ -48,6 +49,7 @@ def test_a_run_gives_its_summary_its_metrics_and_each_sites_model(weights, remem
     plants, more = write_plants(tmp_path / "plants"), {"attack.type": "sign_flip"}
     run = fedrobust.run_simulation("plants", output_dir=tmp_path / "out", data_root=plants, overrides=QUICK | more)
     assert run.summary == json.loads((tmp_path / "out/summary.json").read_text()) and not capsys.readouterr().out
+    assert "withstands no lying" in str(run.notes["default"])
     metrics, category = run.metrics, run.summary["categories"]["default"]
     assert list(metrics.columns[:3]) == ["category", "site", "arm"] and set(metrics.site) == {"b", "c"}
     for arm, rows in metrics.groupby("arm"):
@@ -65,7 +67,12 @@ def test_a_dict_is_a_config_and_errors_are_raised(parts, weights, remembered, tm
     run = fedrobust.run_simulation(config, output_dir=str(tmp_path))
     assert np.array_equal(run.model("plate", 1).shared.rows, run.model("plate").shared.rows)
     assert config["federated"] == {"num_clients": 2} and "output" not in config
-    for given, message in ((config, "already holds finished work"), ({"sed": 1}, "did you mean 'seed'"), ("x", "demo")):
+    for given, message in (
+        (config, "already holds finished work"),
+        ({"sed": 1}, "did you mean 'seed'"),
+        ("x", "demo"),
+        (None, "must be a path"),
+    ):
         with pytest.raises(FedRobustError, match=message):
             fedrobust.run_simulation(given, output_dir=tmp_path)
 
@@ -104,3 +111,12 @@ fedrobust.run_simulation({config}, output_dir="out", overrides={{"training.ray_w
 print(ray.get(kept))"""
     result = python("-c", code, cwd=tmp_path)
     assert result.stdout == "mine\n" and "uses a Ray already" in result.stderr, result.stderr
+
+
+def test_nested_overrides_change_single_keys_and_set_replaces_a_section():
+    config = {"differential_privacy": {"epsilon": 0.5, "ledger_dir": "ledger"}}
+    nested = with_flags({"differential_privacy": {"delta": 1e-6}}, None, None, None)
+    privacy = load_config(config, nested).privacy
+    assert (privacy.epsilon, privacy.delta, privacy.ledger_dir.name) == (0.5, 1e-6, "ledger")
+    given = with_flags(parse_overrides(["differential_privacy={delta: 1e-6}"]), None, None, None)
+    assert load_config(config, given).privacy.epsilon == 1 and {"run_study", "load_model"} <= set(dir(fedrobust))

@@ -226,9 +226,14 @@ def test_a_dishonest_server_gets_no_old_job_no_second_budget_and_no_probe(weight
     assert not prepare(1).has_error() and not prepare(2, differential_privacy={"epsilon": 1}).has_error()
     for context.run_id in (1, 2):
         assert send("train", job="run_1", statistic="rows", share=1.0, **ROUND).has_error()
-    probe = protocol.write_published(Published(Whitening(np.full((384, 8), 1e12, np.float32)), *[NO_THRESHOLD] * 2))
-    assert send("query.finish", probe["arrays"], **probe["config"]).has_error()
-    assert not (tmp_path / "out/model.json").exists()
     assert not prepare(3, differential_privacy={"epsilon": 1}).has_error()
     answers = [send("train", job=f"run_{n}", statistic="count", share=1.0, **ROUND) for n in (2, 3)]
     assert not answers[0].has_error() and "lifetime budget" in answers[1].error.reason
+
+    probe = protocol.write_published(Published(Whitening(np.full((384, 8), 1e12, np.float32)), *[NO_THRESHOLD] * 2))
+    assert not send("query.finish", probe["arrays"], **probe["config"]).has_error()  # as if it had been installed
+    assert not (tmp_path / "out/model.json").exists() and "refuses" in (tmp_path / "out/verdict.txt").read_text()
+    assert send("query.finish", probe["arrays"], **probe["config"]).has_error()
+    assert prepare(
+        4, differential_privacy={"epsilon": 1, "lifetime_epsilon": 9, "ledger_dir": f"{tmp_path}/l"}
+    ).has_error()

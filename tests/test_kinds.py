@@ -136,7 +136,8 @@ def test_a_pair_that_cannot_work_is_refused_with_the_reason(run, changes, reason
 
 
 @pytest.mark.parametrize(
-    "steps", [[], [Step("a"), Step("b")], [Step("scores")], [Step("a", bound=0)], [Step("a", 0.5), Step("a", 0.5, 2)]]
+    "steps",
+    [[], ["a"], [Step("a"), Step("b")], [Step("scores")], [Step("a", bound=0)], [Step("a", 0.5), Step("a", 0.5, 2)]],
 )
 def test_steps_that_would_overspend_or_mislead_are_refused(make_config, monkeypatch, steps):
     monkeypatch.setattr(find_kind("padim"), "steps", steps)
@@ -154,3 +155,38 @@ def test_opening_a_model_imports_nothing_that_its_file_names(run, tmp_path, monk
         with pytest.raises(FedRobustError, match=rf"model\.json.*unknown kind of model '{name}'"):
             load_model(path.parent)
     assert "planted" not in sys.modules
+
+
+def test_what_is_measured_is_what_comes_back_from_saving(run, monkeypatch):
+    kind = find_kind("padim")
+    monkeypatch.setattr(
+        kind, "load", staticmethod(lambda a, load=kind.load: load(a | {"whitening": 0 * a["whitening"]}))
+    )
+    assert {run(**PADIM)[arm]["image_auroc"] for arm in ("federated", "local")} == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("member", "value", "message"),
+    [
+        ("fit", lambda *_: {}, "PaDiM.fit must return"),
+        ("sends_rows", True, "must send sums"),
+        (
+            "load",
+            staticmethod(lambda a: sys.modules["padim"].Gaussians(a | {"mean": a["mean"][0, 0, :3]})),
+            "cannot score",
+        ),
+    ],
+)
+def test_a_mistake_in_a_kind_is_named(run, monkeypatch, member, value, message):
+    monkeypatch.setattr(find_kind("padim"), member, value)
+    find_kind.cache_clear()
+    with pytest.raises(FedRobustError, match=message):
+        run(**PADIM)
+
+
+def test_cached_scores_do_not_outlive_an_edit_of_the_model(docs_package):
+    model, source = find_kind("padim").load, docs_package / "padim.py"
+    text, before = source.read_text(), model({}).key
+    source.write_text(text + "\n")
+    assert model({}).key != before
+    source.write_text(text)

@@ -1,5 +1,7 @@
 """Sites and their coordinator, called directly."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import joined_sites
@@ -47,11 +49,18 @@ def test_a_site_lasts_in_its_folder_until_it_leaves(make_config, tmp_path):
 
 
 def test_a_site_is_tested_on_the_model_that_it_installed(run, monkeypatch):
-    from dataclasses import replace
-
     from fedrobust.federation.site import Site
 
     install, blind = Site.install, Whitening(np.zeros((384, 2), np.float32))
     monkeypatch.setattr(Site, "install", lambda s, p: install(s, replace(p, model=blind) if s.number == 1 else p))
     first, second, *_ = (site["federated"] for site in run()["clients"].values())
     assert first["image_auroc"] > 0.9 and (second["image_auroc"], second["escape_rate"]) == (0.5, 1)
+
+
+def test_a_false_count_behind_a_sum_drops_its_site(make_config, remembered, tmp_path):
+    sites = joined_sites(config := make_config(model__detector="gaussian"), tmp_path)
+    coordinator = Coordinator(config, sites[0].store.shape, sites[0].store.search)
+    coordinator.admit(range(5))
+    replies = {number: sites[number].answer(asked) for number, asked in coordinator.ask(1).items()}
+    coordinator.combine(1, replies | {0: replace(replies[0], images=10**6)})
+    assert "100 times the median" in coordinator.roster.dropped[0] and coordinator.transcript[0].total == 32

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import Strategy
 from helpers import LocalGrid, clustered_banks, distances, upload
 
@@ -158,3 +158,16 @@ def test_a_strategy_aggregates_replies_that_it_did_not_ask_for():
     replies = grid.send_and_receive(Message(RecordDict(), node, "train") for node in grid.nodes)
     arrays, metrics = FederatedCoreset(bank_size=50).aggregate_train(1, replies)
     assert arrays["bank"].shape == (50, 16) and metrics["sites"] == 3
+
+
+def test_a_filter_uses_its_present_settings_and_leaves_its_strategy_and_the_users_keys_alone():
+    banks, seen = clustered_banks(7)[1], []
+    grid = grid_of([upload(bank) for bank in (100 * banks[0], *banks[1:])])
+    app, first, second = grid.app, *(BankStrategy("fedavg", bank_size=50, sites=grid.nodes) for _ in range(2))
+    grid.app = lambda message, context: seen.append(dict(message.content["config"])) or app(message, context)
+    screen = ZScoreFilter(first, threshold=1e9)
+    screen.strategy, screen.threshold = second, 2.5
+    screen.start(grid, ArrayRecord(), 2, train_config=ConfigRecord({"share": "mine"}))
+    first.start(grid, ArrayRecord())
+    assert list(second.roster.flagged) == [0] and not first.roster.flagged
+    assert seen[0].items() >= {"share": "mine", "server-round": 1, "max-rows": 100}.items()

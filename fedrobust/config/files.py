@@ -39,6 +39,10 @@ def name_of(source: Source) -> str:
 
 
 def read_settings(source: Source) -> Settings:
+    require(
+        isinstance(source, str | PathLike | Mapping),
+        f"config: must be a path, a shipped name or a dict, not {source!r:.60}",
+    )
     if isinstance(source, Mapping):
         path, settings = Path(name_of(source)), overridden({}, source)
     else:
@@ -55,13 +59,28 @@ def read_settings(source: Source) -> Settings:
     return settings
 
 
+class _Whole(dict[Any, Any]):
+    """A mapping given with --set, which replaces all that was at its key."""
+
+
 def parse_overrides(assignments: Iterable[str]) -> Settings:
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(equals and key, f"--set {assignment}: expected section.key=value")
-        overrides[key.strip()] = parse_yaml(text, f"--set {key}")
+        value = parse_yaml(text, f"--set {key}")
+        overrides[key.strip()] = _Whole(value) if isinstance(value, dict) else value
     return overrides
+
+
+def _dotted(tree: Any, prefix: str = "") -> Settings:
+    """Each key of a nested mapping on its own, so that it leaves the rest of its section as it is."""
+    require(isinstance(tree, Mapping), f"overrides: must map keys such as 'model.backbone' to values, not {tree!r:.60}")
+    found: Settings = {}
+    for key, value in tree.items():
+        section = type(value) is dict and value and all(isinstance(name, str) and "." not in name for name in value)
+        found |= _dotted(value, f"{prefix}{key}.") if section else {f"{prefix}{key}": value}
+    return found
 
 
 def with_flags(
@@ -69,14 +88,14 @@ def with_flags(
 ) -> Settings:
     """An argument of its own wins over a dotted key."""
     flags = {"output.dir": output_dir, "data.root": data_root, "data.categories": categories}
-    return {**(overrides or {}), **{key: value for key, value in flags.items() if value is not None}}
+    return _dotted(overrides or {}) | {key: value for key, value in flags.items() if value is not None}
 
 
 def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     """A copy with each dotted key set."""
     settings = deepcopy(settings)
     for dotted, value in overrides.items():
-        *sections, key = dotted.replace("model.coreset_percentage", "model.coreset_ratio").split(".")
+        *sections, key = str(dotted).replace("model.coreset_percentage", "model.coreset_ratio").split(".")
         node = settings
         for section in sections:
             if node.get(section) is None:

@@ -36,7 +36,7 @@ from fedrobust.results.table import verdict_lines
 from fedrobust.transport import protocol
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
-_PARTIAL = ".partial"
+_PARTIAL, _VERDICT = ".partial", "verdict.txt"
 _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, *_PATHS)
 
 
@@ -119,7 +119,8 @@ app = client_app(_site)
 def prepare(message: Message, context: Context) -> Message:
     with _kept_at_the_site():
         home, scratch = _home(context), _scratch(context)
-        require(not (home / MODEL_FILE).exists(), f"{home}: already holds a model; choose another output_dir")
+        for name in (MODEL_FILE, _VERDICT):
+            require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
         plan = _plan(context)
         check_lifetime(plan)
         for note in plan.notes:
@@ -131,25 +132,36 @@ def prepare(message: Message, context: Context) -> Message:
     return Message(RecordDict(), reply_to=message)
 
 
+def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> None:
+    model = site.install(protocol.read_published(content, site.kind))
+    # Images may have come or gone since the site joined. Those that it has used stay what they were.
+    used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out)}, plan.sites
+    before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
+    test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
+    planned = replace(planned, photos=site.photos, held_out=site.held_out, test=test)
+    verdict = Assessment(replace(plan, sites=[planned]), {site.number: model}, Scoring(site.store)).verdict(planned)
+    notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
+    notes += filter(None, [model.threshold_note])
+    lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
+    write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
+    write_text(home / _VERDICT, lines + "\n")
+    model.save(home)
+    log.info("%s", lines)
+
+
 @app.query(terms.FINISH)
 def finish(message: Message, context: Context) -> Message:
     """The reply is empty: what the site finds out is its own."""
     with _kept_at_the_site():
-        home, site, plan = _home(context), _site(context, terms.job_name(context.run_id)), _plan(context)
-        model = site.install(protocol.read_published(message.content, site.kind))
-        # Images may have come or gone since the site joined. Those that it has used stay what they were.
-        used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out)}, plan.sites
-        before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
-        test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
-        planned = replace(planned, photos=site.photos, held_out=site.held_out, test=test)
-        verdict = Assessment(replace(plan, sites=[planned]), {site.number: model}, Scoring(site.store)).verdict(planned)
-        notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
-        notes += filter(None, [model.threshold_note])
-        lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
-        write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
-        write_text(home / "verdict.txt", lines + "\n")
-        model.save(home)
+        home, site = _home(context), _site(context, terms.job_name(context.run_id))
+        try:
+            _install(site, message.content, _plan(context), home)
+        except Exception as error:
+            if not site.config.privacy:
+                raise
+            # A model can be made to fail on chosen images. So a private site ends as if it had not, now and later.
+            log.error("no model was installed: %s", error)
+            write_text(home / _VERDICT, f"no model was installed: {error}\n")
         site.leave()
         shutil.rmtree(home / _PARTIAL)
-        log.info("%s", lines)
     return Message(RecordDict(), reply_to=message)

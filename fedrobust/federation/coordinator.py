@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedrobust.federation import checks
 from fedrobust.federation.messages import Published, Replies, Request, SecureSum, Update
 from fedrobust.federation.roster import Roster
 from fedrobust.models import threshold
-from fedrobust.models.base import ROWS, SCORES, Model, Shape, Step, blank_contribution
+from fedrobust.models.base import ROWS, SCORES, Model, Shape, Step, blank_contribution, check_scores, fitted
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold
 from fedrobust.privacy.guarantee import PrivacyGuarantee
@@ -63,7 +63,7 @@ class Coordinator:
         self.config = self.config.without("attack")
         self.kind, self.roster = self.config.kind(self.shape), Roster(self.config.federated.min_clients)
         self.threshold = self.site_threshold = NO_THRESHOLD
-        self._width, self._latest = self.shape[2], dict[int, np.ndarray]()
+        self._round, self._width, self._latest = 0, self.shape[2], dict[int, np.ndarray]()
 
     def admit(self, sites: Iterable[int]) -> None:
         self.roster.admitted.update(sites)
@@ -80,7 +80,7 @@ class Coordinator:
 
     def combine(self, server_round: int, replies: Replies) -> dict[str, float]:
         """Make the next model from the round's replies. Returns figures for the log."""
-        step, asked = self._step(server_round), self._turn(server_round)
+        step, asked, self._round = self._step(server_round), self._turn(server_round), server_round
         if step.name == ROWS:
             assert not isinstance(replies, SecureSum)
             self._receive_rows(asked, replies)
@@ -88,15 +88,17 @@ class Coordinator:
             return self.merge()
         shape = blank_contribution(self.kind, step, self.model, self.shape).shape
         seen = self._add_up(Request(step.name, server_round, self.model, step.share), math.prod(shape), asked, replies)
-        self.model = self.kind.fit(
-            step, self.model, step.bound * seen.total.reshape(shape), step.bound * seen.noise_std
+        self.model = fitted(
+            self.kind, step, self.model, step.bound * seen.total.reshape(shape), step.bound * seen.noise_std
         )
         sites = len(replies.sites if isinstance(replies, SecureSum) else seen.by_site)
         return {"sites": sites, "share": step.share, "noise-std": seen.noise_std}
 
     def ask_scores(self) -> dict[int, Request]:
         """Held-out images are in no other release, so they have the whole privacy budget again."""
-        request = Request(SCORES, len(self.kind.steps) + 1, self.model)
+        if self.model and not self.kind.sends_rows:
+            check_scores(self.model, self.shape, self.search)
+        request = Request(SCORES, self._round, self.model)
         return dict.fromkeys(self._turn(None), request)
 
     def calibrate(self, replies: Replies) -> None:
@@ -104,7 +106,7 @@ class Coordinator:
         inference, asked = self.config.inference, self._turn(None)
         rate, own = inference.false_alarm_rate, []
         if self.config.privacy:
-            seen = self._add_up(Request(SCORES, len(self.kind.steps) + 1, self.model), len(LOG_SCORES), asked, replies)
+            seen = self._add_up(Request(SCORES, self._round, self.model), len(LOG_SCORES), asked, replies)
             self.threshold = threshold.from_histogram(seen.total, seen.noise_std, rate)
         else:
             assert not isinstance(replies, SecureSum)
@@ -173,23 +175,36 @@ class Coordinator:
             oversample_factor=aggregation.oversample_factor,
         )
 
+    def _accept(
+        self,
+        asked: list[int],
+        replies: Mapping[int, Update | str],
+        check: Callable[[int, Update], tuple[np.ndarray, int]],
+    ) -> dict[int, np.ndarray]:
+        """`check` gives a site's values and its number of images."""
+        accepted = self.roster.accept(asked, replies, check)
+        typical = np.median([count for _, count in accepted.values()] or [0])
+        for site, (_, count) in accepted.items():
+            self.counts[site] = count
+            if count > _MAX_TIMES_MEDIAN * typical:
+                self.roster.drop(site, f"claimed {count} images, over {_MAX_TIMES_MEDIAN} times the median")
+        self.roster.check_enough()
+        return {site: values for site, (values, _) in accepted.items() if site not in self.roster.dropped}
+
     def _receive_rows(self, asked: list[int], replies: Mapping[int, Update | str]) -> None:
         def check(site: int, update: Update) -> tuple[np.ndarray, int]:
             rows, most = checks.rows(update, self.config.max_rows), self.config.max_rows
             # A later round may find nothing missing, and cannot revise the count.
             return rows, self.counts.get(site) or checks.images_behind(update, most, self.rows_per_image)
 
-        accepted = self.roster.accept(asked, replies, check)
-        self._width = self._width or statistics.mode(rows.shape[1] for rows, _ in accepted.values())
-        typical, self._latest = np.median([count for _, count in accepted.values()] or [0]), {}
-        for site, (rows, count) in accepted.items():
-            if rows.shape[1] != self._width:
-                self.roster.drop(site, f"sent rows of {rows.shape[1]} features, not {self._width}")
-            elif count > _MAX_TIMES_MEDIAN * typical:
-                self.roster.drop(site, f"claimed {count} images, over {_MAX_TIMES_MEDIAN} times the median")
-            else:
-                self._latest[site], self.counts[site] = rows, count
+        accepted = self._accept(asked, replies, check)
+        self._width = self._width or statistics.mode(rows.shape[1] for rows in accepted.values())
+        self._latest = {site: rows for site, rows in accepted.items() if rows.shape[1] == self._width}
+        for site, rows in accepted.items():
+            if site in self._latest:
                 self.uploads[site] = np.concatenate([self.uploads.get(site, rows[:0]), rows])
+            else:
+                self.roster.drop(site, f"sent rows of {rows.shape[1]} features, not {self._width}")
         self.roster.check_enough()
 
     def _flag_outliers(self) -> None:
@@ -210,20 +225,20 @@ class Coordinator:
         require(sites, "every site was dropped or flagged, so there is no bank to merge")
         banks = [self.uploads[site] for site in sites]
         bank = merge_banks(rule.strategy, banks, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
-        self.model = self.kind.fit(Step(ROWS), self.model, bank, 0.0)
+        self.model = fitted(self.kind, Step(ROWS), self.model, bank, 0.0)
         return {"sites": len(sites), "rows-received": sum(map(len, self._latest.values())), "bank-rows": len(bank.rows)}
 
     def _add_up(self, request: Request, length: int, asked: list[int], replies: Replies) -> RoundTranscript:
-        def check(site: int, update: Update) -> np.ndarray:
-            self.counts[site] = self.counts.get(site) or checks.claimed_images(update)
-            return checks.vector(update, length)
+        def check(site: int, update: Update) -> tuple[np.ndarray, int]:
+            count = 1 if self.guarantee else self.counts.get(site) or checks.claimed_images(update)
+            return checks.vector(update, length), count
 
         if isinstance(replies, SecureSum):
             total, sites, by_site = replies.total, replies.sites, {}
             for site in sorted(set(self.roster.active) - set(sites)):
                 self.roster.drop(site, f"was missing from the secure sum of round {request.round}")
         else:
-            by_site, rule = self.roster.accept(asked, replies, check), self.config.aggregation
+            by_site, rule = self._accept(asked, replies, check), self.config.aggregation
             sites, stack = list(by_site), np.array(list(by_site.values()))
             total = stack.sum(0)
             if name := not self.kind.sends_rows and sum_rule(rule.strategy):

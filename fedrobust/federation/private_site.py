@@ -13,7 +13,7 @@ from fedrobust.detector.detector import Detector
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.site import Site
-from fedrobust.models.base import ROWS, SCORES, Model, Step, blank_contribution
+from fedrobust.models.base import ROWS, SCORES, Model, Step, blank_contribution, check_scores
 from fedrobust.models.kinds import LEAST_SHARE
 from fedrobust.models.threshold import LOG_SCORES, bump
 from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
@@ -59,15 +59,16 @@ class PrivateSite(Site):
         if statistic not in (allowed := dict.fromkeys([*(step.name for step in self.kind.steps), SCORES])):
             raise Refusal(f"is private, and releases only {', '.join(allowed)}")
         if statistic == ROWS:
-            if not 1 <= request.round <= len(self.kind.steps):
-                raise Refusal("refuses a round that its config does not have")
+            if self.config.differential_privacy.unit != "patch" or not 1 <= request.round <= len(self.kind.steps):
+                raise Refusal("refuses a round of rows that its config does not have")
             return Release(statistic=ROWS, group=f"rows of round {request.round:d}", share=1)
         if not LEAST_SHARE <= share <= 1:
             raise Refusal(f"refuses a share of the budget outside {LEAST_SHARE} to 1")
         _check_model(model)
         try:  # on a blank image, so that a request that cannot be answered costs nothing
             if statistic == SCORES:
-                model.scorer(self.store.search)(np.zeros(self.store.shape, np.float32))  # type: ignore[union-attr]
+                assert model
+                check_scores(model, self.store.shape, self.store.search)
             else:
                 blank_contribution(self.kind, self.step(statistic), model, self.store.shape)
         except Exception as error:

@@ -22,7 +22,7 @@ from fedrobust.detector.detector import Detector
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.messages import Published, Request, Update
-from fedrobust.models.base import ROWS, SCORES, Kind, Model, Step
+from fedrobust.models.base import ROWS, SCORES, Kind, Model, Step, fitted
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.own_bank import WithOwnBank
 from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_site
@@ -139,7 +139,7 @@ class Site:
                 total = MemoryBank.of(self.store.bank(self.photos, bank_size, self.config.seed, advance=advance))
             else:
                 total = step.bound * self.total(step, model, self.photos)
-            model = self.kind.fit(step, model, total, 0.0)
+            model = fitted(self.kind, step, model, total, 0.0)
         assert model
         return model
 

@@ -1,21 +1,23 @@
 """What every kind of model provides. docs/extending.md builds one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from fedrobust.bank.search import Search
-from fedrobust.core.errors import FedRobustError
-from fedrobust.core.hashing import digest
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.hashing import digest, file_digest
 
 if TYPE_CHECKING:
     from torch import nn
 
-ROWS, COUNT, SCORES = "rows", "count", "scores"
+ROWS, SCORES = "rows", "scores"
 NO_SITE = -1
 
 Shape = tuple[int, int, int]  # of one image's patches: grid height, grid width, features
@@ -56,7 +58,8 @@ class Model(ABC):
     @cached_property
     def key(self) -> str:
         """Equal for models that give equal scores."""
-        return digest(type(self), *(part for item in sorted(self.dump().items()) for part in item))
+        source = file_digest(Path(inspect.getfile(type(self))))  # a study's cache outlives an edit of it
+        return digest(type(self), source, *(part for item in sorted(self.dump().items()) for part in item))
 
     @property
     def bank_rows(self) -> int:
@@ -90,6 +93,9 @@ class Kind(ABC):
     sends_rows: ClassVar[bool] = False  # a bank, in place of sums
     has_own_bank: ClassVar[bool] = False  # its models implement `own_bank`
 
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
     @abstractmethod
     def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
         """What one good image adds to the step's sum: an array of one shape for all images.
@@ -112,3 +118,19 @@ def blank_contribution(kind: Kind, step: Step, model: Model | None, shape: Shape
     """That of an image of zeros. It depends on no data, and has the shape of the step's sum."""
     with np.errstate(all="ignore"):
         return np.asarray(kind.contribute(step, model, np.zeros(shape, np.float32), np.ones(shape[:2], bool)))
+
+
+def fitted(kind: Kind, step: Step, model: Model | None, total: Any, noise_std: float) -> Model:
+    """`fit`, as it comes back from being sent or saved. Only that is ever used, so it is what is measured."""
+    model = kind.fit(step, model, total, noise_std)
+    require(isinstance(model, Model), f"{type(kind).__name__}.fit must return a fedrobust.models.Model")
+    return kind.load(model.dump())
+
+
+def check_scores(model: Model, shape: Shape, search: Search) -> None:
+    """On an image of zeros, so that the outcome depends on no data."""
+    try:
+        found = np.shape(model.scorer(search)(np.zeros(shape, np.float32)))
+    except Exception as error:  # it may be another package's code
+        raise FedRobustError(f"the model cannot score float32 patches of shape {list(shape)}: {error}") from error
+    require(found == shape[:2], f"the model must give one score for each patch, {list(shape[:2])}, not {list(found)}")

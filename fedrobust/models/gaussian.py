@@ -9,13 +9,13 @@ import numpy as np
 from fedrobust.bank.coreset import projection
 from fedrobust.bank.search import Search, row_distances
 from fedrobust.core.errors import require
-from fedrobust.models.base import COUNT, NO_SITE, Arrays, Kind, Model, Scorer, Shape, Step
+from fedrobust.models.base import NO_SITE, Arrays, Kind, Model, Scorer, Shape, Step
 from fedrobust.models.memory_bank import MISFIT, MemoryBank
 
 if TYPE_CHECKING:
     from torch import nn
 
-MOMENTS = "moments"
+COUNT, MOMENTS = "count", "moments"
 LEAST_SIGNAL = 30  # below this, little is learned
 _COUNT_SHARE = 0.03
 _LEAST_STEPS, _MOST_STEPS = 8, 100

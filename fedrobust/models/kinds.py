@@ -9,7 +9,7 @@ from typing import Any
 
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
-from fedrobust.models.base import ROWS, SCORES, Kind, Shape
+from fedrobust.models.base import ROWS, SCORES, Kind, Shape, Step
 from fedrobust.models.gaussian import Gaussian
 from fedrobust.models.patchcore import PatchCore
 
@@ -42,6 +42,7 @@ def find_kind(name: str) -> type[Kind]:
     kind: Any = plugins.import_function(installed[name].value)
     require(isinstance(kind, type) and issubclass(kind, Kind), f"{name!r} is not a subclass of fedrobust.models.Kind")
     require(not kind.__abstractmethods__, f"{name!r} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+    require(not kind.sends_rows, f"{name!r} must send sums: the privacy proof does not cover rows")
     return kind
 
 
@@ -51,11 +52,12 @@ def make_kind(name: str, shape: Shape, inputs: KindInputs, params: Mapping[str, 
     require(
         kind.sends_rows
         or (
-            all(s.name not in (ROWS, SCORES) and s.share >= LEAST_SHARE and 0 < s.bound < math.inf for s in steps)
+            all(isinstance(step, Step) for step in steps)
+            and all(s.name not in (ROWS, SCORES) and s.share >= LEAST_SHARE and 0 < s.bound < math.inf for s in steps)
             and len({step.name for step in steps}) == len({(step.name, step.bound) for step in steps})
             and 0 < math.fsum(step.share for step in steps) <= 1 + 1e-12
         ),
-        f"model.detector: {name} needs steps with shares of at least {LEAST_SHARE} that add up to at most 1, one "
-        f"positive bound for each name, and other names than {ROWS!r} and {SCORES!r}",
+        f"model.detector: {name} needs steps, each a Step, with shares of at least {LEAST_SHARE} that add up to at "
+        f"most 1, one positive bound for each name, and other names than {ROWS!r} and {SCORES!r}",
     )
     return kind

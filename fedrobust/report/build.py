@@ -94,6 +94,9 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
         "data.test_part: final.": "tuning" in part,
         f"Every private cell spends its own budget: releasing all {len(private)} would cost up to epsilon "
         f"{sum(p.epsilon for p in private):g}. This report itself is not private.": bool(private),
+        "Each setting's 'alone' and 'pooled' are of its own kind of model, so a setting can gain over them and still "
+        "be worse than another kind alone. Compare kinds by their scores.": len({c.model.detector for c in configs})
+        > 1,
         "Defects that attackers plant are left out of every setting's test set.": any(
             c.attack.set_aside for c in configs
         ),

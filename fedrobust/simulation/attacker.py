@@ -14,7 +14,8 @@ from fedrobust.data.images import Photo
 from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
-from fedrobust.models.base import COUNT, ROWS, SCORES
+from fedrobust.models.base import ROWS, SCORES
+from fedrobust.models.gaussian import COUNT, Gaussian
 from fedrobust.robustness.attacks import Knowledge, PoisonedUpdate, find_attack, least_normal
 
 _PLAN_FILE = "attack.json"
@@ -69,7 +70,8 @@ class _SimulatedKnowledge(Knowledge):
 def answer(site: Site, request: Request) -> Update:
     """The site's honest update, or if it was given a plan, what the attack makes of that."""
     honest, path = site.answer(request), site.folder / _PLAN_FILE
-    if not path.exists() or not len(honest.values) or request.statistic == COUNT:
+    sizing = isinstance(site.kind, Gaussian) and request.statistic == COUNT  # which only sets the model's width
+    if not path.exists() or not len(honest.values) or sizing:
         return honest
     plan = AttackPlan.model_validate_json(path.read_bytes())
     attack, knowledge = find_attack(plan.attack.type), _SimulatedKnowledge(site, plan, request)

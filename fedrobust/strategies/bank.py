@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from fedrobust.bank.search import Search
-from fedrobust.config.keys import Aggregation, Config, Federated, Inference
+from fedrobust.config.keys import Aggregation, Config, Federated, Inference, Model
 from fedrobust.core import plugins
 from fedrobust.core.errors import require
 from fedrobust.federation.coordinator import Coordinator
@@ -73,7 +73,10 @@ class BankStrategy(CoordinatorStrategy):
         )
         inference = Inference.model_construct(num_neighbors=num_neighbors, false_alarm_rate=false_alarm_rate)
         federated = Federated.model_construct(min_clients=min_sites)
-        config = Config.model_construct(seed=seed, aggregation=aggregation, inference=inference, federated=federated)
+        sections: Any = {"aggregation": aggregation, "inference": inference, "federated": federated}
+        config = Config.model_construct(
+            seed=seed, model=Model.model_construct(max_memory_samples=bank_size), **sections
+        )
         coordinator = Coordinator(
             config, (0, 0, feature_dim or 0), search or Search.best(), samples, rows_per_image or 0
         )
@@ -84,9 +87,17 @@ class BankStrategy(CoordinatorStrategy):
     def bank(self) -> MemoryBank | None:
         return self.coordinator.model  # type: ignore[return-value]
 
+    @bank.setter
+    def bank(self, bank: MemoryBank | None) -> None:
+        self.coordinator.model = bank
+
     @property
     def threshold(self) -> Threshold:
         return self.coordinator.threshold
+
+    @threshold.setter
+    def threshold(self, threshold: Threshold) -> None:
+        self.coordinator.threshold = threshold
 
     def expect_rounds(self, num_rounds: int) -> None:
         samples = self.coordinator.samples

@@ -1,6 +1,7 @@
 """Z-score detection in front of any bank strategy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -19,9 +20,19 @@ class ZScoreFilter(Strategy):
 
     def __init__(self, strategy: BankStrategy, threshold: float = 2.5) -> None:
         self.strategy, self.threshold = strategy, threshold
-        config, screening = strategy.coordinator.config, {"client_scoring": "zscore", "zscore_threshold": threshold}
-        aggregation = config.aggregation.model_copy(update=screening)
-        strategy.coordinator.config = config.model_copy(update={"aggregation": aggregation})
+
+    @contextmanager
+    def _screening(self) -> Iterator[None]:
+        coordinator, settings = (
+            self.strategy.coordinator,
+            {"client_scoring": "zscore", "zscore_threshold": self.threshold},
+        )
+        before = coordinator.config
+        coordinator.config = before.model_copy(update={"aggregation": before.aggregation.model_copy(update=settings)})
+        try:
+            yield
+        finally:
+            coordinator.config = before
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 1, *args: Any, **kwargs: Any) -> Result:
         self.strategy.expect_rounds(num_rounds)
@@ -38,7 +49,8 @@ class ZScoreFilter(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        return self.strategy.aggregate_train(server_round, replies)
+        with self._screening():
+            return self.strategy.aggregate_train(server_round, replies)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -46,7 +58,8 @@ class ZScoreFilter(Strategy):
         return self.strategy.configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, replies)
+        with self._screening():
+            return self.strategy.aggregate_evaluate(server_round, replies)
 
 
 def robust_strategy(config: RobustnessConfig, **options: Any) -> Strategy:

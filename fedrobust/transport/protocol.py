@@ -29,7 +29,8 @@ def _read_model(arrays: ArrayRecord, kind: Kind) -> Model:
 def write_request(request: Request, config: ConfigRecord) -> ConfigRecord:
     """The model travels beside it, as `pack(**model.dump())`."""
     asked: Any = {STATISTIC: request.statistic, ROUND: request.round, SHARE: request.share, MAX_ROWS: request.max_rows}
-    return ConfigRecord({**config, **asked})
+    fixed = {key: asked[key] for key in (ROUND, MAX_ROWS) if request.statistic == ROWS}
+    return ConfigRecord({**asked, **config, **fixed})  # a user's own app may mean something else by the others
 
 
 def read_request(arrays: ArrayRecord, config: ConfigRecord, kind: Kind) -> Request:

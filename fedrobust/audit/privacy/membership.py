@@ -15,7 +15,7 @@ from fedrobust.bank.search import row_distances
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.federation.coordinator import Coordinator, RoundTranscript
 from fedrobust.federation.site import Site
-from fedrobust.models.base import COUNT, SCORES
+from fedrobust.models.base import SCORES
 from fedrobust.privacy.gaussian import exact_multiplier
 
 FALSE_POSITIVE_RATE = 0.01
@@ -43,7 +43,7 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
     owners = np.repeat([site.number for site in sites], [len(site.photos) + len(site.held_out) for site in sites])
     scores, energy = np.zeros((2, len(photos)))
     for seen in transcript:
-        if (request := seen.request).statistic in (COUNT, SCORES):
+        if (request := seen.request).statistic == SCORES:
             continue
         added = sites[0].contributions(sites[0].step(request.statistic), request.model, photos)
         shares = np.array([array.ravel().astype(np.float32) for array in added])
