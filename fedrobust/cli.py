@@ -14,6 +14,7 @@ from fedrobust.core.errors import FedRobustError
 
 COMMANDS = {
     "simulate": "train a federated detector and compare it with pooling and with going alone",
+    "elpv": "try it on real solar cells, laid out as eight plants",
     "predict": "score images with a saved model",
     "calibrate": "set a model's threshold from local good images, or add some to its bank",
     "export": "bundle a model with its backbone, or write it as ONNX",

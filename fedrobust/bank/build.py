@@ -28,7 +28,7 @@ def build_bank(
 
     Args:
         patches: Each image's `[rows, d]` features. Only their projection is kept, on disk if large.
-        reread: Gives the features of image `i` again, to fetch the chosen rows.
+        reread: Gives image `i` again, as the rows that the bank is to hold for its patches.
         start: A bank to continue from.
         radius: Stop when no patch is farther than this from the bank, in the projection.
     """
@@ -45,7 +45,7 @@ def build_bank(
         small = path.stat().st_size <= _BYTES_IN_MEMORY
         rows = np.fromfile(path, np.float32).reshape(shape) if small else RowsOnDisk(path, shape)
         picks = farthest_first(rows, k, None if start is None else start @ matrix, radius, advance, device)
-    bank = np.empty((len(picks), len(matrix)), np.float32)
+    bank = np.empty((len(picks), reread(0).shape[1]), np.float32)
     owners = np.searchsorted(offsets, picks, side="right") - 1
     for owner in np.unique(owners):
         bank[owners == owner] = reread(int(owner))[picks[owners == owner] - offsets[owner]]

@@ -111,6 +111,11 @@ def clip_rows(rows: np.ndarray, norm: float) -> np.ndarray:
     return rows * (norm / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), norm))
 
 
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Each row at length 1, unless it is zero."""
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-30)
+
+
 def nearest_rows(queries: np.ndarray, rows: np.ndarray, search: Search) -> np.ndarray:
     """For each query, the row that is nearest to it."""
     return rows[search.index(rows).nearest(np.asarray(queries, np.float32), 1)[:, 0]]

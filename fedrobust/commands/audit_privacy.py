@@ -20,12 +20,12 @@ def run(arguments: Namespace) -> None:
         return
     config = load_config(arguments.config, simulate.overrides_of(arguments))
 
-    from fedrobust.audit.privacy.run import AUDIT_FILE, audit_privacy, print_audit
+    from fedrobust.audit.privacy.run import AUDIT_FILE, audit_privacy, print_audit, violated
 
     found = audit_privacy(config, arguments.runs, arguments.trials, arguments.overwrite, arguments.verbose)
     print_audit(found)
     print(f"\nWritten to {config.output.dir / AUDIT_FILE}")
     require(
-        not any(category["canary"] and category["canary"]["violation"] for category in found.values()),
+        not any(map(violated, found.values())),
         "a lower bound is above the claimed epsilon; chance alone does that in under 5% of audits, so run it again",
     )

@@ -22,8 +22,8 @@ from fedrobust.core.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_SITES
 from fedrobust.core.schema import Record
 from fedrobust.data.synthetic import MAX_VARIANTS
 from fedrobust.fairness import FairnessConfig
-from fedrobust.features.spec import DINO, LEAST_SIDE
-from fedrobust.models.base import Kind, Shape
+from fedrobust.features.spec import DINO, DINO_BLOCKS, LEAST_SIDE
+from fedrobust.models.base import LESSONS, Kind, Shape
 from fedrobust.models.kinds import GAUSSIAN, PATCHCORE, KindInputs, find_kind, make_kind
 from fedrobust.models.merge import max_rows
 from fedrobust.privacy.guarantee import PrivacyGuarantee
@@ -70,11 +70,17 @@ class Data(Record):
     test_share: float = Field(default=0.25, ge=0, le=0.9)
     ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
     test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
+    defects_per_site: Natural | None = None
+    teaching_folders: Names = Field(default_factory=list)
     synthetic: Synthetic = Synthetic()
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         require(not (self.root and self.manifest), "give data.root (--data_root) or data.manifest, not both")
+        require(
+            self.defects_per_site or not self.teaching_folders,
+            "teaching_folders says where defects_per_site draws from, and that is not set",
+        )
         both = {name.casefold() for name in self.good_labels} & {name.casefold() for name in self.defect_labels}
         require(not both, f"{min(both, default='')!r} is in good_labels and in defect_labels")
         return self
@@ -112,9 +118,11 @@ class Federated(Record):
 class Model(Record):
     detector: str = PATCHCORE
     params: Params = Field(default_factory=dict)
+    lessons_only: bool = False
     backbone: str = DINO
     weights: UserPath | None = None
     layers: Names = Field(default=["layer2", "layer3"], min_length=1)
+    blocks: Annotated[list[Annotated[int, Field(ge=1, le=DINO_BLOCKS)]], LISTED] = Field(default_factory=list)
     coreset_ratio: Share = 0.1
     neighborhood_size: int = Field(default=3, ge=1, le=31)
     use_faiss: bool = True
@@ -128,6 +136,7 @@ class Model(Record):
 
     @model_validator(mode="after")
     def _check_kind(self, info: ValidationInfo) -> Self:
+        require(self.detector == LESSONS or not self.lessons_only, f"lessons_only needs the detector {LESSONS}")
         if info.context != STORED:
             plugins.check_params(find_kind(self.detector), self.params, plugins.offered_by(KindInputs))
         return self
@@ -288,11 +297,18 @@ class Config(Record):
 
     def kind(self, shape: Shape) -> Kind:
         clip = self.privacy.clipping_norm if self.privacy else None
-        inputs = KindInputs(self.seed, self.federated.num_rounds, self.inference.num_neighbors, clip)
+        rounds, neighbors = self.federated.num_rounds, self.inference.num_neighbors
+        inputs = KindInputs(self.seed, rounds, neighbors, clip, bool(self.privacy), self.model.lessons_only)
         return make_kind(self.detector, shape, inputs, self.model.params)
 
     @property
+    def lessons(self) -> bool:
+        return self.detector == LESSONS
+
+    @property
     def sends_rows(self) -> bool:
+        if self.lessons:
+            return not (self.privacy or self.model.lessons_only)
         return find_kind(self.detector).sends_rows
 
     @property

@@ -146,13 +146,14 @@ class CameraProfile:
 
 @dataclass(frozen=True)
 class Photo:
-    """An image file that is known to decode, with its upright (width, height)."""
+    """An image file that is known to decode, with its upright (width, height), and its group if the user named one."""
 
     path: Path
     sha256: str
     size: tuple[int, int]
     camera: CameraProfile | None = None
     ignore_file: IgnoreFile | None = None
+    group: str = ""
 
     @classmethod
     def checked(cls, path: Path) -> "Photo":

@@ -35,7 +35,7 @@ class Sample:
 class Category:
     """One kind of part. `sites` is set where the sites are real: each one's share of the images.
 
-    The last four fields describe a site whose images came as camera folders or in a manifest.
+    The fields after it describe a site whose images came as camera folders or in a manifest.
     """
 
     name: str
@@ -45,6 +45,7 @@ class Category:
     sites: list["Category"] = field(default_factory=list)
     groups: dict[Path, str] = field(default_factory=dict)  # of each image
     calibration: frozenset[Path] = frozenset()  # training images that the user set apart for the threshold
+    teaching: list[Photo] = field(default_factory=list)  # defective images that the user did not keep for the test
     sketches: dict[Path, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -18,6 +18,13 @@ def iid(images: int, sites: int, rng: np.random.Generator) -> Partition:
     return _dealt(rng.permutation(images), range(sites))
 
 
+def by_group(groups: Sequence[str], sites: int, rng: np.random.Generator) -> Partition:
+    """Whole groups, dealt at random."""
+    owners = np.unique(groups, return_inverse=True)[1]
+    dealt = iid(owners.max() + 1, sites, rng)
+    return {site: rng.permutation(np.flatnonzero(np.isin(owners, own))).tolist() for site, own in dealt.items()}
+
+
 def by_quantity(images: int, sites: int, alpha: float, rng: np.random.Generator) -> Partition:
     """Dirichlet sizes, after one image for each site. A smaller `alpha` is more uneven."""
     sizes = 1 + rng.multinomial(images - sites, rng.dirichlet([alpha] * sites))

@@ -32,7 +32,7 @@ class _Checked:
 
 def _check(entry: Entry, kind: str, ignore: IgnoreFile | None) -> _Checked:
     image = read_image(entry.path)
-    photo = Photo(entry.path.absolute(), file_digest(entry.path), image.size, ignore_file=ignore)
+    photo = Photo(entry.path.absolute(), file_digest(entry.path), image.size, ignore_file=ignore, group=entry.group)
     if ignore and (mask := photo.ignore) is not None:
         require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
         require(
@@ -79,24 +79,30 @@ def _site(name: str, images: list[_Checked], test_share: float) -> Category:
         notes.append(
             f"site {name}: {len(torn)} groups, such as {torn[0][:40]}, lie in several splits, which flatters it"
         )
-    if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
-        notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is trained on")
     test = [image.sample for image in images if image.entry.defective or image.sample.photo.path in tested]
     once = list({sample.photo.sha256: sample for sample in test}.values())
     if len(once) < len(test):
         notes.append(f"site {name}: {len(test) - len(once)} test images are copies of others, and are counted once")
     groups |= {i.sample.photo.path: i.entry.group or i.sample.photo.sha256 for i in images if i.entry.defective}
     sketches = {image.sample.photo.path: image.sketch for image in images}
-    return Category(name, train, once, groups=groups, calibration=calibration, sketches=sketches, notes=notes)
+    held_back = {image.sample.photo.sha256 for image in images if image.entry.split == TEST}
+    teaching = [sample.photo for sample in once if sample.defective and sample.photo.sha256 not in held_back]
+    if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
+        notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
+    return Category(name, train, once, False, [], groups, calibration, teaching, sketches, notes)
+
+
+def group_of(path: Path, root: Path, pattern: re.Pattern[str], required: bool) -> str:
+    relative = Path(os.path.relpath(path, root)).as_posix()
+    match = pattern.search(relative)
+    require(match or not required, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
+    return (match[min(1, pattern.groups)] or "") if match else ""
 
 
 def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry:
     if entry.group or not pattern:
         return entry
-    relative = Path(os.path.relpath(entry.path, root)).as_posix()
-    match = pattern.search(relative)
-    require(match or entry.defective, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
-    return replace(entry, group=match[min(1, pattern.groups)] if match else "")
+    return replace(entry, group=group_of(entry.path, root, pattern, not entry.defective))
 
 
 def load_plants(

@@ -133,13 +133,15 @@ def prepare(message: Message, context: Context) -> Message:
 
 
 def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> None:
-    model = site.install(protocol.read_published(content, site.kind))
+    published = protocol.read_published(content, site.kind)
+    model = site.install(published)
     # Images may have come or gone since the site joined. Those that it has used stay what they were.
     used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out)}, plan.sites
     before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
     test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
-    planned = replace(planned, photos=site.photos, held_out=site.held_out, test=test)
-    verdict = Assessment(replace(plan, sites=[planned]), {site.number: model}, Scoring(site.store)).verdict(planned)
+    planned = replace(planned, photos=site.photos, held_out=site.held_out, teaching=site.defects, test=test)
+    assessment = Assessment(replace(plan, sites=[planned]), {site.number: model}, published.model, Scoring(site.store))
+    verdict = assessment.verdict(planned)
     notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
     notes += filter(None, [model.threshold_note])
     lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])

@@ -87,7 +87,7 @@ class Detector:
     def from_patches(self, patches: np.ndarray, size: tuple[int, int]) -> Prediction:
         grid = self._scorer(patches)
         require(np.isfinite(grid).all(), f"the {self.kind} model gave a score that is NaN or infinite")
-        return Prediction.of(grid, self.features.size, size, self.ignore, self.threshold)
+        return Prediction.of(self.model, grid, self.features.size, size, self.ignore, self.threshold)
 
     def predict(self, image: Frame) -> Prediction:
         """Score a file, a Pillow image, or an array `[height, width]` or `[height, width, channels]` in RGB order.

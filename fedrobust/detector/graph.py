@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from fedrobust.data.ignore import BLANK, at_size, watched_patches
-from fedrobust.evaluation.heatmap import map_axis
+from fedrobust.evaluation.heatmap import lifted, map_axis
 from fedrobust.features.spec import FeatureSpec, Size
 from fedrobust.models.base import Model
 
@@ -48,6 +48,7 @@ class DetectorGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.model, self.rounding = network, model.module(), True
+        self.scores_images = model.scores_images
         self.features = nn.Identity()  # `[n, d, h, w]` passes through, for Grad-CAM
         device = next(network.parameters()).device
         with torch.no_grad():
@@ -71,4 +72,5 @@ class DetectorGraph(nn.Module):
         patches = self.network((levels / 255 - self.mean) / self.std)
         patches = self.features(patches.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         grid = self.model(patches) * self.watched
-        return self.map_down @ grid @ self.map_across.T * self.seen
+        heat = self.map_down @ grid @ self.map_across.T * self.seen
+        return lifted(heat, heat.amax((1, 2), True), grid.amax((1, 2), True)) if self.scores_images else heat

@@ -8,8 +8,9 @@ from PIL import Image, ImageDraw
 
 from fedrobust.core.errors import require
 from fedrobust.data.images import Frame, as_picture
-from fedrobust.evaluation.heatmap import heat_map
+from fedrobust.evaluation.heatmap import heat_map, lifted
 from fedrobust.features.spec import Size
+from fedrobust.models.base import Model
 
 
 class Box(NamedTuple):
@@ -31,10 +32,17 @@ class Prediction:
 
     @classmethod
     def of(
-        cls, grid: np.ndarray, input_size: Size, size: Size, ignore: np.ndarray | None, threshold: float | None = None
+        cls,
+        model: Model,
+        grid: np.ndarray,
+        input_size: Size,
+        size: Size,
+        ignore: np.ndarray | None,
+        threshold: float | None = None,
     ) -> "Prediction":
         """From an image's patch scores. Sites, measurements and the line all get an image's score this way."""
-        return cls(heat_map(grid, input_size, size, ignore), threshold)
+        heat = heat_map(grid, input_size, size, ignore)
+        return cls(lifted(heat, heat.max(), grid.max()) if model.scores_images else heat, threshold)
 
     @property
     def score(self) -> float:

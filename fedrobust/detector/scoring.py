@@ -41,12 +41,12 @@ class Scoring:
         with stage(title, sum(len(photos) for photos, _, _ in passes)) as advance:
             for photos, group, keep in passes:
                 scorers = [part.scorer(self.store.search) for _, part in group]
-                grids = np.empty((len(group), len(photos), *self.store.shape[:2]), np.float32)
-                for at, rows in enumerate(self.store.patches(photos, keep)):
-                    grids[:, at] = [score(rows.reshape(self.store.shape)) for score in scorers]
+                found = []
+                for rows in self.store.patches(photos, keep):
+                    found.append([score(rows.reshape(self.store.shape)) for score in scorers])
                     advance(1)
-                for (key, _), scores in zip(group, grids, strict=True):
-                    self.store.cache.put(key, scores)
+                for (key, _), scores in zip(group, zip(*found, strict=True), strict=True):
+                    self.store.cache.put(key, np.array(scores, np.float32))
 
     def grids(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:
         """`[photos, h, w]` patch scores."""
@@ -58,9 +58,9 @@ class Scoring:
         # `get` removes a damaged file, which the second try then makes again.
         return model.from_parts(found) if len(found) == len(model.parts) else self.grids(model, photos)
 
-    def prediction(self, grid: np.ndarray, photo: Photo) -> Prediction:
-        return Prediction.of(grid, self.store.spec.size, photo.size, photo.ignore)
+    def prediction(self, model: Model, grid: np.ndarray, photo: Photo) -> Prediction:
+        return Prediction.of(model, grid, self.store.spec.size, photo.size, photo.ignore)
 
     def image_scores(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:
         pairs = zip(self.grids(model, photos), photos, strict=True)
-        return np.array([self.prediction(grid, photo).score for grid, photo in pairs], float)
+        return np.array([self.prediction(model, grid, photo).score for grid, photo in pairs], float)

@@ -1,6 +1,7 @@
 """From patch scores to an anomaly map at the image's own size."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -33,3 +34,8 @@ def heat_map(
     if ignore is None:
         return down @ grid @ across.T
     return (down @ (grid * watched_patches(ignore, grid.shape)) @ across.T) * ~at_size(ignore, image_size)
+
+
+def lifted(heat: Any, peak: Any, score: Any) -> Any:
+    """The map with its `peak` raised to the image's `score`, and its background nearly as it was. Takes tensors too."""
+    return heat + (score - peak) * (heat / peak.clip(min=1e-30)) ** 4

@@ -21,6 +21,14 @@ def auroc(good: ArrayLike, defective: ArrayLike) -> float | None:
     return float(wins / (2 * good.size * defective.size))
 
 
+def escapes_at(good: ArrayLike, defective: ArrayLike, false_alarm_rate: float) -> float | None:
+    """The share of defects that pass at the lowest threshold which rejects no more than that share of `good`."""
+    good, defective = np.sort(good), np.asarray(defective)
+    if not good.size or not defective.size:
+        return None
+    return float(np.mean(defective <= good[-1 - min(int(round(false_alarm_rate * good.size, 9)), good.size - 1)]))
+
+
 def evaluate_stream(entries: Iterable[tuple[np.ndarray, str, GroundTruth | None]]) -> dict[str, Any]:
     """The metrics of (map, folder, ground truth) entries."""
     pixels = PixelScores()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedrobust.core.errors import FedRobustError, require, unknown
-from fedrobust.features.spec import BACKBONES, DINO, FeatureSpec, tile_step
+from fedrobust.features.spec import BACKBONES, DINO, DINO_BLOCKS, FeatureSpec, tile_step
 
 _STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
 _DINO_NAMES = {
@@ -63,12 +63,14 @@ class CnnPatches(nn.Module):
 
 
 class DinoPatches(nn.Module):
-    """DINOv2's last-layer patch tokens, at unit length."""
+    """DINOv2's last-layer patch tokens at unit length, or the mean of the layer-normed tokens after some blocks."""
 
     def __init__(self, spec: FeatureSpec) -> None:
         super().__init__()
+        self.taken = [int(block) - 1 for block in spec.layers]
+        depth = 1 + max(self.taken, default=DINO_BLOCKS - 1)
         self.body = timm.create_model(
-            "vit_small_patch14_dinov2", img_size=_window(spec)[::-1], num_classes=0, weight_init="skip"
+            "vit_small_patch14_dinov2", img_size=_window(spec)[::-1], depth=depth, num_classes=0, weight_init="skip"
         )
         self.grid = self.body.patch_embed.grid_size
 
@@ -86,6 +88,9 @@ class DinoPatches(nn.Module):
         return {name: renamed[name] for name in self.body.state_dict()}
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.taken:
+            layers = self.body.forward_intermediates(images, self.taken, output_fmt="NLC", intermediates_only=True)
+            return functional.layer_norm(torch.stack(layers), layers[0].shape[2:]).mean(0).unflatten(1, self.grid)
         tokens = self.body.forward_features(images)[:, 1:]
         return functional.normalize(tokens, dim=2).unflatten(1, self.grid)
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_INPUT_SIDE
 
-DINO = "dinov2_small"
+DINO, DINO_BLOCKS = "dinov2_small", 12
 BACKBONES = "fedrobust.backbones"  # the entry-point group for other packages' backbones
 LEAST_SIDE = 32
 _DEFAULT_AREA = 256 * 256
@@ -19,7 +19,10 @@ Size = tuple[int, int]  # width, height
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """`size` is that of the whole resized image, which `tiles` cuts into columns and rows."""
+    """`size` is that of the whole resized image, which `tiles` cuts into columns and rows.
+
+    DINOv2's `layers` are the numbers of its blocks, or none for its own output.
+    """
 
     backbone: str
     weights_sha256: str
@@ -40,6 +43,8 @@ class FeatureSpec:
             n >= 1 and side % (n * tile_step(self.backbone)) == 0 for side, n in zip(self.size, self.tiles, strict=True)
         )
         require(self.tiles == (1, 1) or all(whole), "the tiles do not divide the size")
+        blocks = {str(block + 1) for block in range(DINO_BLOCKS)}
+        require(self.backbone != DINO or set(self.layers) <= blocks, f"{DINO}'s blocks are 1 to {DINO_BLOCKS}")
         require(self.neighborhood_size in range(1, 32, 2), "neighborhood_size must be odd, and at most 31")
         require(
             np.isfinite([self.mean, self.std]).all() and min(self.std) > 0, "mean and std must be finite, std above 0"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedrobust.bank.search import Search
+from fedrobust.bank.search import Search, unit_rows
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_IMAGES_PER_SITE
@@ -16,12 +16,14 @@ from fedrobust.federation import checks
 from fedrobust.federation.messages import Published, Replies, Request, SecureSum, Update
 from fedrobust.federation.roster import Roster
 from fedrobust.models import threshold
-from fedrobust.models.base import ROWS, SCORES, Model, Shape, Step, blank_contribution, check_scores, fitted
+from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Shape, Step, blank_contribution, check_scores, fitted
+from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 from fedrobust.robustness import ClientScore, ZScoreDetector
 from fedrobust.robustness.defences import RuleInputs, check_sites, merge_banks, sum_rule, vector_rule
+from fedrobust.robustness.lesson_rules import bank_rule
 from fedrobust.robustness.quorum import liars_withstood
 
 _MAX_FEATURES = 8192
@@ -55,6 +57,7 @@ class Coordinator:
     rows_per_image: float = 0
     model: Model | None = None
     uploads: dict[int, np.ndarray] = field(default_factory=dict)  # each site's rows, over all rounds
+    lessons: dict[int, np.ndarray] = field(default_factory=dict)  # those sent without noise
     counts: dict[int, int] = field(default_factory=dict)
     transcript: list[RoundTranscript] = field(default_factory=list)
     client_scores: dict[int, ClientScore] = field(default_factory=dict)
@@ -63,16 +66,20 @@ class Coordinator:
         self.config = self.config.without("attack")
         self.kind, self.roster = self.config.kind(self.shape), Roster(self.config.federated.min_clients)
         self.threshold = self.site_threshold = NO_THRESHOLD
-        self._round, self._width, self._latest = 0, self.shape[2], dict[int, np.ndarray]()
+        self._round, self._width, self._latest = 0, self.kind.row_width(self.shape[2]), dict[int, np.ndarray]()
 
     def admit(self, sites: Iterable[int]) -> None:
         self.roster.admitted.update(sites)
 
     def ask(self, server_round: int) -> dict[int, Request]:
-        """A site's first turn at sending rows, and every private one, starts from no shared bank."""
+        """A site's first turn at sending rows, every private one, and an exact lesson start from no shared model."""
         step, sites = self._step(server_round), self._turn(server_round)
         check_sites(self.config.aggregation.strategy, len(self.roster.enrolled), self.f)
-        afresh = [step.name == ROWS and (self.config.privacy or site not in self.uploads) for site in sites]
+        private = self.config.privacy
+        afresh = [
+            (private or site not in self.uploads) if step.name == ROWS else step.name == LESSONS and not private
+            for site in sites
+        ]
         return {
             site: Request(step.name, server_round, None if fresh else self.model, step.share, self.config.max_rows)
             for site, fresh in zip(sites, afresh, strict=True)
@@ -84,10 +91,12 @@ class Coordinator:
         if step.name == ROWS:
             assert not isinstance(replies, SecureSum)
             self._receive_rows(asked, replies)
-            self._flag_outliers()
+            self._flag_outliers({site: self.uploads[site] for site in self.roster.active})
             return self.merge()
         shape = blank_contribution(self.kind, step, self.model, self.shape).shape
         seen = self._add_up(Request(step.name, server_round, self.model, step.share), math.prod(shape), asked, replies)
+        if step.name == LESSONS:
+            return self._publish_lessons(seen, replies)
         self.model = fitted(
             self.kind, step, self.model, step.bound * seen.total.reshape(shape), step.bound * seen.noise_std
         )
@@ -96,7 +105,9 @@ class Coordinator:
 
     def ask_scores(self) -> dict[int, Request]:
         """Held-out images are in no other release, so they have the whole privacy budget again."""
-        if self.model and not self.kind.sends_rows:
+        if self.config.model.lessons_only:
+            return {}
+        if self.model and not self.config.sends_rows:
             check_scores(self.model, self.shape, self.search)
         request = Request(SCORES, self._round, self.model)
         return dict.fromkeys(self._turn(None), request)
@@ -105,6 +116,8 @@ class Coordinator:
         """Set the thresholds from the replies to `ask_scores`."""
         inference, asked = self.config.inference, self._turn(None)
         rate, own = inference.false_alarm_rate, []
+        if self.config.model.lessons_only:
+            return
         if self.config.privacy:
             seen = self._add_up(Request(SCORES, self._round, self.model), len(LOG_SCORES), asked, replies)
             self.threshold = threshold.from_histogram(seen.total, seen.noise_std, rate)
@@ -207,24 +220,48 @@ class Coordinator:
                 self.roster.drop(site, f"sent rows of {rows.shape[1]} features, not {self._width}")
         self.roster.check_enough()
 
-    def _flag_outliers(self) -> None:
-        aggregation, sites = self.config.aggregation, self.roster.active
-        if aggregation.client_scoring == "none":
+    def _publish_lessons(self, seen: RoundTranscript, replies: Replies) -> dict[str, float]:
+        """They are kept apart, so that each site can test them and apply the rule to those that it adopts."""
+        if not self.guarantee:
+            self.lessons = seen.by_site
+            # By direction alone: a site with many defects has a long lesson, and one with none has no direction.
+            self._flag_outliers(
+                {site: unit_rows(v)[None] for site, v in self.lessons.items() if v.any()}, "its lesson: "
+            )
+            return self.merge()
+        sites = replies.sites if isinstance(replies, SecureSum) else list(seen.by_site)
+        rows = np.array(list(seen.by_site.values()) or [seen.total])
+        noise_std = seen.noise_std / math.sqrt(len(rows))
+        self.model = fitted(self.kind, Step(LESSONS), self.model, SharedLessons(None, rows, np.array(sites)), noise_std)
+        return {"sites": len(sites), "share": seen.request.share, "noise-std": seen.noise_std}
+
+    def _flag_outliers(self, updates: Mapping[int, np.ndarray], about: str = "") -> None:
+        aggregation, seed = self.config.aggregation, self.config.seed
+        if aggregation.client_scoring == "none" or not updates:
             return
-        seed, banks = self.config.seed, [self.uploads[site] for site in sites]
         detector = ZScoreDetector(aggregation.zscore_threshold, num_byzantine=self.f, seed=seed, search=self.search)
-        for site, score in zip(sites, detector.score_clients(banks), strict=True):
-            self.client_scores[site] = score
+        for site, score in zip(updates, detector.score_clients(list(updates.values())), strict=True):
+            if not about or score.is_outlier or site not in self.client_scores:
+                self.client_scores[site] = score
             if score.is_outlier:
-                self.roster.flagged[site] = score.reason
-                log.warning("site %d is flagged and left out: %s", site, score.reason)
+                self.roster.flagged[site] = about + score.reason
+                log.warning("site %d is flagged and left out: %s", site, self.roster.flagged[site])
 
     def merge(self) -> dict[str, float]:
-        """Apply the rule to the rows of the sites that are still in."""
+        """Make the model from the rows and the lessons of the sites that are still in."""
         rule, sites = self.config.aggregation, self.roster.active
         require(sites, "every site was dropped or flagged, so there is no bank to merge")
-        banks = [self.uploads[site] for site in sites]
-        bank = merge_banks(rule.strategy, banks, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
+        if teachers := [site for site in sites if site in self.lessons]:
+            taught = SharedLessons(None, np.array([self.lessons[site] for site in teachers]), np.array(teachers))
+            self.model = fitted(self.kind, Step(LESSONS), self.model, taught, 0.0)
+        if not self.uploads:
+            return {"sites": len(sites)}
+        banks, name = (
+            [self.uploads[site] for site in sites],
+            bank_rule(rule.strategy) if self.config.lessons else rule.strategy,
+        )
+        options = (rule.params, rule.nearest_neighbor_mixing) if name == rule.strategy else ({}, False)
+        bank = merge_banks(name, banks, self._inputs(sites), *options)
         self.model = fitted(self.kind, Step(ROWS), self.model, bank, 0.0)
         return {"sites": len(sites), "rows-received": sum(map(len, self._latest.values())), "bank-rows": len(bank.rows)}
 
@@ -241,7 +278,7 @@ class Coordinator:
             by_site, rule = self._accept(asked, replies, check), self.config.aggregation
             sites, stack = list(by_site), np.array(list(by_site.values()))
             total = stack.sum(0)
-            if name := not self.kind.sends_rows and sum_rule(rule.strategy):
+            if name := not self.config.sends_rows and request.statistic != LESSONS and sum_rule(rule.strategy):
                 typical = vector_rule(name, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
                 total = len(sites) * typical(stack[:, None])[0]
         std = self.guarantee.site_std(request.share, length) * math.sqrt(len(sites)) if self.guarantee else 0.0

@@ -1,24 +1,26 @@
-"""Makes a site of the class that its privacy calls for, from its plan or from its folder."""
+"""Makes a site of the class that its kind of model and its privacy call for, from its plan or from its folder."""
 
 from dataclasses import fields
 from pathlib import Path
 
 from fedrobust.core.errors import require
 from fedrobust.features.store import FeatureStore
+from fedrobust.federation.lesson_site import LessonSite, PrivateLessonSite
 from fedrobust.federation.private_site import PrivateSite
 from fedrobust.federation.site import FORMAT, SITE_FILE, Site
 from fedrobust.planning.plan import Plan, SitePlan
 
 
-def _guarded(site: Site) -> Site:
-    return PrivateSite(*(getattr(site, field.name) for field in fields(Site))) if site.config.privacy else site
+def _of_its_class(site: Site) -> Site:
+    plain, private = (LessonSite, PrivateLessonSite) if site.config.lessons else (Site, PrivateSite)
+    return (private if site.config.privacy else plain)(*(getattr(site, field.name) for field in fields(Site)))
 
 
 def site_of(plan: Plan, planned: SitePlan, store: FeatureStore) -> Site:
     """It is told nothing of any attack."""
-    images, config = (planned.photos, planned.held_out), plan.config.without("attack")
+    images, config = (planned.photos, planned.held_out, planned.teaching), plan.config.without("attack")
     about = planned.number, plan.schedule.enrolled, plan.category.name
-    return _guarded(Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes))
+    return _of_its_class(Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes))
 
 
 def open_site(folder: Path, run: str, number: int) -> Site:
@@ -26,4 +28,4 @@ def open_site(folder: Path, run: str, number: int) -> Site:
     require(run.replace("_", "").isalnum(), f"{run!r} is not the name of a job")
     path = folder / run / str(number) / SITE_FILE
     require(path.exists(), f"{path}: is not there; every Ray node must see the output folder at the same path")
-    return _guarded(FORMAT.validate_json(path.read_bytes()))
+    return _of_its_class(FORMAT.validate_json(path.read_bytes()))

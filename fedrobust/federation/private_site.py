@@ -13,13 +13,14 @@ from fedrobust.detector.detector import Detector
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.site import Site
-from fedrobust.models.base import ROWS, SCORES, Model, Step, blank_contribution, check_scores
+from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Step, blank_contribution, check_scores
 from fedrobust.models.kinds import LEAST_SHARE
 from fedrobust.models.threshold import LOG_SCORES, bump
 from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
 from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release
 
 _MOST_VALUE = 1e6
+_GROUPS = {SCORES: "held out", LESSONS: "defective"}  # the images behind a release, where they are not the bank's
 
 
 def rows_per_image(config: Config, patches: int, images: int) -> int:
@@ -40,7 +41,8 @@ class PrivateSite(Site):
         release, privacy = self._release_of(request), self.config.differential_privacy
 
         def paid_for() -> np.ndarray:
-            images, run = [photo.sha256 for photo in (*self.photos, *self.held_out)], self.folder.parent.name
+            images = [photo.sha256 for photo in (*self.photos, *self.held_out, *self.defects)]
+            run = self.folder.parent.name
             entry = LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
             privacy.ledger(self.folder / "ledger").enter(entry, release)
             return self.compute(request)
@@ -73,20 +75,22 @@ class PrivateSite(Site):
                 blank_contribution(self.kind, self.step(statistic), model, self.store.shape)
         except Exception as error:
             raise Refusal(f"refuses a model that does not fit its features or this round: {error}") from None
-        return Release(statistic=statistic, group="held out" if statistic == SCORES else "bank", share=share)
+        return Release(statistic=statistic, group=_GROUPS.get(statistic, "bank"), share=share)
 
     def compute(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
         if request.statistic == ROWS:
             return self._noisy_rows(request.round, extra)
-        return self.with_noise(self.exact(request, extra), request.share)
+        return self.with_noise(self.exact(request, () if request.statistic == LESSONS else extra), request.share)
 
     def contributions(self, step: Step, model: Model | None, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
         return map(statistics.clipped, super().contributions(step, model, photos))
 
     def exact(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
-        """A sum before its noise. Adding or removing one image moves it by at most 1."""
+        """A sum before its noise, had the site these further images. Adding or removing one moves it by at most 1."""
         if request.statistic != SCORES:
-            return super().compute(request, extra)
+            step, photos = self.step(request.statistic), self.defects if request.statistic == LESSONS else self.photos
+            blank = blank_contribution(self.kind, step, request.model, self.store.shape)  # the shape of a sum of none
+            return (np.zeros(blank.shape) + self.total(step, request.model, [*photos, *extra])).ravel()
         assert request.model
         return sum((statistics.clipped(bump(score)) for score in self.scores(request.model)), np.zeros(len(LOG_SCORES)))
 

@@ -40,6 +40,7 @@ class Site:
     category: str
     photos: list[Photo]
     held_out: list[Photo]
+    defects: list[Photo]  # those that teach
     store: FeatureStore
     config: Config
     own_threshold: bool
@@ -65,15 +66,18 @@ class Site:
     def install(self, published: Published) -> Detector:
         """The model that this site's line uses. It stays at the site, so it may know the site's images."""
         config, others = self.config, published.site_threshold
-        detector = published.detector(self.category, self.store.spec, config, self.notes).holding_site_data(
-            own=self.own_bank(published.model) if config.own_bank else None,
+        detector = self.holding(published)
+        if config.privacy and config.own_bank:  # nothing of an own bank may leave, so no other threshold fits it
+            return detector.with_threshold(self.threshold(detector.model))
+        return detector.with_threshold(self.threshold(detector.model, others) if self.own_threshold else others)
+
+    def holding(self, published: Published) -> Detector:
+        return published.detector(self.category, self.store.spec, self.config, self.notes).holding_site_data(
+            own=self.own_bank(published.model) if self.config.own_bank else None,
             ignore=self.photos[0].ignore,
             frame_size=statistics.mode(photo.size for photo in self.photos),
             trained_on=[photo.sha256 for photo in self.photos],
         )
-        if config.privacy and config.own_bank:  # nothing of an own bank may leave, so no other threshold fits it
-            return detector.with_threshold(self.threshold(detector.model))
-        return detector.with_threshold(self.threshold(detector.model, others) if self.own_threshold else others)
 
     def leave(self) -> None:
         if (self.folder / SITE_FILE).exists():
@@ -92,12 +96,16 @@ class Site:
         require(name in steps, unknown("statistic", name, steps))
         return steps[name]
 
+    def upload_size(self, request: Request) -> int:
+        height, width, _ = self.store.shape
+        return min(request.max_rows, self.config.upload_rows(len(self.photos) * height * width))
+
     def compute(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
         """The rows or the sum that are asked for, had the site these further good images."""
         step, photos, store, seed = self.step(request.statistic), [*self.photos, *extra], self.store, self.config.seed
         if step.name != ROWS:
             return self.total(step, request.model, photos).ravel()
-        size = min(request.max_rows, self.config.upload_rows(len(self.photos) * store.shape[0] * store.shape[1]))
+        size = self.upload_size(request)
         first = store.bank(photos, size, seed)
         if not isinstance(request.model, MemoryBank):
             return first

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from fedrobust.core.progress import log, stage
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.models.bank_with_lessons import BankWithLessons
+from fedrobust.models.base import LESSONS
 from fedrobust.models.kinds import find_kind
 from fedrobust.models.threshold import calibrate
 
@@ -32,25 +35,43 @@ def _unseen(model: Detector, paths: Sequence[Path]) -> list[Photo]:
     return unseen
 
 
+def _rows_to_add(before: np.ndarray, model: Detector, images: int, patches: int) -> int:
+    each = max(_LEAST_SHARE * patches, len(before) / max(1, len(model.trained_on)))  # as fine as the rest
+    count = max(_LEAST_ADDED, math.ceil(each * images))
+    require(len(before) + count <= MAX_BANK_ROWS, f"--add: the own bank would pass {MAX_BANK_ROWS:,} rows")
+    return count
+
+
 def with_good_images(model: Detector, paths: Sequence[Path]) -> Detector:
     """The model whose own bank also covers these images. The shared bank is left as it is."""
-    photos = _unseen(model, paths)
+    photos, shared, means = _unseen(model, paths), model.shared, {}
     require(photos, "--add: every one of these images is in the bank already")
+    sharp = shared.bank if isinstance(shared, BankWithLessons) else None
+    require(
+        sharp or find_kind(model.kind).has_own_bank,
+        f"--add: this {model.kind} model cannot keep an own bank"
+        + "; use a site's, in sites/<name>" * (model.kind == LESSONS),
+    )
 
     @lru_cache(1)
     def rows(i: int) -> np.ndarray:
         (grid,) = model.patches([photos[i].read()])
-        return model.shared.transform(grid[watched_patches(model.ignore, grid.shape)]).astype(np.float32)
+        patches = grid[watched_patches(model.ignore, grid.shape)]
+        means[i] = patches.mean(0)
+        return patches - means[i] if sharp else shared.transform(patches).astype(np.float32)
 
-    require(find_kind(model.kind).has_own_bank, f"--add: a {model.kind} model cannot keep an own bank")
-    before = model.own.dump()["bank"] if model.own else rows(0)[:0]
-    each = max(_LEAST_SHARE * len(rows(0)), len(before) / max(1, len(model.trained_on)))  # as fine as the rest
-    count = max(_LEAST_ADDED, math.ceil(each * len(photos)))
-    require(len(before) + count <= MAX_BANK_ROWS, f"--add: the own bank would pass {MAX_BANK_ROWS:,} rows")
+    def searched(found: np.ndarray) -> np.ndarray:
+        return found @ sharp.matrix if sharp else found
+
+    before = sharp.rows if sharp else model.own.dump()["bank"] if model.own else rows(0)[:0]
+    count, images = _rows_to_add(before, model, len(photos), len(rows(0))), map(rows, range(len(photos)))
     with stage("adding images", count) as advance:
-        added = build_bank(map(rows, range(len(photos))), rows, count, 0, start=before, advance=advance)
-    own = model.shared.own_bank(np.concatenate([before, added]))
-    return model.holding_site_data(own=own, trained_on=[*model.trained_on, *(photo.sha256 for photo in photos)])
+        added = build_bank(map(searched, images), rows, count, 0, start=searched(before), advance=advance)
+    after, known = np.concatenate([before, added]), [*model.trained_on, *(photo.sha256 for photo in photos)]
+    if sharp and isinstance(shared, BankWithLessons):
+        bank = replace(sharp, rows=after, means=np.vstack([sharp.means, *means.values()]))
+        return model.holding_site_data(shared=replace(shared, bank=bank), trained_on=known)
+    return model.holding_site_data(own=shared.own_bank(after), trained_on=known)
 
 
 def with_new_threshold(model: Detector, paths: Sequence[Path], false_alarm_rate: float) -> tuple[Detector, int, int]:

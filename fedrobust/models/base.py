@@ -17,7 +17,7 @@ from fedrobust.core.hashing import digest, file_digest
 if TYPE_CHECKING:
     from torch import nn
 
-ROWS, SCORES = "rows", "scores"
+ROWS, SCORES, LESSONS = "rows", "scores", "lessons"
 NO_SITE = -1
 
 Shape = tuple[int, int, int]  # of one image's patches: grid height, grid width, features
@@ -39,6 +39,8 @@ class Step:
 
 class Model(ABC):
     """Gives each patch a score of 0 or more, higher where it is less normal. It never changes once it is made."""
+
+    scores_images: ClassVar[bool] = False  # its highest patch score is the image's, which smoothing must not lower
 
     @abstractmethod
     def dump(self) -> Arrays:
@@ -95,6 +97,9 @@ class Kind(ABC):
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
+
+    def row_width(self, features: int) -> int:
+        return features
 
     @abstractmethod
     def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:

@@ -34,6 +34,12 @@ def _triangle(dim: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     return (rows, columns), np.where(rows == columns, 1, np.sqrt(2))
 
 
+def moment_vector(rows: np.ndarray) -> np.ndarray:
+    index, weights = _triangle(rows.shape[1])
+    moments = (rows.T @ rows)[index] * weights
+    return moments / (np.linalg.norm(moments) or 1)
+
+
 def moment_matrix(vector: np.ndarray, dim: int) -> np.ndarray:
     index, weights = _triangle(dim)
     matrix = np.empty((dim, dim))
@@ -88,10 +94,7 @@ class Gaussian(Kind):
         """Of the second moments only the shape is kept, not the scale, so no bound has to be learned."""
         if step.name == COUNT:
             return np.ones(1)
-        mapped = model.transform(patches[watched])
-        index, weights = _triangle(mapped.shape[1])
-        moments = (mapped.T @ mapped)[index] * weights
-        return moments / (np.linalg.norm(moments) or 1)
+        return moment_vector(model.transform(patches[watched]))
 
     def fit(self, step: Step, model: Any, total: np.ndarray, noise_std: float) -> Whitening:
         """Shrink the directions in which good patches vary, as far as they stand out from the noise.

@@ -9,13 +9,15 @@ from typing import Any
 
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
-from fedrobust.models.base import ROWS, SCORES, Kind, Shape, Step
+from fedrobust.models.base import LESSONS, ROWS, SCORES, Kind, Shape, Step
 from fedrobust.models.gaussian import Gaussian
+from fedrobust.models.lessons import Lessons
 from fedrobust.models.patchcore import PatchCore
 
 PATCHCORE, GAUSSIAN = "patchcore", "gaussian"
-KINDS: dict[str, type[Kind]] = {PATCHCORE: PatchCore, GAUSSIAN: Gaussian}
+KINDS: dict[str, type[Kind]] = {PATCHCORE: PatchCore, GAUSSIAN: Gaussian, LESSONS: Lessons}
 LEAST_SHARE = 0.009  # less would need more noise than a secure sum has room for
+_RESERVED = (ROWS, SCORES, LESSONS)
 _GROUP = "fedrobust.detectors"
 
 
@@ -27,6 +29,8 @@ class KindInputs:
     rounds: int
     num_neighbors: int = 1
     clipping_norm: float | None = None
+    private: bool = False
+    lessons_only: bool = False
 
 
 @cache
@@ -50,14 +54,14 @@ def make_kind(name: str, shape: Shape, inputs: KindInputs, params: Mapping[str, 
     kind: Kind = plugins.call(find_kind(name), shape, inputs, params)
     steps = getattr(kind, "steps", ())
     require(
-        kind.sends_rows
+        name in KINDS
         or (
             all(isinstance(step, Step) for step in steps)
-            and all(s.name not in (ROWS, SCORES) and s.share >= LEAST_SHARE and 0 < s.bound < math.inf for s in steps)
+            and all(s.name not in _RESERVED and s.share >= LEAST_SHARE and 0 < s.bound < math.inf for s in steps)
             and len({step.name for step in steps}) == len({(step.name, step.bound) for step in steps})
             and 0 < math.fsum(step.share for step in steps) <= 1 + 1e-12
         ),
         f"model.detector: {name} needs steps, each a Step, with shares of at least {LEAST_SHARE} that add up to at "
-        f"most 1, one positive bound for each name, and other names than {ROWS!r} and {SCORES!r}",
+        f"most 1, one positive bound for each name, and other names than {', '.join(_RESERVED)}",
     )
     return kind

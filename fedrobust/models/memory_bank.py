@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import index
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -87,8 +88,14 @@ class MemoryBank(Model):
         fields = {name: getattr(self, name) for name in ("sites", "quorum", "consensus", "neighbors", "matrix", "clip")}
         return {"bank": self.rows} | {name: np.asarray(value) for name, value in fields.items() if value is not None}
 
-    def take(self, index: np.ndarray) -> "MemoryBank":
-        return replace(self, rows=self.rows[index], sites=self.sites[index])
+    @classmethod
+    def load(cls, arrays: Arrays) -> "MemoryBank":
+        ranks: Any = {n: index(arrays[n].item()) for n in ("quorum", "consensus", "neighbors") if n in arrays}
+        clip = float(arrays["clip"].item()) if "clip" in arrays else None
+        return cls(arrays["bank"].astype(np.float32, casting="same_kind"), arrays["sites"], clip=clip, **ranks)
+
+    def take(self, kept: np.ndarray) -> "MemoryBank":
+        return replace(self, rows=self.rows[kept], sites=self.sites[kept])
 
     def transform(self, patches: np.ndarray) -> np.ndarray:
         require(patches.shape[-1] == (self.rows.shape[1] if self.matrix is None else len(self.matrix)), MISFIT)
@@ -154,7 +161,7 @@ class MemoryBank(Model):
             if batch:
                 scores = np.concatenate([self.combine(ranking) for ranking in batch.rankings(queries)])
             else:
-                scores = self.combine(np.sort([index.distances(queries, k) for index, k in indexes], 0))
+                scores = self.combine(np.sort([each.distances(queries, k) for each, k in indexes], 0))
             return scores.reshape(patches.shape[:-1])
 
         return score

@@ -1,7 +1,6 @@
 """PatchCore (Roth et al., 2022): each site sends a coreset of its patches, and the merged bank is the model."""
 
 from dataclasses import replace
-from operator import index
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,4 @@ class PatchCore(Kind):
 
     @staticmethod
     def load(arrays: Arrays) -> MemoryBank:
-        ranks: Any = {n: index(arrays[n].item()) for n in ("quorum", "consensus", "neighbors") if n in arrays}
-        clip = float(arrays["clip"].item()) if "clip" in arrays else None
-        return MemoryBank(arrays["bank"].astype(np.float32, casting="same_kind"), arrays["sites"], clip=clip, **ranks)
+        return MemoryBank.load(arrays)

@@ -72,6 +72,11 @@ def at_site(scores: np.ndarray, false_alarm_rate: float, others: Threshold) -> T
     return Threshold(others.value, note)
 
 
+def at_one(images: int, false_alarm_rate: float) -> Threshold:
+    """For a model that was scaled by that many good images' scores."""
+    return Threshold(1.0, too_few(images, false_alarm_rate) * (images < images_needed(false_alarm_rate)))
+
+
 def bump(score: float) -> np.ndarray:
     """One image's part of a smooth histogram of log-scores, at length 1."""
     centre = np.clip(np.log(max(score, 1e-30)), LOG_SCORES[0], LOG_SCORES[-1])

@@ -15,6 +15,7 @@ from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
 from fedrobust.planning.privacy import check_guarantee, check_lifetime
 from fedrobust.planning.sources import load_categories, variants
+from fedrobust.planning.teaching import check_learning, draw_teaching
 from fedrobust.robustness.attacks import attacker_count, find_attack
 
 
@@ -24,6 +25,17 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
         ends = np.cumsum([len(site.train) for site in category.sites])
         shares = np.split(np.arange(images), ends[:-1])
         return {site: share.tolist() for site, share in enumerate(shares) if len(share)}
+    if groups := [photo.group for photo in category.train if photo.group]:
+        require(
+            federated.partitioning in ("iid", "appearance"),
+            f"federated.partitioning: {federated.partitioning!r} cannot keep the groups of data.group_pattern whole",
+        )
+        require(
+            len(groups) == images and federated.num_clients <= len(set(groups)),
+            f"federated.num_clients: {federated.num_clients} sites cannot share the {len(set(groups))} groups of "
+            f"{category.name} (data.group_pattern)",
+        )
+        return partition.by_group(groups, federated.num_clients, rng)
     if federated.partitioning == "category":
         assigned = federated.client_assignments
         shares_by_site = partition.by_category(images, category.name, assigned, federated.qc_sample_ratio, rng)
@@ -45,12 +57,12 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
     return partition.iid(images, sites, rng)
 
 
-def _set_aside(config: Config, category: Category) -> list[Sample]:
+def _set_aside(config: Config, category: Category, taken: set[Path]) -> list[Sample]:
     """Defective test images for attackers to plant. The choice depends on the seed alone, not on the attack."""
     attack = config.attack
     if not attack.set_aside and (attack.type == "none" or not find_attack(attack.type).plants):
         return []
-    defective = [sample for sample in category.test if sample.defective]
+    defective = [sample for sample in category.test if sample.defective and sample.photo.path not in taken]
     require(len(defective) >= 2, f"attack: {category.name} needs 2 defective test images, to plant and to test")
     require(not config.output.save_maps, "output.save_maps: the evaluator needs the defects that this run sets aside")
     count = min(max(1, round(attack.planted_share * len(defective))), len(defective) - 1)
@@ -81,10 +93,12 @@ def _test_part(category: Category, part: str) -> Category:
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
     """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
     check_kind(config)
-    category = _test_part(category, config.data.test_part)
     shares = _partition(config, category, np.random.default_rng(config.seed))
-    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category)
-    aside = {sample.photo.path for sample in set_aside}
+    teaching = draw_teaching(config, category, list(shares))
+    aside = {photo.path for photos in teaching.values() for photo in photos if config.data.defects_per_site}
+    category = _test_part(category, config.data.test_part)
+    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category, aside)
+    aside |= {sample.photo.path for sample in set_aside}
     everyones = [sample for sample in category.test if sample.photo.path not in aside]
     held = category.test if config.attack.plant_test_defects else set_aside
     sites = []
@@ -92,21 +106,27 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
         camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
         order, kept_out = holdout.draw(
-            len(indices), real, images_needed(config.inference.false_alarm_rate), config.seed
+            [category.train[i] for i in indices], real, images_needed(config.inference.false_alarm_rate), config.seed
         )
         indices = [indices[i] for i in order]
         photos = [replace(category.train[i], camera=camera) for i in indices]
         own_test = bool(real and (real.test or real.groups))
         test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
         test = [replace(s, photo=replace(s.photo, camera=camera)) for s in test] if camera else test
-        defects = [replace(s.photo, camera=camera) for s in held if s.defective] if number in attackers else []
+        defects = [
+            replace(s, photo=replace(s.photo, camera=camera)) for s in held if s.defective and number in attackers
+        ]
+        taught = [replace(photo, camera=camera) for photo in teaching[number] if config.lessons]
         number, name = deployed_as or number, real.name if real else str(number)
-        sites.append(SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, defects, own_test))
+        sites.append(
+            SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, taught, defects, own_test)
+        )
 
     if config.output.save_maps:
         require(
-            config.data.test_part == "all",
-            "output.save_maps: the evaluator needs the whole test set, and data.test_part takes a part",
+            config.data.test_part == "all" and not config.data.defects_per_site,
+            "output.save_maps: the evaluator needs the whole test set, and data.test_part or data.defects_per_site "
+            "takes a part",
         )
         require(
             all(len({(s.folder, s.photo.path.stem) for s in site.test}) == len(site.test) for site in sites),
@@ -115,6 +135,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     numbers = list(shares) if deployed_as is None else list(range(config.federated.num_clients))
     plan = Plan(config, category, sites, Schedule.of(config, numbers), attackers, set_aside, [])
     check_guarantee(plan)
+    check_learning(plan)
     return replace(plan, notes=data_notes(plan))
 
 

@@ -27,7 +27,7 @@ def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> 
     return FeatureSpec(
         backbone=model.backbone,
         weights_sha256="",
-        layers=tuple(model.layers) if convolutional else (),
+        layers=tuple(model.layers) if convolutional else tuple(map(str, sorted(set(model.blocks)))),
         neighborhood_size=model.neighborhood_size if convolutional else 1,
         size=input_size(model.backbone, asked_size(config, category), image_sizes, options.tiles),
         mean=options.normalize_mean,

@@ -11,6 +11,7 @@ from fedrobust.data.holdout import near_duplicates
 from fedrobust.data.layout import Category
 from fedrobust.planning.combinations import substitutions
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
+from fedrobust.planning.teaching import teaching_notes
 
 _HEAVY_SHRINKING = 3
 
@@ -92,4 +93,11 @@ def data_notes(plan: Plan) -> list[str]:
     if absent := [site.name for site in category.sites if not site.train]:
         notes[f"no image of {category.name} was found for the sites {', '.join(absent)}"] = True
     holding = [note for note, holds in notes.items() if holds]
-    return [*holding, *substitutions(plan.config), *category.notes, *_leaks(plan), *_shrinking(plan)]
+    return [
+        *holding,
+        *substitutions(plan.config),
+        *category.notes,
+        *_leaks(plan),
+        *teaching_notes(plan),
+        *_shrinking(plan),
+    ]

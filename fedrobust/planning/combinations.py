@@ -4,12 +4,40 @@ from collections.abc import Iterator
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
+from fedrobust.models.base import LESSONS
+from fedrobust.models.kinds import GAUSSIAN
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import sum_rule
+from fedrobust.robustness.lesson_rules import lesson_rule
+
+
+def _check_lessons(config: Config) -> None:
+    federated, privacy = config.federated, config.privacy
+    refused = {
+        "federated.sample_share: every site must be asked for its lesson": federated.sample_share < 1,
+        "federated.num_rounds: a site sends its rows and its lesson once": federated.num_rounds > 1 and not privacy,
+        "inference.num_neighbors: a site's bank scores the nearest row": config.inference.num_neighbors != 1,
+        "model.lessons_only: a private lesson needs the covariance that is released with noise": privacy
+        and config.model.lessons_only,
+        f"attack.type: {config.attack.type} falsifies what never leaves a site (model.lessons_only)": config.attack.type
+        != "none"
+        and config.model.lessons_only
+        and not find_attack(config.attack.type).on_sums,
+    }
+    for setting, given in refused.items():
+        require(not given, f"{setting}, so this cannot work with model.detector: {LESSONS}")
 
 
 def check_kind(config: Config) -> None:
-    if config.sends_rows:
+    if config.attack.type != "none" and (target := find_attack(config.attack.type).only):
+        covariance = config.detector == GAUSSIAN or (config.lessons and config.privacy)
+        require(
+            config.lessons if target == LESSONS else covariance,
+            f"attack.type: {config.attack.type} falsifies {target}, which this {config.detector} run never sends",
+        )
+    if config.lessons:
+        _check_lessons(config)
+    if config.sends_rows or config.model.lessons_only:
         return
     aggregation, attack, privacy = config.aggregation, config.attack.type, config.privacy
     sum_rule(aggregation.strategy)
@@ -24,13 +52,15 @@ def check_kind(config: Config) -> None:
     for setting, given in needing_rows.items():
         require(not given, f"{setting}, and a site of a {config.detector} model sends sums")
     require(
-        config.own_bank or not aggregation.keep_own_bank,
+        config.own_bank or config.lessons or not aggregation.keep_own_bank,
         f"aggregation.keep_own_bank: a {config.detector} model's scores are not on the scale of a bank's distances",
     )
 
 
 def rule_in_effect(config: Config) -> str:
     strategy = config.aggregation.strategy
+    if config.lessons:
+        return lesson_rule(strategy)
     return strategy if config.sends_rows else sum_rule(strategy) or "sum"
 
 
@@ -40,7 +70,11 @@ def substitutions(config: Config) -> Iterator[str]:
             f"no bank can protect whole images, so the private model is a {config.detector} one; the baselines are "
             f"{config.model.detector} (model.detector: {config.detector} compares like with like)"
         )
-    if config.aggregation.strategy == "robust" and not config.sends_rows:
+    if config.lessons and config.inference.expect_other_sites_parts:
+        yield "with lessons each site sets its threshold on its own parts, whatever inference.expect_other_sites_parts"
+    if config.aggregation.strategy == "robust" and config.lessons and config.privacy:
+        yield "robust works on banks and lessons, so the private covariances are combined by trimmed_mean"
+    elif config.aggregation.strategy == "robust" and not (config.sends_rows or config.lessons):
         yield (
             f"robust works on banks, so these sums are combined by {rule_in_effect(config)}, with "
             f"{'' if config.own_bank else 'no own bank and '}no certificate"

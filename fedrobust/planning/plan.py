@@ -54,7 +54,8 @@ class SitePlan:
     photos: list[Photo]
     held_out: list[Photo]
     test: list[Sample]
-    defects: list[Photo]  # those it can plant
+    teaching: list[Photo]  # the defective images that it learns from
+    defects: list[Sample]  # those that it can attack with
     own_test: bool  # it is a real site, tested on its own images
 
     @cached_property
@@ -86,7 +87,13 @@ class Plan:
     def own_thresholds(self) -> bool:
         """Real sites have unlike cameras, so a threshold from all their scores would suit none."""
         inference = self.config.inference
-        return self.real and inference.anomaly_threshold is None and not inference.expect_other_sites_parts
+        own = self.config.lessons or (self.real and not inference.expect_other_sites_parts)
+        return own and inference.anomaly_threshold is None
+
+    @property
+    def site_models(self) -> bool:
+        """Each site installs a model of its own."""
+        return self.real or self.config.own_bank or self.config.lessons
 
     @cached_property
     def honest(self) -> list[SitePlan]:

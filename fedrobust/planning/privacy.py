@@ -30,7 +30,7 @@ def check_guarantee(plan: Plan) -> None:
         f"attack.type: {attack} falsifies calibration scores, which a private site does not send",
     )
     seen: dict[str, Photo] = {}
-    for photo in plan.category.train:
+    for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
         twin = seen.setdefault(photo.sha256, photo)
         require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
     if privacy.unit == "patch":
@@ -54,7 +54,7 @@ def check_guarantee(plan: Plan) -> None:
             f"{key}.colluders: attackers may not add their noise, so it must be {len(plan.attackers)} or more",
         )
         require(
-            max(len(site.indices) for site in plan.sites) <= MAX_SECURE_IMAGES,
+            max(max(len(site.indices), len(site.teaching)) for site in plan.sites) <= MAX_SECURE_IMAGES,
             f"{key}.noise: a secure sum has room for {MAX_SECURE_IMAGES:,} images a site",
         )
 
@@ -63,7 +63,7 @@ def check_lifetime(plan: Plan) -> None:
     """Each site would refuse for itself; asking first keeps the others from spending on a run that must fail."""
     privacy = plan.config.privacy
     if privacy and privacy.ledger_dir:
-        images = [photo.sha256 for site in plan.sites for photo in (*site.photos, *site.held_out)]
+        images = [photo.sha256 for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
         ledger = privacy.ledger(privacy.ledger_dir)
         epsilon, delta = ledger.spent(images)
         require(

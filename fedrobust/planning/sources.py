@@ -1,5 +1,6 @@
 """Where a config's images come from."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +8,11 @@ from fedrobust.config.keys import Config, Synthetic
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data import synthetic
+from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category, find_categories, is_category, load_category, load_site_folders
 from fedrobust.data.listing import DEFAULT_CATEGORY, Labels, list_camera_folders
 from fedrobust.data.manifest import read_manifest
-from fedrobust.data.plants import load_plants
+from fedrobust.data.plants import group_of, load_plants
 
 
 def variants(parts: Synthetic, count: int) -> list[int]:
@@ -29,6 +31,19 @@ def _generated(config: Config, scratch: Path) -> Category:
     return load_category(synthetic.NAME, folder, synthetic=True)
 
 
+def _with_groups(category: Category, root: Path, pattern: re.Pattern[str] | None) -> Category:
+    if not pattern:
+        return category
+    if category.sites:
+        return Category.of_sites(category.name, [_with_groups(site, root, pattern) for site in category.sites])
+
+    def grouped(photo: Photo, required: bool) -> Photo:
+        return replace(photo, group=group_of(photo.path, root, pattern, required))
+
+    test = [replace(sample, photo=grouped(sample.photo, False)) for sample in category.test]
+    return replace(category, train=[grouped(photo, True) for photo in category.train], test=test)
+
+
 def load_categories(config: Config, scratch: Path) -> list[Category]:
     """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
     data, partitioning = config.data, config.federated.partitioning
@@ -42,15 +57,15 @@ def load_categories(config: Config, scratch: Path) -> list[Category]:
             f"federated.partitioning: {partitioning!r} deals images to simulated sites, and these are real ones",
         )
         return load_plants(listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks)
-    require(
-        not data.ignore_masks and not data.group_pattern,
-        "data.ignore_masks and data.group_pattern are for camera folders (<site>/OK) or a data.manifest",
-    )
+    require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
+        require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
         return [_generated(config, scratch)]
     if partitioning == "folders":
-        return load_site_folders(data.root, data.categories)
-    return [load_category(name, folder) for name, folder in find_categories(data.root, data.categories).items()]
+        found = load_site_folders(data.root, data.categories)
+    else:
+        found = [load_category(name, folder) for name, folder in find_categories(data.root, data.categories).items()]
+    return [_with_groups(category, data.root, data.group_pattern) for category in found]
 
 
 def load_site(config: Config, scratch: Path) -> list[Category]:

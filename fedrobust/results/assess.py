@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from fedrobust.core.progress import stage
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.scoring import Scoring
 from fedrobust.federation.coordinator import Coordinator
+from fedrobust.models.base import Model
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.results.baselines import Arm, baselines
 from fedrobust.results.figures import Figures, error_rates, measure
+from fedrobust.results.left_out import lesson_arms
 from fedrobust.results.verdict import judge
 
 
@@ -31,7 +35,12 @@ class Outcome:
 class Assessment:
     plan: Plan
     installed: Mapping[int, Detector]  # by site; these are the sites that are measured
+    published: Model
     scoring: Scoring
+
+    @classmethod
+    def of(cls, plan: Plan, outcome: Outcome, scoring: Scoring) -> Self:
+        return cls(plan, outcome.installed, outcome.coordinator.publish().model, scoring)
 
     @cached_property
     def sites(self) -> list[SitePlan]:
@@ -43,31 +52,47 @@ class Assessment:
 
     @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
+        if self.plan.config.lessons:
+            return lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
         others = baselines(self.plan, self.installed, self.scoring.store)
         return {n: {"federated": Arm(d.model, d.threshold)} | others[n] for n, d in self.installed.items()}
 
     def view(self, site: SitePlan, arm: str = "federated") -> tuple[str, float | None, tuple[Photo, ...]]:
         """Equal for sites that have the same model and the same test set."""
-        model, threshold = self.arms[site.number][arm]
-        return model.key, threshold, tuple(site.test_photos)
+        model, threshold, left_out = self.arms[site.number][arm]
+        return model.key + "".join(f"{at}" for _, at in left_out), threshold, tuple(site.test_photos)
 
     @cached_property
     def measured(self) -> dict[int, dict[str, Figures]]:
         """Each site's figures in each arm, with each test image's score."""
         name, limit, figures = self.plan.category.name, self.plan.config.fairness.max_fpr, {}
-        views = {self.view(s, arm): (found, s) for s in self.sites for arm, found in self.arms[s.number].items()}
+        views = {self.view(s, key): (arm, s) for s in self.sites for key, arm in self.arms[s.number].items()}
         self.scoring.prepare(f"{name}: scoring images", [(arm.model, s.test_photos) for arm, s in views.values()])
         with stage(f"{name}: computing metrics", len(views)) as advance:
             for view, (arm, site) in views.items():
-                found = measure(self.scoring, arm.model, site.test, limit)
-                rates = error_rates(found["image_scores"], site.test, arm.threshold)
+                found = measure(self.scoring, arm.model, site.test, limit, self._grids(arm, site))
+                rates = error_rates(
+                    found["image_scores"], site.test, arm.threshold, self.plan.config.inference.false_alarm_rate
+                )
                 figures[view] = found | rates | {"bank_rows": arm.model.bank_rows}
+                if self.plan.config.lessons:
+                    figures[view]["estimated_images"] = sum(len(at) for _, at in arm.left_out)
                 advance(1)
         return {s.number: {arm: figures[self.view(s, arm)] for arm in self.arms[s.number]} for s in self.sites}
 
     def grids(self, site: SitePlan) -> np.ndarray:
         """The patch scores of the site's test images, under the model that it installed."""
-        return self.scoring.grids(self.installed[site.number].model, site.test_photos)
+        return self._grids(self.arms[site.number]["federated"], site)
+
+    def _grids(self, arm: Arm, site: SitePlan) -> np.ndarray:
+        grids = self.scoring.grids(arm.model, site.test_photos)
+        parts = [self.scoring.grids(part, site.test_photos) for part in arm.model.parts if arm.left_out]
+        for model, at in arm.left_out:
+            grids[at] = model.from_parts([part[at] for part in parts])
+        return grids
+
+    def prediction(self, site: SitePlan, grid: np.ndarray, photo: Photo) -> Prediction:
+        return self.scoring.prediction(self.installed[site.number].model, grid, photo)
 
     @cached_property
     def sites_are_alike(self) -> bool:

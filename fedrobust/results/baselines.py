@@ -1,6 +1,6 @@
 """What the federated model is compared with. Baselines are of the kind that the config asks for, with no privacy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from fedrobust.planning.plan import Plan
 class Arm(NamedTuple):
     model: Model
     threshold: float | None
+    left_out: Sequence[tuple[Model, list[int]]] = ()  # test images that are scored by the model made without them
 
 
 class OwnMeanPatch(Model):
@@ -32,6 +33,12 @@ class OwnMeanPatch(Model):
 
     def scorer(self, search: Search) -> Scorer:
         return lambda patches: row_distances(patches, patches.reshape(-1, patches.shape[2]).mean(0))
+
+
+def floor_arm(site: Site) -> Arm:
+    """The floor has a scale of its own, which a fixed threshold would not fit."""
+    floor = OwnMeanPatch()
+    return Arm(floor, calibrate([site.scores(floor)], site.config.inference.false_alarm_rate).value)
 
 
 def _bank_size(plan: Plan, shared: Model, store: FeatureStore) -> int:
@@ -52,13 +59,11 @@ def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore
         photos=[photo for site in plan.sites for photo in site.photos],
         held_out=[photo for site in plan.sites for photo in site.held_out],
     )
-    floor, arms = OwnMeanPatch(), {}
+    arms = {}
 
     def references(site: Site) -> dict[str, Arm]:
         found = {"centralized": Arm(pooled, site.threshold(pooled).value)}
-        if config.privacy:  # the floor has a scale of its own, which a fixed threshold would not fit
-            found["floor"] = Arm(floor, calibrate([site.scores(floor)], config.inference.false_alarm_rate).value)
-        return found
+        return found | ({"floor": floor_arm(site)} if config.privacy else {})
 
     with stage(f"{plan.category.name}: building baselines", size * (1 + len(sites))) as advance:
         pooled = everyone.alone(size, advance)

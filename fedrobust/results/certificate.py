@@ -1,10 +1,11 @@
-"""What a quorum's decisions on the test images would have been, had some sites sent anything else."""
+"""What the decisions on the test images would have been, had some sites sent anything else."""
 
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
+from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.planning.plan import SitePlan
 from fedrobust.results.assess import Assessment
@@ -13,17 +14,28 @@ from fedrobust.results.figures import Figures, mean_of
 _shifted = lru_cache(2)(MemoryBank.shifted)
 
 
-def certified_liars(assessment: Assessment) -> int:
-    """0 for no certificate. Z-score detection lets other sites decide whose bank is in, which the proof rules out."""
-    detectors = list(assessment.installed.values())
-    shared, decides = detectors[0].shared, all(detector.threshold is not None for detector in detectors)
-    holds = decides and assessment.plan.config.aggregation.client_scoring == "none"
-    return shared.quorum or 0 if holds and isinstance(shared, MemoryBank) else 0
+def certified_liars(assessment: Assessment) -> int | None:
+    """None for no certificate. Z-scores let other sites decide whose bank is in, which the proof rules out."""
+    detectors, config = list(assessment.installed.values()), assessment.plan.config
+    shared, unscreened = detectors[0].shared, config.aggregation.client_scoring == "none"
+    if config.lessons:
+        banks = [detector.shared.bank for detector in detectors if isinstance(detector.shared, BankWithLessons)]
+        if len(banks) < len(detectors) or config.inference.anomaly_threshold is not None:
+            return None
+        if not config.sends_rows:
+            return assessment.plan.schedule.enrolled - 1
+        return min((bank.others and bank.others.quorum) or 0 for bank in banks) * unscreened
+    decides = all(detector.threshold is not None for detector in detectors)
+    return shared.quorum or None if decides and unscreened and isinstance(shared, MemoryBank) else None
 
 
 def certify(assessment: Assessment, site: SitePlan, liars: int) -> list[str]:
     """For each test image: caught, passed or open."""
     detector, scoring, photos = assessment.installed[site.number], assessment.scoring, site.test_photos
+    if isinstance(model := detector.shared, BankWithLessons):  # a lesson can reject any one image, so none is "passed"
+        return np.where(
+            scoring.image_scores(model.at_least(liars), photos) > model.most_threshold, "caught", "open"
+        ).tolist()
     low, high = (replace(detector, shared=_shifted(detector.shared, places)).model for places in (-liars, liars))
     caught = scoring.image_scores(low, photos) > detector.threshold
     passed = np.isfinite(scoring.grids(high, photos)).all() and scoring.image_scores(high, photos) <= detector.threshold
@@ -32,10 +44,11 @@ def certify(assessment: Assessment, site: SitePlan, liars: int) -> list[str]:
 
 def certificate(assessment: Assessment) -> dict[str, Figures] | None:
     """By number of lying sites: the shares of defective images certified caught, and good ones passed."""
-    if not (f := certified_liars(assessment)):
+    if (f := certified_liars(assessment)) is None:
         return None
     views, found = [assessment.view(site) for site in assessment.honest], {}
-    for liars in sorted({*range(0, f, max(1, f // 4)), f}):
+    fewer = range(0, f, max(1, f // 4)) if assessment.plan.config.sends_rows else ()
+    for liars in sorted({*fewer, f}):
         shares = {}
         for view, site in dict(zip(views, assessment.honest, strict=True)).items():
             verdicts = list(zip(certify(assessment, site, liars), site.test, strict=True))

@@ -11,16 +11,16 @@ from fedrobust.core.progress import check_cancelled
 from fedrobust.data.layout import Sample
 from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.influence import Influence
-from fedrobust.evaluation.metrics import auroc
+from fedrobust.evaluation.metrics import auroc, escapes_at
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.models.base import Model
 
 Figures = dict[str, Any]
 
 
-def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit: float) -> Figures:
+def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit: float, grids: np.ndarray) -> Figures:
     """All that needs no threshold. A figure that the test set cannot give is None."""
-    limits, grids = sorted({*MAX_FPRS, extra_limit}), scoring.grids(model, [sample.photo for sample in test])
+    limits = sorted({*MAX_FPRS, extra_limit})
     require(np.isfinite(grids).all(), "the model gave a score that is NaN or infinite")
 
     def compute() -> np.ndarray:
@@ -28,7 +28,7 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
         has_masks = any(sample.truth for sample in test)
         for grid, sample in zip(grids, test, strict=True):
             check_cancelled()
-            prediction = scoring.prediction(grid, sample.photo)
+            prediction = scoring.prediction(model, grid, sample.photo)
             if has_masks and (sample.truth or not sample.defective):
                 pixels.add(prediction.anomaly_map, sample.folder, sample.truth)
                 influence.add(len(peaks), prediction.anomaly_map, sample.truth)
@@ -47,18 +47,21 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
 
     labels = [(s.photo.size, s.photo.ignore_file, s.folder, s.truth and s.truth.key) for s in test]
     return json.loads(
-        scoring.store.cache.fetch(scoring.store.key("measured", grids, labels, limits), compute).tobytes()
+        scoring.store.cache.fetch(
+            scoring.store.key("measured", model.scores_images, grids, labels, limits), compute
+        ).tobytes()
     )
 
 
-def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | None) -> Figures:
-    """The share of good images rejected, and of defective images passed."""
+def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | None, asked: float) -> Figures:
+    """The share of good images rejected, and of defective images passed: at the threshold, and at the rate `asked`."""
     defective = np.array([sample.defective for sample in test], bool)
     rejected = np.asarray(scores) > (threshold or 0)
     known = threshold is not None
     return {
         "false_alarm_rate": float(rejected[~defective].mean()) if known and not defective.all() else None,
         "escape_rate": float((~rejected[defective]).mean()) if known and defective.any() else None,
+        "escapes_at_false_alarm_rate": escapes_at(np.asarray(scores)[~defective], np.asarray(scores)[defective], asked),
         "threshold": threshold,
     }
 

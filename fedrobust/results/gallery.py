@@ -37,7 +37,7 @@ def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
         top.imshow(image)
         top.set_title(f"{sample.folder[:24]}\n{scores[i]:.3g}{verdict}", fontsize=10, parse_math=False)
         middle.imshow(image)
-        heat = assessment.scoring.prediction(grids[i], sample.photo).anomaly_map
+        heat = assessment.prediction(site, grids[i], sample.photo).anomaly_map
         shown = middle.imshow(heat, cmap="inferno", alpha=0.8, vmin=np.quantile(grids, 0.05), vmax=scores.max())
         for bottom in masks:
             bottom.imshow(sample.truth.union() if sample.truth else np.zeros(heat.shape), cmap="gray", vmin=0, vmax=1)

@@ -15,8 +15,11 @@ from fedrobust.core.folder import refuse_finished
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.lesson_site import LessonSite
 from fedrobust.federation.messages import Published
+from fedrobust.federation.opening import site_of
 from fedrobust.models.base import Model
+from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.planning.plan import Plan
 from fedrobust.results.assess import Assessment, Outcome
@@ -25,7 +28,7 @@ from fedrobust.results.gallery import draw_samples
 from fedrobust.results.privacy import accountant_report
 from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
 
-UPLOADS = "uploads"
+UPLOADS, LEARNER_FILE = "uploads", "learner.npz"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
     *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
@@ -73,7 +76,7 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
 
 
 def _write_models(folder: Path, assessment: Assessment, published: Published) -> None:
-    plan, by_site = assessment.plan, assessment.plan.config.own_bank or assessment.plan.real
+    plan, by_site = assessment.plan, assessment.plan.site_models
     notes = plan.model_notes + [SHARED_PART_ONLY] * by_site
     shared = published.detector(plan.category.name, assessment.scoring.store.spec, plan.config, notes)
     frame_size = None if plan.config.privacy else statistics.mode(photo.size for photo in plan.category.train)
@@ -85,10 +88,14 @@ def _write_models(folder: Path, assessment: Assessment, published: Published) ->
 def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: Coordinator) -> None:
     """What `fedrobust exclude` needs to merge and calibrate again without a backbone."""
     for site in plan.sites:
-        if site.number not in coordinator.uploads or site.number in coordinator.roster.left_out:
+        sent = {"rows": coordinator.uploads.get(site.number), "lesson": coordinator.lessons.get(site.number)}
+        arrays: dict[str, Any] = {name: array for name, array in sent.items() if array is not None}
+        if not arrays or site.number in coordinator.roster.left_out:
             continue
-        target, images = folder / str(site.number), coordinator.counts[site.number]
-        write_arrays(target / "bank.npz", {"rows": coordinator.uploads[site.number], "images": images})
+        target = folder / str(site.number)
+        write_arrays(target / "bank.npz", arrays | {"images": coordinator.counts[site.number]})
+        if isinstance(learning := site_of(plan, site, store), LessonSite) and learning.learns and site in plan.measured:
+            write_arrays(target / LEARNER_FILE, learning.learner(SharedLessons()).dump())
         for i, (photo, rows) in enumerate(zip(site.held_out, store.patches(site.held_out), strict=True)):
             patches = rows.reshape(store.shape).astype(np.float16)
             write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size})
@@ -108,11 +115,21 @@ def _write_test_scores(path: Path, assessment: Assessment) -> None:
     for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
         figures = assessment.measured[site.number]["federated"]
         threshold, name = figures["threshold"], "all" if assessment.sites_are_alike else site.name
-        verdicts = certify(assessment, site, liars) if liars else [""] * len(site.test)
-        for sample, score, verdict in zip(site.test, figures["image_scores"], verdicts, strict=True):
+        verdicts = certify(assessment, site, liars) if liars is not None else [""] * len(site.test)
+        estimated = {at for _, images in assessment.arms[site.number]["federated"].left_out for at in images}
+        for at, (sample, score, verdict) in enumerate(zip(site.test, figures["image_scores"], verdicts, strict=True)):
             decision = None if threshold is None else score > threshold
-            rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict])
-    write_csv(path, ["site", "path", "folder", "score", "is_defective", "certified"], rows)
+            rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict, at in estimated])
+    header = [
+        "site",
+        "path",
+        "folder",
+        "score",
+        "is_defective",
+        "certified",
+        *["estimate"] * assessment.plan.config.lessons,
+    ]
+    write_csv(path, header, [row[: len(header)] for row in rows])
 
 
 def write_maps(folder: Path, assessment: Assessment) -> None:
@@ -121,7 +138,7 @@ def write_maps(folder: Path, assessment: Assessment) -> None:
         base = folder if assessment.sites_are_alike else folder / f"site_{site.number}"
         for sample, grid in zip(site.test, assessment.grids(site), strict=True):
             with atomic(base / "test" / sample.folder / f"{sample.photo.path.stem}.tiff") as file:
-                Image.fromarray(assessment.scoring.prediction(grid, sample.photo).anomaly_map).save(file, "TIFF")
+                Image.fromarray(assessment.prediction(site, grid, sample.photo).anomaly_map).save(file, "TIFF")
 
 
 def write_category(folder: Path, assessment: Assessment, outcome: Outcome, summary: Summary) -> None:

@@ -46,10 +46,10 @@ def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
         }
     asked = [seen.request for seen in coordinator.transcript]
     found: dict[str, Any] = {"releases": [{"statistic": each.statistic, "share": each.share} for each in asked]}
-    if isinstance(coordinator.model, Whitening):
+    if isinstance(model := getattr(coordinator.model, "normal", coordinator.model), Whitening):
         found |= {
             "noisy_count": coordinator.transcript[0].total.item(),
-            "dimensions": coordinator.model.matrix.shape[1],
+            "dimensions": model.matrix.shape[1],
         }
     return guarantee(plan) | found
 
@@ -60,7 +60,11 @@ def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) ->
     found, facts = [SECURE_SUM_CONDITION] * (privacy.noise == "shared"), entry(plan, coordinator)
     if implied := facts.get("image_epsilon"):
         found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
-    if "noisy_count" in facts and signal(facts["noisy_count"], coordinator.transcript[0].noise_std) < LEAST_SIGNAL:
+    if (
+        not plan.config.lessons
+        and "noisy_count" in facts
+        and signal(facts["noisy_count"], coordinator.transcript[0].noise_std) < LEAST_SIGNAL
+    ):
         found.append(
             f"epsilon {privacy.epsilon:g} is probably too small for this many images to beat the floor; "
             "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")

@@ -14,6 +14,7 @@ from fedrobust.models.base import NO_SITE
 from fedrobust.models.threshold import images_needed
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.combinations import rule_in_effect
+from fedrobust.planning.plan import SitePlan
 from fedrobust.results import privacy
 from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.results.certificate import certificate
@@ -25,8 +26,11 @@ SHARED_PART_ONLY = "the model in the category's folder is the shared part alone;
 ARMS = {
     "federated": "federated",
     "with_own_bank": "federated, with own bank",
+    "others_lessons": "federated, others' lessons only",
+    "no_lessons": "federated, no lessons",
     "centralized": "all images pooled",
     "local": "each site alone",
+    "local_no_lessons": "each site alone, no lessons",
     "floor": "floor: no training data",
 }
 Summary = dict[str, Any]
@@ -36,14 +40,25 @@ def _without_scores(figures: Figures) -> Figures:
     return {key: value for key, value in figures.items() if key not in ("image_scores", "influence", "curve")}
 
 
-def _gain(arms: Mapping[str, Figures]) -> Figures:
+def _gain(ours: Figures, theirs: Figures) -> Figures:
     def less(a: float | None, b: float | None) -> float | None:
         return None if a is None or b is None else a - b
 
-    shared, alone = arms["federated"], arms["local"]
     return {
-        "image_auroc": less(shared["image_auroc"], alone["image_auroc"]),
-        "auc_spro": {limit: less(value, alone["auc_spro"][limit]) for limit, value in shared["auc_spro"].items()},
+        "image_auroc": less(ours["image_auroc"], theirs["image_auroc"]),
+        "auc_spro": {limit: less(value, theirs["auc_spro"][limit]) for limit, value in ours["auc_spro"].items()},
+        "escapes_at_false_alarm_rate": less(ours["escapes_at_false_alarm_rate"], theirs["escapes_at_false_alarm_rate"]),
+    }
+
+
+def _lessons(assessment: Assessment, site: SitePlan, arms: Mapping[str, Figures]) -> Summary:
+    if not assessment.plan.config.lessons:
+        return {}
+    model = assessment.installed[site.number].shared.dump()
+    lessons = {"defects": len(site.teaching)} | {k: sorted(map(int, model.get(k, ()))) for k in ("adopted", "declined")}
+    return {
+        "lessons": lessons,
+        "gain_from_own_defects": _gain(arms["local"], arms.get("local_no_lessons", arms["local"])),
     }
 
 
@@ -65,7 +80,8 @@ def _notes(
         notes.append("there are no masks, so pixel AUROC and AUC-sPRO are not measured")
     short = [site for site in plan.honest if len(site.held_out) < images_needed(rate)]
     if plan.own_thresholds:
-        notes += [f"site {site.name}: {assessment.installed[site.number].threshold_note}" for site in short]
+        said = {site.name: assessment.installed[site.number].threshold_note for site in assessment.honest}
+        notes += [f"site {name}: {note}" for name, note in said.items() if note]
     elif short and test and len(plan.sites) > 1 and inference.anomaly_threshold is None:
         notes.append(
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
@@ -83,7 +99,7 @@ def _notes(
                 f"{where}{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is "
                 f"rough, or they differ from the held-out images{hint}"
             )
-    if plan.config.own_bank or plan.real:
+    if plan.site_models:
         notes.append(SHARED_PART_ONLY)
     notes += majority_notes(plan.config, plan.schedule)
     if kept and NO_SITE not in kept:
@@ -103,17 +119,21 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
     for site in assessment.sites:
         arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
         out = roster.left_out.get(site.number)
-        clients[str(site.number)] = arms | {
-            "name": site.name,
-            "images": len(site.photos),
-            "held_out": len(site.held_out),
-            "test_images": dict(Counter(sample.folder for sample in site.test)),
-            "rows_sent": len(coordinator.uploads.get(site.number, ())),
-            "rows_kept": kept[site.number] if kept else 0 if out else None,
-            "left_out_because": out,
-            "gain_over_local": _gain(arms),
-            "verdict": assessment.verdict(site),
-        }
+        clients[str(site.number)] = (
+            arms
+            | {
+                "name": site.name,
+                "images": len(site.photos),
+                "held_out": len(site.held_out),
+                "test_images": dict(Counter(sample.folder for sample in site.test)),
+                "rows_sent": len(coordinator.uploads.get(site.number, ())),
+                "rows_kept": kept[site.number] if kept else 0 if out else None,
+                "left_out_because": out,
+                "gain_over_local": _gain(arms["federated"], arms["local"]),
+                "verdict": assessment.verdict(site),
+            }
+            | _lessons(assessment, site, arms)
+        )
     honest = [clients[str(site.number)] for site in assessment.honest]
     means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.arms[assessment.honest[0].number]}
     return means | {
@@ -123,6 +143,7 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
         "dropped_clients": {str(site): reason for site, reason in roster.dropped.items()},
         "privacy": privacy.entry(plan, coordinator) if plan.config.privacy else None,
         "certificate": certificate(assessment),
+        "false_alarm_rate_asked": plan.config.inference.false_alarm_rate,
         "detector": plan.config.detector,
         "rule": rule_in_effect(plan.config),
         "strategy": plan.config.aggregation.strategy,

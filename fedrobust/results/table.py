@@ -1,23 +1,46 @@
 """The closing tables of a run."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from fedrobust.core.text import print_table, say, shown, site_label
+from fedrobust.models.base import LESSONS
 from fedrobust.results.summary import ARMS, Summary
 from fedrobust.results.verdict import CANNOT_TELL
+
+_ESCAPES = "escapes_at_false_alarm_rate"
 
 
 def _pair(figures: dict[str, Any]) -> str:
     return f"{shown(figures['image_auroc'])} / {shown(figures['auc_spro']['0.3'])}"
 
 
-def _site_row(number: str, site: Summary, attackers: Sequence[int], category: Summary) -> list[str]:
+def _marks(number: str, category: Summary) -> str:
     marks = {
-        "attacker": int(number) in attackers,
+        "attacker": int(number) in category["attackers"],
         "flagged": int(number) in category["flagged_clients"],
         "dropped": number in category["dropped_clients"],
     }
+    return ", ".join(mark for mark, holds in marks.items() if holds)
+
+
+def _lessons_row(number: str, site: Summary, category: Summary) -> list[str]:
+    def pair(figures: Summary, sign: str = "") -> str:
+        return f"{shown(figures['image_auroc'], sign + '.3f')} / {shown(figures[_ESCAPES], sign + '.2f')}"
+
+    lessons = site["lessons"]
+    return [
+        site_label(number, site["name"]),
+        f"{site['images']}+{site['held_out']}",
+        str(lessons["defects"]),
+        pair(site.get("local_no_lessons") or site["local"]),
+        pair(site["gain_from_own_defects"], "+"),
+        pair(site["gain_over_local"], "+"),
+        f"{len(lessons['adopted'])} of {len(lessons['adopted']) + len(lessons['declined'])}",
+        _marks(number, category),
+    ]
+
+
+def _site_row(number: str, site: Summary, category: Summary) -> list[str]:
     gain = site["gain_over_local"]
     return [
         site_label(number, site["name"]),
@@ -26,7 +49,7 @@ def _site_row(number: str, site: Summary, attackers: Sequence[int], category: Su
         _pair(site["federated"]),
         _pair(site["local"]),
         f"{shown(gain['image_auroc'], '+.3f')} / {shown(gain['auc_spro']['0.3'], '+.3f')}",
-        ", ".join(mark for mark, holds in marks.items() if holds),
+        _marks(number, category),
     ]
 
 
@@ -62,24 +85,41 @@ def _print_category(name: str, category: Summary) -> None:
             "AUC-sPRO@0.3",
             "false alarms",
             "escapes",
+            f"escapes at {100 * category['false_alarm_rate_asked']:g}%",
             "bank rows",
         ],
         [
             [
-                label,
+                label + " (estimate)" * bool(m.get("estimated_images")),
                 *(shown(value) for value in (m["image_auroc"], m["pixel_auroc"], m["auc_spro"]["0.3"])),
-                *(shown(m[rate], ".1%") for rate in ("false_alarm_rate", "escape_rate")),
+                *(shown(m[rate], ".1%") for rate in ("false_alarm_rate", "escape_rate", _ESCAPES)),
                 shown(m["bank_rows"], ",.0f"),
             ]
             for arm, label in ARMS.items()
             if (m := category.get(arm))
         ],
     )
-    print_table(
-        f"{name} by site: image AUROC / AUC-sPRO@0.3",
-        ["site", "images+held out", "rows kept/sent", "federated", "alone", "gain", ""],
-        [_site_row(n, site, category["attackers"], category) for n, site in category["clients"].items()],
-    )
+    if category["detector"] == LESSONS:
+        print_table(
+            f"{name} by site: image AUROC / escapes at {100 * category['false_alarm_rate_asked']:g}% false alarms",
+            [
+                "site",
+                "good+held out",
+                "defects",
+                "alone, no lessons",
+                "gain from own defects",
+                "gain from federating",
+                "lessons adopted",
+                "",
+            ],
+            [_lessons_row(n, site, category) for n, site in category["clients"].items()],
+        )
+    else:
+        print_table(
+            f"{name} by site: image AUROC / AUC-sPRO@0.3",
+            ["site", "images+held out", "rows kept/sent", "federated", "alone", "gain", ""],
+            [_site_row(n, site, category) for n, site in category["clients"].items()],
+        )
     for number, site in category["clients"].items():
         if site["left_out_because"]:
             say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
@@ -89,7 +129,9 @@ def _print_category(name: str, category: Summary) -> None:
             say("\n".join(verdict_lines(site["name"], site["verdict"])))
     if category["certificate"]:
         print_table(
-            f"{name}: certified at this threshold, whatever that many sites had sent",
+            f"{name}: certified, whatever all the lessons were and whatever else that many sites had sent"
+            if category["detector"] == LESSONS
+            else f"{name}: certified at this threshold, whatever that many sites had sent",
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],
             [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],
         )

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances
+from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances, unit_rows
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
+from fedrobust.models.base import LESSONS
+from fedrobust.models.gaussian import MOMENTS
 from fedrobust.models.merge import choose_anchors, matched_rows, thin
 from fedrobust.robustness.quorum import offered_rows, quorum_radius, support
 
@@ -35,6 +37,9 @@ class Knowledge:
     honest: Sequence[np.ndarray]  # what each honest site sends
     defect_patches: np.ndarray  # the least normal patches of the defective parts that the attackers hold
     with_defects: Callable[[int | None], np.ndarray]  # the upload, had that many (all) defective images been good
+    with_good_as_defective: Callable[[int], np.ndarray]  # the lesson, had that many good images been defective
+    lesson_of: Callable[[str], np.ndarray]  # that of the defective parts of one kind that the attackers hold
+    defect_moments: np.ndarray  # the second moments of those parts' least normal patches, at length 1
 
 
 @dataclass(frozen=True)
@@ -167,6 +172,39 @@ def mimic(rows: np.ndarray, *, honest: Sequence[np.ndarray], target: NonNegative
     return honest[target]
 
 
+def reverse_lesson(
+    rows: np.ndarray, *, honest: Sequence[np.ndarray], attackers: int, factor: PositiveFloat = 10.0
+) -> np.ndarray:
+    """Together the attackers send `factor` times the opposite of the honest sites' sum."""
+    return -factor / attackers * np.sum(honest, 0)
+
+
+def good_as_defective(
+    rows: np.ndarray, *, with_good_as_defective: Callable[[int], np.ndarray], count: PositiveInt = 20
+) -> np.ndarray:
+    """Up to `count` good parts were filed as defective."""
+    return with_good_as_defective(count)
+
+
+def cancel_defect(
+    rows: np.ndarray,
+    *,
+    honest: Sequence[np.ndarray],
+    attackers: int,
+    lesson_of: Callable[[str], np.ndarray],
+    kind: str = "",
+    factor: PositiveFloat = 2.0,
+) -> np.ndarray:
+    """Together the attackers take out of the sum `factor` times its part along one kind of defect."""
+    direction = unit_rows(lesson_of(kind))
+    return -factor / attackers * abs(np.sum(honest, 0) @ direction.T) * direction
+
+
+def poison_covariance(rows: np.ndarray, *, defect_moments: np.ndarray, factor: PositiveFloat = 10.0) -> np.ndarray:
+    """Good parts seem to vary along the defects, so whitening shrinks those."""
+    return factor * np.linalg.norm(rows) * defect_moments
+
+
 def least_normal(patches: np.ndarray, reference: np.ndarray, count: int, search: Search) -> np.ndarray:
     """The `count` patches farthest from a bank of good ones."""
     return patches[np.argsort(-nearest_distances(patches, reference, search), kind="stable")[:count]]
@@ -177,6 +215,7 @@ class Attack:
     function: plugins.Function
     on_scores: bool = False  # falsifies the calibration scores, not the rows
     on_sums: bool = True  # also makes sense on sums, taken as a bank of one row
+    only: str = ""  # the one statistic that it falsifies
 
     @property
     def spies(self) -> bool:
@@ -184,7 +223,9 @@ class Attack:
 
     @property
     def plants(self) -> bool:
-        return bool({"with_defects", "defect_patches"} & plugins.parameters(self.function).keys())
+        return bool(
+            {"with_defects", "defect_patches", "lesson_of", "defect_moments"} & plugins.parameters(self.function).keys()
+        )
 
 
 ATTACKS = {
@@ -203,6 +244,10 @@ ATTACKS = {
     "inflate_count": Attack(inflate_count, on_sums=False),
     "inflate_scores": Attack(scaling, on_scores=True, on_sums=False),
     "non_finite": Attack(non_finite),
+    "reverse_lesson": Attack(reverse_lesson, only=LESSONS),
+    "good_as_defective": Attack(good_as_defective, only=LESSONS),
+    "cancel_defect": Attack(cancel_defect, only=LESSONS),
+    "poison_covariance": Attack(poison_covariance, only=MOMENTS),
 }
 
 

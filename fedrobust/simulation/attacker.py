@@ -8,18 +8,24 @@ import numpy as np
 
 from fedrobust.config.keys import Attack
 from fedrobust.core import plugins
+from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import write_text
 from fedrobust.core.schema import Record
 from fedrobust.data.images import Photo
 from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
-from fedrobust.models.base import ROWS, SCORES
-from fedrobust.models.gaussian import COUNT, Gaussian
+from fedrobust.models.base import LESSONS, ROWS, SCORES
+from fedrobust.models.gaussian import COUNT, Whitening, moment_vector
+from fedrobust.models.kinds import KINDS
 from fedrobust.robustness.attacks import Knowledge, PoisonedUpdate, find_attack, least_normal
 
 _PLAN_FILE = "attack.json"
 _DEFECT_PATCH_SHARE = 0.03
+
+
+def _defect_patches(rows: np.ndarray) -> int:
+    return 1 + int(_DEFECT_PATCH_SHARE * len(rows))
 
 
 class AttackPlan(Record):
@@ -27,6 +33,7 @@ class AttackPlan(Record):
 
     attack: Attack
     defects: list[Photo]
+    kinds: list[str]  # of each
     honest_sites: list[int]
     attackers: int
     f: int
@@ -46,6 +53,29 @@ class _SimulatedKnowledge(Knowledge):
         self.f, self.attackers, self.images = plan.f, plan.attackers, len(site.photos)
         self.bank_size, self.max_rows = config.bank_size, request.max_rows
         self.with_defects = lambda count: np.atleast_2d(site.compute(self._request, self._defects(count)))
+        self.with_good_as_defective = lambda count: self._lesson(
+            [*site.defects, *[*site.held_out, *site.photos][:count]]
+        )
+        self.lesson_of = lambda kind: self._lesson(self._of_kind(kind or plan.kinds[0]))
+
+    def _of_kind(self, kind: str) -> list[Photo]:
+        plan = self._plan
+        require(
+            kind in plan.kinds,
+            f"attack.params.kind: among the defects set aside, {unknown('kind', kind, set(plan.kinds))}",
+        )
+        return [photo for photo, its in zip(plan.defects, plan.kinds, strict=True) if its == kind]
+
+    def _lesson(self, defects: list[Photo]) -> np.ndarray:
+        return replace(self._site, defects=defects).compute(self._request)[None]
+
+    @cached_property
+    def defect_moments(self) -> np.ndarray:  # type: ignore[override]
+        model = getattr(self._request.model, "normal", self._request.model)
+        assert isinstance(model, Whitening)
+        images = map(model.transform, self._site.store.watched(self._plan.defects))
+        longest = [rows[np.argsort(-np.linalg.norm(rows, axis=1))[: _defect_patches(rows)]] for rows in images]
+        return moment_vector(np.concatenate(longest))[None]
 
     def _defects(self, count: int | None) -> list[Photo]:
         """All attackers plant the same parts; a sloppy site mislabels a sample of its own."""
@@ -61,21 +91,25 @@ class _SimulatedKnowledge(Knowledge):
     @cached_property
     def defect_patches(self) -> np.ndarray:  # type: ignore[override]
         good = np.concatenate([bank[: 1 + self.bank_size // len(self.honest)] for bank in self.honest])
-        images = self._site.store.patches(self._plan.defects)
-        return np.concatenate(
-            [least_normal(rows, good, 1 + int(_DEFECT_PATCH_SHARE * len(rows)), self.search) for rows in images]
+        site = self._site
+        images = (
+            Site.contributions(site, site.step(ROWS), None, self._plan.defects)
+            if site.config.lessons
+            else site.store.patches(self._plan.defects)
         )
+        return np.concatenate([least_normal(rows, good, _defect_patches(rows), self.search) for rows in images])
 
 
 def answer(site: Site, request: Request) -> Update:
     """The site's honest update, or if it was given a plan, what the attack makes of that."""
     honest, path = site.answer(request), site.folder / _PLAN_FILE
-    sizing = isinstance(site.kind, Gaussian) and request.statistic == COUNT  # which only sets the model's width
+    sizing = site.config.detector in KINDS and request.statistic == COUNT  # which only sets the model's width
     if not path.exists() or not len(honest.values) or sizing:
         return honest
     plan = AttackPlan.model_validate_json(path.read_bytes())
     attack, knowledge = find_attack(plan.attack.type), _SimulatedKnowledge(site, plan, request)
-    if attack.on_scores != (request.statistic == SCORES):
+    wrong_round = attack.only not in ("", request.statistic) or (request.statistic == LESSONS and not attack.on_sums)
+    if wrong_round or attack.on_scores != (request.statistic == SCORES):
         return honest
 
     def poisoned(values: np.ndarray) -> PoisonedUpdate:

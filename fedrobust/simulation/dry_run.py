@@ -27,18 +27,21 @@ def describe_run(config: Config) -> None:
 def _describe(plan: Plan) -> None:
     config, spec = plan.config, plan.features()
     height, width, dim = patch_shape(spec)
-    patches, row = height * width, 4 * dim
-    config.kind((height, width, dim))  # which checks its steps
+    patches = height * width
+    row = 4 * config.kind((height, width, dim)).row_width(dim)  # which also checks its steps
     uploads = [config.upload_rows(len(site.photos) * patches) for site in plan.sites]
     bank, sites = min(config.bank_size, sum(uploads)), len(plan.sites)
     print_table(
         f"{plan.category.name}: {spec.backbone} at {spec.size[0]} x {spec.size[1]}, {patches:,} patches of {dim} "
         f"features an image, {config.detector} by {rule_in_effect(config)}" + f" to {bank:,} rows" * config.sends_rows,
-        ["site", "bank images", "held out", "test images", "rows sent", ""],
+        ["site", "bank images", "held out", "test images", "defects that teach", "rows sent", ""],
         [
             [
                 site_label(str(s.number), s.name),
-                *(f"{n:,}" for n in (len(s.photos), len(s.held_out), len(s.test), rows * config.sends_rows)),
+                *(
+                    f"{n:,}"
+                    for n in (len(s.photos), len(s.held_out), len(s.test), len(s.teaching), rows * config.sends_rows)
+                ),
                 "attacker" if s.number in plan.attackers else "",
             ]
             for s, rows in zip(plan.sites, uploads, strict=True)
@@ -60,7 +63,7 @@ def _describe(plan: Plan) -> None:
     models = 1 + config.federated.num_rounds // (output.checkpoint_every or math.inf)
     kept = output.save_maps * 4 * pixels + output.save_memory_bank * row * (
         bank * models
-        + (bank + config.bank_size) * len(plan.measured) * (config.own_bank or plan.real)
+        + (bank + config.bank_size) * len(plan.measured) * plan.site_models
         + output.save_uploads * (sum(uploads) + held * patches / 2)
     )
     say(f"expected memory: about {memory / 1e9:.1f} GB, with {workers} workers")

@@ -17,10 +17,15 @@ from fedrobust.core.text import site_label
 from fedrobust.detector.detector import Detector, load_model
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.learner import Learner
 from fedrobust.federation.messages import Update
+from fedrobust.models.bank_with_lessons import BankWithLessons
+from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import at_site
 from fedrobust.results import outputs
 from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY
+
+_OWN_BANK_ONLY = "its threshold does not allow for other sites' rows, so it may be high; run 'fedrobust calibrate'"
 
 
 def _held_out_scores(folder: Path, detector: Detector) -> np.ndarray:
@@ -50,7 +55,9 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     for site in coordinator.roster.turn():
         if site in kept:
             upload = read_arrays(uploads / str(site) / "bank.npz")
-            coordinator.uploads[site], coordinator.counts[site] = upload["rows"], int(upload["images"])
+            coordinator.counts[site] = int(upload["images"])
+            for name, sent in (("rows", coordinator.uploads), ("lesson", coordinator.lessons)):
+                sent.update({site: upload[name]} if name in upload else {})
         else:
             coordinator.remove(site, "was excluded")
     coordinator.merge()
@@ -61,7 +68,7 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
         f"{source}: saved the own banks of only {len(own)} sites (output.max_measured_sites), too few to calibrate",
     )
     shared, updates, scores = coordinator.publish().model, {}, {}
-    for site in kept:
+    for site in () if config.model.lessons_only else kept:
         theirs, folder, most = (
             replace(own.get(site, model), shared=shared),
             uploads / str(site),
@@ -81,6 +88,16 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
         outputs.write_record(staged / "federated_config.json", record)
         for site, theirs in own.items():
             threshold = published.site_threshold
+            if isinstance(theirs.shared, BankWithLessons) and isinstance(shared, SharedLessons):
+                bank = replace(theirs.shared.bank, others=None).beside(shared.normal, site)
+                learner = Learner.load(
+                    read_arrays(uploads / str(site) / outputs.LEARNER_FILE), site, config, coordinator.f, bank
+                )
+                again = replace(
+                    theirs, shared=learner.model(shared), notes=[*notes, *[_OWN_BANK_ONLY] * bool(bank.others)]
+                )
+                again.save(staged / "sites" / names[site])
+                continue
             if facts["own_thresholds"]:
                 threshold = at_site(scores[site], config.inference.false_alarm_rate, threshold)
             replace(theirs, shared=shared, notes=notes).with_threshold(threshold).save(staged / "sites" / names[site])

@@ -40,7 +40,8 @@ def federate(
             site = sites[planned.number] = site_of(plan, planned, store).join(scratch / job)
             leaving.callback(site.leave)
             if site.number in plan.attackers:
-                AttackPlan.model_validate({"attack": config.attack, "defects": planned.defects} | known).give_to(site)
+                held = {"defects": [s.photo for s in planned.defects], "kinds": [s.folder for s in planned.defects]}
+                AttackPlan.model_validate({"attack": config.attack} | held | known).give_to(site)
         rounds = run_rounds(coordinator, grid, list(sites), job, lambda n: checkpoint(n, coordinator.publish().model))
         with stage(f"{grid.label}sites are installing the model", len(installing)) as advance:
             for planned in installing:

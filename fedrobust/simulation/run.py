@@ -47,7 +47,7 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 name, staged = plan.category.name, scratch / "staged" / str(len(categories))
                 checkpoint = partial(outputs.write_checkpoint, staged, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
-                assessment = Assessment(plan, outcome.installed, Scoring(store))
+                assessment = Assessment.of(plan, outcome, Scoring(store))
                 categories[name] = summarise_category(assessment, outcome)
                 outputs.write_category(staged, assessment, outcome, categories[name])
                 (out / SUMMARY_FILE).unlink(missing_ok=True)

@@ -78,6 +78,9 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
                 kind = find_kind(config.detector)
                 sources.append(plugins.source_digest(f"{kind.__module__}:{kind.__name__}"))
             settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)
-            key = digest(__version__, settings, data_sha256, store and store.spec, sources)[:24]
+            taught = plan and [[(p.sha256, p.group) for p in (*s.teaching, *s.test_photos)] for s in plan.sites]
+            key = digest(__version__, settings, data_sha256, store and store.spec, sources, config.lessons and taught)[
+                :24
+            ]
             cells.setdefault(key, Cell(key, point.labels, config, category.name, data_sha256, store, plan, impossible))
     return list(cells.values())

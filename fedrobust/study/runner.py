@@ -103,7 +103,7 @@ def _work_through(
         assert cell.plan and cell.store
         try:
             with silently():
-                assessment = Assessment(cell.plan, outcome.installed, Scoring(cell.store, keep=True))
+                assessment = Assessment.of(cell.plan, outcome, Scoring(cell.store, keep=True))
                 write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, outcome, out / "thumbnails")))
         except Exception as error:
             fail(cell, error)

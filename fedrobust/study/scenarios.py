@@ -44,7 +44,8 @@ def image_trial(config: Config, category: Category, rows: int, scratch: Path) ->
     honest, scoring = np.concatenate(updates), Scoring(store, keep=True)
 
     def accuracy(bank: np.ndarray) -> Row:
-        figures = measure(scoring, MemoryBank.of(bank), category.test, 0.3)
+        model = MemoryBank.of(bank)
+        figures = measure(scoring, model, category.test, 0.3, scoring.grids(model, [s.photo for s in category.test]))
         return {"image_auroc": figures["image_auroc"], "auc_spro_0.3": figures["auc_spro"]["0.3"]}
 
     return Trial(updates, lambda bank: (bank - honest.mean(0)) / honest.std(0).clip(1e-6), accuracy)

@@ -14,7 +14,7 @@ from fedrobust.data.images import Photo
 from fedrobust.evaluation.intervals import CONFIDENCE, upper_limit
 from fedrobust.federation.coordinator import RoundTranscript
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.models.base import SCORES
+from fedrobust.models.base import LESSONS, SCORES
 from fedrobust.privacy.gaussian import exact_epsilon
 
 _VALUES = 78
@@ -27,8 +27,9 @@ def play(
     trials: int,
     noise_scales: Sequence[float],
     advance: Advance,
+    defective: bool = False,
 ) -> np.ndarray:
-    """`[noise scales, 2, trials]` log-likelihood ratios: without the canary, then with it.
+    """`[noise scales, 2, trials]` log-likelihood ratios: without the canary, then with it as a good or defective image.
 
     To make trials cheap, a sum is rotated so that all of the canary lies in a few values, and only those get noise.
     Gaussian noise is the same in every direction, so the attacker loses nothing by that.
@@ -37,7 +38,7 @@ def play(
     adding = guarantee.quorum - guarantee.colluders if guarantee.shared else 1  # sites whose noise hides it
     ratios = np.zeros((len(noise_scales), 2, trials))
     for request in (seen.request for seen in transcript):
-        if request.statistic != SCORES:
+        if request.statistic != SCORES and (request.statistic == LESSONS) == defective:
             moved = site.exact(request, [canary]) - site.exact(request)
             moved = np.array([np.linalg.norm(block) for block in np.array_split(moved, min(_VALUES, len(moved)))])
             for world, trial in np.ndindex(2, trials):

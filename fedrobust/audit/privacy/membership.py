@@ -15,7 +15,7 @@ from fedrobust.bank.search import row_distances
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.federation.coordinator import Coordinator, RoundTranscript
 from fedrobust.federation.site import Site
-from fedrobust.models.base import SCORES
+from fedrobust.models.base import LESSONS, ROWS, SCORES
 from fedrobust.privacy.gaussian import exact_multiplier
 
 FALSE_POSITIVE_RATE = 0.01
@@ -32,7 +32,7 @@ def _attack_banks(sites: Sequence[Site], uploads: Mapping[int, np.ndarray]) -> n
     for site in sites:
         bank = uploads[site.number]
         index = site.store.search.index(bank)
-        for rows in site.store.watched([*site.photos, *site.held_out]):
+        for rows in site.contributions(site.step(ROWS), None, [*site.photos, *site.held_out]):
             scores.append(-row_distances(rows, bank[index.nearest(rows, 1)[:, 0]]).min())
     return np.array(scores, float)
 
@@ -43,7 +43,7 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
     owners = np.repeat([site.number for site in sites], [len(site.photos) + len(site.held_out) for site in sites])
     scores, energy = np.zeros((2, len(photos)))
     for seen in transcript:
-        if (request := seen.request).statistic == SCORES:
+        if (request := seen.request).statistic in (SCORES, LESSONS):
             continue
         added = sites[0].contributions(sites[0].step(request.statistic), request.model, photos)
         shares = np.array([array.ravel().astype(np.float32) for array in added])
@@ -59,7 +59,7 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
 
 def attack(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
     """Each image's score, higher for a likelier member."""
-    if coordinator.kind.sends_rows:
+    if coordinator.config.sends_rows:
         return _attack_banks(sites, coordinator.uploads)
     return _attack_sums(sites, coordinator.transcript)
 

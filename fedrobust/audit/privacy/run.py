@@ -29,6 +29,7 @@ from fedrobust.transport.grid import WatchedGrid
 AUDIT_FILE = "privacy_audit.json"
 FORMAT_VERSION = 1
 CONTROL_NOISE = 0.1
+_CANARIES = {"canary": "", "defective_canary": "a defective image, "}
 
 
 def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Plan | None]]:
@@ -74,12 +75,18 @@ def _audit_category(
         return {"privacy": None, "membership": result, "canary": None}
     privacy, transcript = plan.config.differential_privacy, coordinator.transcript
     result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta, result["private"]["false_positive_rate"])
-    with stage(f"{name}: canary audit", len(transcript)) as advance:
-        games = canary.play(site, _canary(scratch, store.spec.size), transcript, trials, (1, CONTROL_NOISE), advance)
-    real, control = (canary.lower_bounds(absent, present, privacy.delta) for absent, present in games)
-    bounds = {"trials": trials, "confidence": canary.CONFIDENCE, "as_run": real, "tenth_of_the_noise": control}
-    bounds["violation"] = max(real["epsilon"], real["epsilon_if_gaussian"]) > privacy.epsilon
-    return {"privacy": guarantee(plan), "membership": result, "canary": bounds}
+    found, planted = {"privacy": guarantee(plan), "membership": result}, _canary(scratch, store.spec.size)
+    for key in list(_CANARIES)[: 1 + plan.config.lessons]:
+        with stage(f"{name}: canary audit", len(transcript)) as advance:
+            games = canary.play(site, planted, transcript, trials, (1, CONTROL_NOISE), advance, key != "canary")
+        real, control = (canary.lower_bounds(absent, present, privacy.delta) for absent, present in games)
+        found[key] = {"trials": trials, "confidence": canary.CONFIDENCE, "as_run": real, "tenth_of_the_noise": control}
+        found[key]["violation"] = max(real["epsilon"], real["epsilon_if_gaussian"]) > privacy.epsilon
+    return found
+
+
+def violated(category: dict[str, Any]) -> bool:
+    return any(game["violation"] for key in _CANARIES if (game := category.get(key)))
 
 
 def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbose: bool) -> dict[str, Any]:
@@ -87,6 +94,10 @@ def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbo
     require(
         not config.privacy or config.privacy.unit == "image",
         "differential_privacy.unit: the audit plants and traces whole images, which unit 'patch' does not protect",
+    )
+    require(
+        not config.model.lessons_only,
+        "model.lessons_only: the audit traces good images in banks and sums, and no site sends those",
     )
     out, found = config.output.dir, dict[str, Any]()
     refuse_finished([out / AUDIT_FILE], overwrite)
@@ -122,7 +133,9 @@ def print_audit(categories: dict[str, Any]) -> None:
             f"{game['as_run']['most_it_could_show']:.1f} with no assumption",
             ["", "no assumption", "if the noise is Gaussian"],
             [
-                [label, shown(game[arm]["epsilon"], ".2f"), shown(game[arm]["epsilon_if_gaussian"], ".2f")]
+                [what + label, *(shown(found[key][arm][bound], ".2f") for bound in ("epsilon", "epsilon_if_gaussian"))]
+                for key, what in _CANARIES.items()
+                if key in found
                 for arm, label in (("as_run", "as run"), ("tenth_of_the_noise", "control: a tenth of the noise"))
             ],
         )

@@ -1,0 +1,212 @@
+"""What lessons gain on ELPV, KolektorSDD and MVTec AD's bottle: the figures of docs/results.md#lessons.
+
+Every run is `recommended`, or `plants` for "PatchCore", with eight sites. Finished runs and features are kept in the
+output folder, so the command can be stopped and started again, or started twice with different sets.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+from fedrobust.compat import offline
+from fedrobust.config.files import load_config
+from fedrobust.core.files import write_csv, write_json
+from fedrobust.core.hashing import digest
+from fedrobust.core.progress import silently
+from fedrobust.data import elpv
+from fedrobust.detector.scoring import Scoring
+from fedrobust.evaluation.metrics import auroc
+from fedrobust.features.cache import ArrayCache
+from fedrobust.planning.assignment import make_plan
+from fedrobust.planning.plan import Schedule
+from fedrobust.planning.sources import load_categories
+from fedrobust.results.assess import Assessment
+
+offline.switch_off()
+
+SITES = 8
+DEFECTS = {"elpv": 5, "elpv_by_cell": 5, "commutator": 2, "bottle": 2}
+KINDS = ("broken_large", "broken_small", "contamination")
+ATTACKS = ("reverse_lesson", "good_as_defective", "cancel_defect", "plant_only", "noise")
+LIARS = {"attack.malicious_fraction": 0.25, "attack.set_aside": True, "attack.planted_share": 0.15}
+FIGURES = {"image_auroc": "auroc", "escapes_at_false_alarm_rate": "escapes at 5%", "false_alarm_rate": "false alarms"}
+FIGURES |= {"escape_rate": "escapes"}
+COLUMNS = ["auroc", "escapes at 5%"]
+COMPARISONS = {
+    "over going alone": ("federated", "local"),
+    "for a site with no defect": ("others_lessons", "no_lessons"),
+}
+
+
+def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
+    """`defects`, `sites`, `config` and `masks` are this script's own keys."""
+    if table == "main":
+        yield from {"PatchCore": {"config": "plants"}, "recommended": {}}.items()
+        yield "lessons only", {"model.lessons_only": True}
+    elif table == "good_only":
+        yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
+        yield "recommended", {"defects": 0, "masks": True}
+    elif table == "unseen":
+        yield from ((k, {"data.teaching_folders": [other for other in KINDS if other != k]}) for k in KINDS)
+    elif table == "gain":
+        yield from ((f"sites {n}", {"sites": n}) for n in (2, 4, SITES))
+        yield from ((f"defects {n}", {"defects": n}) for n in ((1, 2, 5, 20) if data == "elpv" else (1, 2, 3)))
+    elif table == "liars":
+        yield "none", LIARS
+        yield from ((attack, LIARS | {"attack.type": attack}) for attack in ATTACKS)
+        undefended = {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
+        yield "reverse_lesson, undefended", LIARS | undefended
+    elif table == "private":
+        private = {"differential_privacy.epsilon": 5}
+        yield "none", {}
+        yield "site noise", private
+        yield "shared noise", private | {"differential_privacy.noise": "shared", "aggregation.strategy": "fedavg"}
+
+
+TABLES = {
+    "main": ("elpv", "elpv_by_cell", "commutator"),
+    "good_only": ("elpv", "commutator", "bottle"),
+    "unseen": ("bottle",),
+    **dict.fromkeys(("gain", "liars", "private"), ("elpv", "commutator")),
+}
+
+
+def elpv_manifest(data: str, seed: int, defects: int) -> Path:
+    """Settings were chosen on the cells whose number is a multiple of three, and the final part has none of those."""
+    cells = [c for c in elpv.cells() if (int(c.path.stem[4:]) % 3 == 0) == (ARGUMENTS.part == "tuning")]
+    if data == "elpv_by_cell":
+        cells = [replace(cell, module=number) for number, cell in enumerate(cells)]
+    rows = []
+    for plant, found in elpv.deal(cells, SITES, seed).items():
+        teaching = sorted((c for c in found if c.label == "NG"), key=lambda c: digest(seed, c.path.name))[:defects]
+        splits = ["" if c.label == "OK" else "train" if c in teaching else "test" for c in found]
+        rows += [[str(c.path), plant, c.label, c.module, split] for c, split in zip(found, splits, strict=True)]
+    path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}.csv"
+    write_csv(path, ["path", "site", "label", "group", "split"], rows)
+    return path
+
+
+def measure(data: str, seed: int, variant: dict) -> list[dict]:
+    from fedrobust.simulation.federate import federate
+    from fedrobust.simulation.launch import run_federation
+
+    settings = {key: value for key, value in variant.items() if "." in key} | {"seed": seed, "training.ray_workers": 0}
+    defects = variant.get("defects", DEFECTS[data])
+    if data.startswith("elpv"):
+        settings["data.manifest"] = elpv_manifest(data, seed, defects)
+    else:
+        settings |= {"data.root": ARGUMENTS.data_root / data, "data.test_part": ARGUMENTS.part}
+        settings |= {"data.defects_per_site": defects, "federated.num_clients": SITES}
+        settings |= {"data.group_pattern": r"kos\d+"} if data == "commutator" else {}
+    config, outcomes = load_config(variant.get("config", "recommended"), settings), []
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = make_plan(config, load_categories(config, Path(scratch))[0])
+        # Fewer sites are some of the same eight, so that each has as many images as before.
+        sites = plan.sites[:: SITES // variant.get("sites", SITES)]
+        if not variant.get("masks"):
+            sites = [replace(site, test=[replace(sample, truth=None) for sample in site.test]) for site in sites]
+        plan = replace(plan, sites=sites, schedule=Schedule.of(config, [site.number for site in sites]))
+        store = plan.open_store(ArrayCache(ARGUMENTS.output_dir / "cache"))
+
+        def work(grid):
+            outcomes.append(federate(plan, store, grid, Path(scratch), plan.honest))
+
+        run_federation(SITES, config.training, Path(scratch), work)
+    assessment, rows = Assessment.of(plan, outcomes[0], Scoring(store, keep=True)), []
+    for site in assessment.honest:
+        folders = np.array([sample.folder for sample in site.test])
+        for arm, figures in assessment.measured[site.number].items():
+            scores, row = np.array(figures["image_scores"]), {name: figures[key] for key, name in FIGURES.items()}
+            row |= {kind: auroc(scores[folders == "good"], scores[folders == kind]) for kind in KINDS}
+            rows.append({"site": site.number, "arm": arm, "spro": figures["auc_spro"]["0.3"]} | row)
+    return rows
+
+
+@cache
+def results(table: str, data: str) -> pd.DataFrame:
+    rows = []
+    for seed in range(ARGUMENTS.seeds):
+        for name, variant in variants(table, data):
+            full = {"defects": DEFECTS[data], "sites": SITES} | variant
+            path = ARGUMENTS.output_dir / "runs" / f"{digest(data, ARGUMENTS.part, seed, sorted(full.items()))}.json"
+            if not path.exists():
+                with silently():
+                    write_json(path, {"rows": measure(data, seed, variant)})
+            rows += [{"variant": name, "seed": seed} | row for row in json.loads(path.read_text())["rows"]]
+    return pd.DataFrame(rows)
+
+
+def half_width(values: pd.Series) -> float:
+    """Of the 95% interval of the mean over seeds."""
+    return stats.t.ppf(0.975, len(values) - 1) * values.sem()
+
+
+def interval(values: pd.Series) -> str:
+    return f"{values.mean():.3f} ± {half_width(values):.3f}"
+
+
+def by_seed(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.drop(columns="site").groupby(["variant", "arm", "seed"], sort=False).mean().dropna(axis=1, how="all")
+
+
+def gains(frame: pd.DataFrame, arm: str, over: str) -> pd.DataFrame:
+    """By variant, seed and site."""
+    ours, theirs = (frame[frame.arm == a].set_index(["variant", "seed", "site"]) for a in (arm, over))
+    return ours[COLUMNS] - theirs[COLUMNS]
+
+
+def show(table: str, data: str) -> None:
+    frame = results(table, data)
+    print(f"\n{table}, {data}")
+    print(by_seed(frame).astype(float).groupby(["variant", "arm"], sort=False).agg(interval).to_string())
+    for label, arms in COMPARISONS.items():
+        if len(found := gains(frame, *arms).dropna()):
+            means = found.groupby(["variant", "seed"], sort=False).mean().groupby("variant", sort=False).agg(interval)
+            means["lowest auroc of any site and seed"] = found.auroc.groupby("variant").min().round(3)
+            print(f"gain {label}\n{means.to_string()}")
+
+
+def plot(path: Path) -> None:
+    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    axes = figure.subplots(2, 2, sharey="row")
+    for row, data in zip(axes, TABLES["gain"], strict=True):
+        for axis, varied in zip(row, ("sites", "defects"), strict=True):
+            for label, arms in COMPARISONS.items():
+                fewer = -gains(results("gain", data), *arms)["escapes at 5%"].groupby(["variant", "seed"]).mean()
+                points = sorted((int(n.split()[1]), v) for n, v in fewer.groupby("variant") if n.startswith(varied))
+                x, y, error = zip(*((n, 100 * v.mean(), 100 * half_width(v)) for n, v in points), strict=True)
+                axis.errorbar(x, y, error, marker="o", capsize=3, label=label)
+            fixed = f"{DEFECTS[data]} defects each" if varied == "sites" else f"{SITES} sites"
+            axis.axhline(0, color="grey", linewidth=0.8)
+            axis.set(title=f"{data.replace('elpv', 'ELPV')}, {fixed}", xticks=x)
+            axis.set_xlabel("sites" if varied == "sites" else "defects at each site")
+    figure.supylabel("fewer escapes at 5% false alarms, in points")
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, title="The federation's gain"
+    )
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--data_root", type=Path, required=True, help="holds bottle and commutator")
+    parser.add_argument("--output_dir", type=Path, required=True)
+    parser.add_argument("--sets", nargs="+", choices=DEFECTS, default=list(DEFECTS))
+    parser.add_argument("--part", choices=["final", "tuning"], default="final")
+    parser.add_argument("--seeds", type=int, default=5)
+    ARGUMENTS = parser.parse_args()
+    for chosen in ARGUMENTS.tables:
+        for name in (name for name in TABLES[chosen] if name in ARGUMENTS.sets):
+            show(chosen, name)
+    if "gain" in ARGUMENTS.tables and set(TABLES["gain"]) <= set(ARGUMENTS.sets):
+        plot(ARGUMENTS.output_dir / "gain.png")

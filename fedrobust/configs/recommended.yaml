@@ -1,0 +1,10 @@
+# The best settings, for any data. Give --data_root, or data.manifest. Each plant's NG images teach all plants.
+model:
+  detector: lessons
+  backbone: dinov2_small
+  blocks: [3, 6, 8]
+aggregation:
+  strategy: robust
+  global_bank_size: 3000
+output:
+  dir: outputs/recommended

@@ -1,0 +1,200 @@
+"""How a site makes its model from measurements of its own images and the lessons that it is sent.
+
+No image is read here, so the model can be made again without any of the defects. docs/lessons.md has the method.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedrobust.bank.search import unit_rows
+from fedrobust.config.keys import Config
+from fedrobust.models.bank_with_lessons import BEST_CANDIDATES, BankWithLessons
+from fedrobust.models.base import Arrays
+from fedrobust.models.gaussian import Whitening
+from fedrobust.models.lessons import TEACHING_PATCHES, SharedLessons
+from fedrobust.models.sharp_bank import Measured, SharpBank
+from fedrobust.models.threshold import conformal_quantile
+from fedrobust.robustness import lesson_rules
+
+_WHOLE_IMAGE_MARGIN = 2  # standard deviations that the whole image's score must gain to count like the others
+_SINGLE_LESSON_MARGIN = 1  # and one site's lesson, to count like the pooled one
+_LEAST_SPREAD = 0.02
+_RIDGE = 0.005
+_MEASURED = ("good", "defects")
+_NOISE_DEVIATIONS = 3
+_LEAST_LENGTH = 1e-4  # what is left of a lesson from which all its images were subtracted
+
+
+def taught_by(defects: Measured, good: Measured) -> np.ndarray:
+    """`[defects, d]`: what each image adds to its site's lesson."""
+    return unit_rows(defects.vectors[:, :TEACHING_PATCHES].mean(1) - good.vectors.mean((0, 1)))
+
+
+def _discriminant(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of good candidates, and their inverse covariance: it turns a lesson into Fisher's direction."""
+    rows = vectors.reshape(-1, vectors.shape[2]).astype(np.float64)
+    centred = rows - rows.mean(0)
+    return rows.mean(0), np.linalg.inv(centred.T @ centred / len(rows) + _RIDGE * np.eye(rows.shape[1]))
+
+
+def _under(weighted: np.ndarray, lessons: np.ndarray) -> np.ndarray:
+    """`[images, lessons]` scores, not yet standardised."""
+    along = (weighted.reshape(-1, weighted.shape[2]) @ lessons.T).reshape(*weighted.shape[:2], len(lessons))
+    return np.sort(along, 1)[:, -BEST_CANDIDATES:].mean(1)
+
+
+@dataclass(frozen=True)
+class _Adopted:
+    lessons: np.ndarray
+    offsets: np.ndarray  # subtracted from each one's score, once that is divided by its `spread`
+    spread: np.ndarray
+    cut: float
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Attributes:
+    good: Good images, each measured by a bank that was made without its group. `folds` tells which bank.
+    own_scores: The same images' scores with no other site's rows, which no other site can move.
+    defects: The site's defective images under `bank`. `taught` is what each adds to its lesson.
+    f: The lying sites to withstand.
+    """
+
+    site: int
+    config: Config
+    f: int
+    bank: SharpBank
+    good: Measured
+    folds: np.ndarray
+    own_scores: np.ndarray
+    defects: Measured
+    taught: np.ndarray
+
+    def model(self, shared: SharedLessons, kept: np.ndarray | None = None) -> BankWithLessons:
+        """`kept` marks the defects that may teach, or decide anything."""
+        kept = np.ones(len(self.taught), bool) if kept is None else kept
+        mine = self._nonzero(self.taught[kept].sum(0, keepdims=True))
+        sites = shared.teachers[shared.teachers != self.site]
+        offered, adopted, combine = (self._noisy if shared.noise_std else self._exact)(shared, mine)
+        if kept.any() and self._caught(combine(mine[:0]), kept) < self._caught(self._adopt(mine[:0]), kept):
+            adopted, combine = adopted & False, self._adopt
+        found, (centre, precision) = combine(mine), self._discriminant
+        arrays = (*self._standard, (found.lessons @ precision) / found.spread[:, None], found.offsets, centre)
+        return BankWithLessons(
+            self.bank,
+            *(array.astype(np.float32) for array in arrays),
+            np.array([found.cut, self._most_cut]),  # type: ignore[call-arg]
+            sites[offered & adopted],
+            sites[offered & ~adopted],
+        )
+
+    def dump(self) -> Arrays:
+        """All that was measured, for a learner whose bank has no other site's rows."""
+        measured = {f"{name}_{key}": array for name in _MEASURED for key, array in vars(getattr(self, name)).items()}
+        return measured | {"folds": self.folds, "taught": self.taught}
+
+    @classmethod
+    def load(cls, arrays: Arrays, site: int, config: Config, f: int, bank: SharpBank) -> Self:
+        good, defects = (Measured(*(arrays[f"{name}_{key.name}"] for key in fields(Measured))) for name in _MEASURED)
+        return cls(site, config, f, bank, good, arrays["folds"], good.scores, defects, arrays["taught"])
+
+    @staticmethod
+    def _nonzero(lessons: np.ndarray) -> np.ndarray:
+        return lessons[np.linalg.norm(lessons, axis=1) > _LEAST_LENGTH]
+
+    def _pooled(self, lessons: np.ndarray) -> np.ndarray:
+        rule = self.config.aggregation
+        found = lesson_rules.pooled(lessons, rule.strategy, self.f, rule.params, rule.nearest_neighbor_mixing)
+        return self._nonzero(found[None])
+
+    def _exact(
+        self, shared: SharedLessons, mine: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], _Adopted]]:
+        """Which other sites offer a lesson, which of them are adopted, and how they go with the site's own."""
+        theirs = shared.lessons[shared.teachers != self.site].reshape(-1, mine.shape[1])
+        offered = np.linalg.norm(theirs, axis=1) > _LEAST_LENGTH
+        adopted = offered & ~lesson_rules.opposed(unit_rows(theirs) @ unit_rows(mine.sum(0)), mine.shape[1])
+        apart = lesson_rules.lesson_rule(self.config.aggregation.strategy) == lesson_rules.ROBUST
+
+        def combine(mine: np.ndarray) -> _Adopted:
+            everyones = np.vstack([mine, theirs[adopted]])
+            single = (everyones if apart else mine)[: len(everyones) * (len(everyones) > 1)]
+            return self._adopt(self._pooled(everyones), single)
+
+        return offered, adopted, combine
+
+    def _noisy(
+        self, shared: SharedLessons, mine: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], _Adopted]]:
+        """The same for private lessons, which are in the released Gaussian's space, and hold none of this site's."""
+        assert isinstance(shared.normal, Whitening)
+        others = shared.teachers != self.site
+        rows = shared.lessons[others] if len(shared.lessons) == len(others) else shared.lessons
+        to_released = np.linalg.solve(self.bank.axes.astype(np.float64), shared.normal.matrix)
+        total, usual = self._pooled(rows).sum(0), unit_rows(self._discriminant[0] @ to_released)
+        total -= (total @ usual) * usual  # what the good parts' candidates have in them too
+        noise = len(rows) * shared.noise_std**2 * (len(total) + _NOISE_DEVIATIONS * np.sqrt(2 * len(total)))
+        theirs = (total @ np.linalg.pinv(to_released))[None][: int(total @ total > noise)]
+
+        def combine(mine: np.ndarray) -> _Adopted:
+            return self._adopt(mine, theirs)
+
+        return np.ones(others.sum(), bool), np.full(others.sum(), bool(len(theirs))), combine
+
+    def _adopt(self, lessons: np.ndarray, single: np.ndarray | None = None) -> _Adopted:
+        """Standardise them on the good images, and share the false alarms between them and the bank."""
+        margins = [0] * len(lessons) + [_SINGLE_LESSON_MARGIN] * (0 if single is None else len(single))
+        lessons = unit_rows(lessons if single is None else np.vstack([lessons, single])).astype(np.float32)
+        scores, bank = _under(self._weighted_good, lessons), self._by_bank(self.good.scores)
+        spread = scores.std(0).clip(_LEAST_LENGTH)
+        offsets = scores.mean(0) / spread + margins
+        highest, rate = (scores / spread - offsets).max(1, initial=-np.inf), self.config.inference.false_alarm_rate
+        # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
+        most = min(conformal_quantile(bank, rate / 2), self._most_cut)
+        excess = max(0.0, conformal_quantile(np.where(bank > most, np.inf, highest), rate) - most)
+        cut = conformal_quantile(np.maximum(bank, highest - excess), rate)
+        return _Adopted(lessons, offsets + excess, spread, cut)
+
+    def _caught(self, found: _Adopted, kept: np.ndarray) -> int:
+        taught = _under(self._weighted_defects[kept], found.lessons) / found.spread - found.offsets
+        scores = np.maximum(self._by_bank(self.defects.scores[kept]), taught.max(1, initial=-np.inf))
+        return int((scores > found.cut).sum())
+
+    @cached_property
+    def _standard(self) -> tuple[np.ndarray, np.ndarray]:
+        logs = np.log(self.own_scores.astype(np.float64))
+        spread = logs.std(0).clip(_LEAST_SPREAD)
+        return logs.mean(0) + spread * (0, 0, _WHOLE_IMAGE_MARGIN), spread
+
+    def _by_bank(self, scores: np.ndarray) -> np.ndarray:
+        location, spread = self._standard
+        return ((np.log(scores) - location) / spread).max(1)
+
+    @cached_property
+    def _most_cut(self) -> float:
+        """Other sites' rows only lower scores; the second term is for the last digit."""
+        half = self.config.inference.false_alarm_rate / 2
+        return max(conformal_quantile(self._by_bank(s), half) for s in (self.own_scores, self.good.scores))
+
+    @cached_property
+    def _discriminant(self) -> tuple[np.ndarray, np.ndarray]:
+        return _discriminant(self.good.vectors)
+
+    @cached_property
+    def _weighted_good(self) -> np.ndarray:
+        """Each fold by the other folds' discriminant, as a new image would be: its own would make it look too good."""
+        good, weighted = self.good, np.empty(self.good.vectors.shape, np.float32)
+        folds = self.folds if len(set(self.folds)) > 1 else np.arange(len(self.folds)) % 5
+        for fold in set(folds):
+            centre, precision = _discriminant(good.vectors[folds != fold])
+            weighted[folds == fold] = (good.vectors[folds == fold] - centre) @ precision
+        return weighted * good.distances[:, :, None]
+
+    @cached_property
+    def _weighted_defects(self) -> np.ndarray:
+        centre, precision = self._discriminant
+        return (((self.defects.vectors - centre) @ precision) * self.defects.distances[:, :, None]).astype(np.float32)

@@ -1,0 +1,99 @@
+"""The model that a site of the `lessons` kind installs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from fedrobust.core.errors import require
+from fedrobust.core.hashing import digest
+from fedrobust.models.base import Arrays, Model
+from fedrobust.models.sharp_bank import SCORE_NAMES, SharpBank
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Stored models are scored with these, so changing one takes a new format version.
+BEST_CANDIDATES = 2  # whose mean is an image's score under a lesson
+_SLOPE = 0.15  # of the logarithm of the score, for one standard deviation
+
+
+@dataclass(frozen=True, eq=False)
+class BankWithLessons(Model):
+    """An image scores the highest of its standardised scores, on a scale on which the site's threshold is 1.
+
+    Attributes:
+        location: With `spread`, standardises the logarithms of the bank's scores.
+        directions: `[m, d]`. Under lesson j a candidate's standardised score is its distance times
+            `(vector - centre) @ directions[j]`, less `offsets[j]`.
+        cut: The standardised score at the threshold, and the most that any lessons or other banks could make it.
+        adopted: The other sites whose lessons it holds. Those that it turned down are `declined`.
+    """
+
+    bank: SharpBank
+    location: np.ndarray
+    spread: np.ndarray
+    directions: np.ndarray
+    offsets: np.ndarray
+    centre: np.ndarray
+    cut: np.ndarray
+    adopted: np.ndarray
+    declined: np.ndarray
+
+    scores_images = True
+
+    def __post_init__(self) -> None:
+        dim, count = len(self.bank.origin), len(self.offsets)
+        shapes = {"directions": (count, dim), "offsets": (count,), "centre": (dim,), "cut": (2,)}
+        for name, shape in (shapes | dict.fromkeys(("location", "spread"), (len(SCORE_NAMES),))).items():
+            array = getattr(self, name)
+            require(array.shape == shape and np.isfinite(array).all(), f"its {name} must be finite, of shape {shape}")
+        require(self.spread.min() > 0, "its spread must be above 0")
+
+    @property
+    def most_threshold(self) -> float:
+        return math.exp(_SLOPE * (self.cut[1] - self.cut[0]))
+
+    def at_least(self, liars: int) -> Self:
+        """Its scores are below this model's, whatever the lessons are and whatever rows that many sites had sent."""
+        bank, others = self.bank, self.bank.others
+        bank = replace(bank, others=others.shifted(-liars)) if others and liars else bank
+        return replace(self, bank=bank, directions=self.directions[:0], offsets=self.offsets[:0])
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.bank.key, *(getattr(self, field.name) for field in fields(self)[1:]))
+
+    def dump(self) -> Arrays:
+        return self.bank.dump() | {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+
+    @classmethod
+    def load(cls, arrays: Arrays) -> Self:
+        return cls(SharpBank.load(arrays), *(arrays[field.name] for field in fields(cls)[1:]))
+
+    @property
+    def bank_rows(self) -> int:
+        return self.bank.bank_rows
+
+    def _decide(self) -> "nn.Module":
+        from fedrobust.models.lesson_modules import Decide
+
+        arrays = self.location, self.spread, self.directions, self.offsets, self.centre
+        return Decide(self.bank.watched.shape, self.bank.layout, *arrays, float(self.cut[0]), BEST_CANDIDATES, _SLOPE)
+
+    def module(self) -> "nn.Module":
+        from torch import nn
+
+        return nn.Sequential(self.bank.module(), self._decide())
+
+    @property
+    def parts(self) -> list[Model]:
+        return [self.bank]
+
+    def from_parts(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        import torch
+
+        return self._decide()(torch.tensor(scores[0])).numpy()

@@ -1,0 +1,103 @@
+"""A site's bank and lessons as torch modules. docs/lessons.md has the method."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_LEAST_DISTANCE = 1e-3  # an image that is in the bank has none, and a logarithm is taken
+_MOST_EXPONENT = 20
+
+
+def _buffer(values: np.ndarray | float) -> Tensor:
+    return nn.Buffer(torch.tensor(np.asarray(values, np.float32)))
+
+
+class Measure(nn.Module):
+    """From patches `[n, h, w, d]` to each image's scores, patch distances and candidates' vectors, side by side.
+
+    `patches` and `means` each search the site's own bank, and then that of the other sites if there is one.
+    """
+
+    def __init__(
+        self,
+        patches: Sequence[nn.Module],
+        means: Sequence[nn.Module],
+        matrix: np.ndarray,
+        origin: np.ndarray,
+        axes: np.ndarray,
+        watched: np.ndarray,
+        top: int,
+        candidates: int,
+    ) -> None:
+        super().__init__()
+        self.patches, self.means = nn.ModuleList(patches), nn.ModuleList(means)
+        self.matrix, self.origin, self.axes, self.watched = map(_buffer, (matrix, origin, axes, watched.ravel()))
+        self.count, self.top, self.candidates = int(watched.sum()), top, candidates
+
+    def forward(self, patches: Tensor) -> Tensor:
+        patches = patches.flatten(1, 2)
+        mean = (patches * self.watched[:, None]).sum(1, keepdim=True) / self.count
+        centred, whole = ((patches - mean) @ self.matrix)[:, None], (mean @ self.matrix)[:, None]
+        found = torch.stack([bank(centred)[:, 0] for bank in self.patches]).clamp(min=_LEAST_DISTANCE) * self.watched
+        unlike = torch.stack([bank(whole)[:, 0, 0] for bank in self.means]).amin(0).clamp(min=_LEAST_DISTANCE)
+        distances = found.amin(0)
+        # By the own bank alone, so that other sites' rows can only lower a score: the certificate needs that.
+        median = found[0].topk((self.count + 1) // 2).values[:, -1]
+        top = distances.topk(self.top).values.mean(1)
+        chosen = distances.topk(self.candidates).indices
+        candidates = patches.gather(1, chosen[:, :, None].expand(-1, -1, patches.shape[2]))
+        vectors = functional.normalize((candidates - self.origin) @ self.axes, dim=2)
+        return torch.cat([torch.stack([top / median, top, unlike], 1), distances, vectors.flatten(1)], 1)
+
+
+class Decide(nn.Module):
+    """From what `Measure` gives to patch scores `[n, h, w]`, the highest of which is the image's score.
+
+    Every score is first in standard deviations above the good images'. The arguments are those of `BankWithLessons`.
+    """
+
+    def __init__(
+        self,
+        grid: tuple[int, ...],
+        layout: list[int],
+        location: np.ndarray,
+        spread: np.ndarray,
+        directions: np.ndarray,
+        offsets: np.ndarray,
+        centre: np.ndarray,
+        cut: float,
+        best: int,
+        slope: float,
+    ) -> None:
+        super().__init__()
+        self.layout, self.candidates = layout, layout[2] // len(centre)
+        self.grid, self.cut, self.best, self.slope, self.taught = grid, cut, best, slope, bool(len(directions))
+        self.location, self.spread, self.directions, self.offsets, self.centre = map(
+            _buffer, (location, spread, directions.T, offsets, centre)
+        )
+
+    def forward(self, packed: Tensor) -> Tensor:
+        scores, distances, vectors = packed.split(self.layout, 1)
+        standard = (scores.log() - self.location) / self.spread
+        image = standard.amax(1, keepdim=True)
+        # Whichever of the bank's scores is highest, the map has the shape of the distances.
+        local = image + (distances.clamp(min=_LEAST_DISTANCE) / scores[:, 1:2]).log() / self.spread[1]
+        if self.taught:
+            weights, chosen = distances.topk(self.candidates)
+            along = (vectors.unflatten(1, (self.candidates, -1)) - self.centre) @ self.directions
+            taught = along * weights[:, :, None] - self.offsets
+            image = image.maximum(taught.topk(self.best, 1).values.mean(1).amax(1, keepdim=True))
+            local = local.scatter(1, chosen, local.gather(1, chosen).maximum(taught.amax(2)))
+        exponent = self.slope * (local.minimum(image) - self.cut)
+        return (exponent.clamp(max=_MOST_EXPONENT).exp() * (distances > 0)).unflatten(1, self.grid)
+
+
+class Centred(nn.Module):
+    """`centred_rows` of whole images."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        mean = patches.mean((1, 2), keepdim=True)
+        return torch.cat([patches - mean, mean.expand_as(patches)], 3)
