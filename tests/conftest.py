@@ -65,6 +65,17 @@ def plant_run(weights, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def lesson_run(weights, tmp_path_factory):
+    """The same, with lessons."""
+    root = tmp_path_factory.mktemp("lesson_run")
+    folders = {"data__root": write_plants(root / "plants"), "output__dir": root / "out"}
+    simulate(
+        small_config(**folders, model__detector="lessons", aggregation__strategy="robust", training__ray_workers=0)
+    )
+    return root
+
+
+@pytest.fixture(scope="session")
 def private_run(parts, weights, tmp_path_factory):
     out = tmp_path_factory.mktemp("private_run")
     privacy = {"epsilon": 100, "ledger_dir": out / "ledger"}

@@ -147,6 +147,8 @@ def deployed(weights, remembered, tmp_path):
         ("mvtec", {"federated.num_rounds": 2, "inference.expect_other_sites_parts": True}),
         ("plants", {"model.detector": "gaussian", "aggregation.keep_own_bank": True}),
         ("plants", {"model.detector": "padim", "model.params.features": 4}),
+        ("plants", {"model.detector": "lessons", "aggregation.strategy": "robust"}),
+        ("mvtec", {"model.detector": "lessons", "model.lessons_only": True, "data.defects_per_site": 2}),
     ],
 )
 def test_each_site_gets_what_the_simulation_measured(deployed, run, docs_package, tmp_path, layout, settings):
