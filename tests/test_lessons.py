@@ -160,7 +160,7 @@ def test_with_no_defect_anywhere_blank_frames_and_other_products_are_rejected(ru
     found = run(**LESSONS, federated__num_clients=2)
     assert "no defective image here teaches" in str(found["notes"]) and "no_lessons" not in found
     model, rng = load_model(tmp_path / "out/plate/sites/0"), np.random.default_rng(0)
-    part = np.array(Image.open(parts / "plate/test/good/0000.png"))
+    part = np.array(Image.open(min(parts.glob("plate/test/good/*"))))
     frames = [np.full_like(part, level) for level in (0, int(part.mean()), 255)]
     frames += [rng.integers(0, 256, part.shape, np.uint8), 255 - part, np.tile(part, (2, 2, 1))]
     assert all(found.is_defective and found.boxes for found in model.predict_batch(frames))

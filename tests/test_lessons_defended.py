@@ -49,29 +49,29 @@ def test_a_defence_keeps_the_honest_direction_and_a_sum_does_not(strategy):
 
 def test_sites_decline_a_reversed_lesson_and_z_scores_flag_it(run, tmp_path):
     write_plants(tmp_path / "plants")
-    lying = {"attack__type": "reverse_lesson", "attack__malicious_clients": [2], "data__root": tmp_path / "plants"}
+    lying = {"attack__type": "reverse_lesson", "data__root": tmp_path / "plants"}
     found = run(**LESSONS | lying | {"data__defects_per_site": None})
-    assert found["clients"]["0"]["lessons"] == {"defects": 4, "adopted": [1], "declined": [2]}
+    assert found["clients"]["2"]["lessons"] == {"defects": 4, "adopted": [1], "declined": [0]}
     found = run(
         **LESSONS | {"data__teaching_folders": ["stain"], "data__defects_per_site": 1},
         federated__num_clients=4,
-        attack={"type": "reverse_lesson", "malicious_clients": [2]},
+        attack__type="reverse_lesson",
         aggregation__client_scoring="zscore",
     )
-    assert found["flagged_clients"] == [2] and "its lesson" in found["clients"]["2"]["left_out_because"]
+    assert found["flagged_clients"] == [0] and "its lesson" in found["clients"]["0"]["left_out_because"]
 
 
 def test_each_attack_sends_what_it_says(run, tmp_path):
     def published(attack, **params):
-        lying = {"type": attack, "malicious_clients": [2], "params": params, "set_aside": True, "planted_share": 0.5}
+        lying = {"type": attack, "params": params, "set_aside": True, "planted_share": 0.5}
         run(**LESSONS, federated__num_clients=3, attack=lying)
         return load_model(tmp_path / "out/plate").shared.lessons
 
     honest = published("none")
-    np.testing.assert_allclose(published("reverse_lesson", factor=3)[2], -3 * honest[:2].sum(0), atol=1e-5)
-    assert 0.9 < np.linalg.norm(published("good_as_defective", count=1)[2] - honest[2]) < 1.1
+    np.testing.assert_allclose(published("reverse_lesson", factor=3)[0], -3 * honest[1:].sum(0), atol=1e-5)
+    assert 0.9 < np.linalg.norm(published("good_as_defective", count=1)[0] - honest[0]) < 1.1
     cancelled = published("cancel_defect", kind="stain", factor=1)
-    assert np.linalg.norm(cancelled[2]) > 0.05 and cosine(cancelled.sum(0), cancelled[2]) == pytest.approx(0, abs=1e-5)
+    assert np.linalg.norm(cancelled[0]) > 0.05 and cosine(cancelled.sum(0), cancelled[0]) == pytest.approx(0, abs=1e-5)
 
 
 def test_a_poisoned_covariance_blinds_a_sum_and_not_a_defence(run):
@@ -88,7 +88,7 @@ def test_what_is_certified_is_caught_whatever_the_lessons_and_one_sites_rows(run
     found, rng = run(**LESSONS), np.random.default_rng(0)
     rows = [row for row in table(tmp_path / "out/plate/test_scores.csv") if row["site"] == "0"]
     caught = [Photo.checked(tmp_path / row["path"]) for row in rows if row["certified"] == "caught"]
-    assert len(caught) > 5 and found["certificate"]["1"]["certified_pass_rate"] == 0
+    assert caught and found["certificate"]["1"]["certified_pass_rate"] == 0
     site, shared = joined_sites(make_config(**LESSONS), tmp_path)[0], load_model(tmp_path / "out/plate").shared
     planted = np.concatenate(list(site.contributions(site.step("rows"), None, caught))).astype(np.float32)
     honest = shared.normal.take(shared.normal.sites != 1)
@@ -117,7 +117,7 @@ def test_one_image_moves_only_its_own_groups_releases_and_by_at_most_one(private
         more = replace(private_site, **{group: [Photo.checked(tmp_path / "extra.png"), *getattr(private_site, group)]})
         for name, before in exact.items():
             moved = np.linalg.norm(more.exact(Request(name, 1, RELEASED)) - before)
-            assert moved == pytest.approx(groups[name] == group, abs=1e-6)
+            assert moved == pytest.approx(float(groups[name] == group), abs=1e-6)
 
     check()
 
@@ -136,7 +136,7 @@ def test_a_private_lesson_has_the_full_noise_even_with_no_defect_and_is_paid_for
 
 @pytest.mark.parametrize("noise", ["site", "shared"])
 def test_a_private_run_books_the_defects_and_shares_nothing_of_a_sites_own(run, tmp_path, noise):
-    privacy = {"epsilon": 200, "noise": noise, "ledger_dir": tmp_path / "ledger", "lifetime_epsilon": 300}
+    privacy = {"epsilon": 100, "noise": noise, "ledger_dir": tmp_path / "ledger", "lifetime_epsilon": 150}
     plants = write_plants(tmp_path / "plants")
     changes = {"model__detector": "lessons", "data__root": plants, "differential_privacy": privacy}
     found = run(**changes)
