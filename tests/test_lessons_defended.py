@@ -142,12 +142,10 @@ def test_a_private_run_books_the_defects_and_shares_nothing_of_a_sites_own(run, 
     found = run(**changes)
     assert [release["statistic"] for release in found["privacy"]["releases"]][-2:] == ["lessons", "scores"]
     assert found["clients"]["0"]["lessons"]["adopted"] == [1, 2] and found["federated"]["image_auroc"] > 0.9
-    assert set(load_model(tmp_path / "out/default/share").model.dump()) == {
-        "matrix",
-        "lessons",
-        "teachers",
-        "noise_std",
-    }
+    released = load_model(tmp_path / "out/default/share").model.dump()
+    assert (
+        set(released) == {"matrix", "lessons", "teachers", "noise_std", "bank", "sites"} and not released["bank"].any()
+    )
     for path in plants.glob("*/OK/*"):  # so that only the defective images have been used
         Image.open(path).rotate(180).save(path)
     with pytest.raises(FedRobustError, match="lifetime"):
