@@ -103,7 +103,7 @@ def test_onnx_audits_and_calibration_serve_an_outside_kind(run, parts, tmp_path)
 
     main(["calibrate", *model, "--output_dir", str(tmp_path / "c"), str(parts / "plate/test/good")])
     assert load_model(tmp_path / "c").kind == "padim"
-    with pytest.raises(SystemExit, match="a padim model cannot keep an own bank"):
+    with pytest.raises(SystemExit, match="this padim model cannot keep an own bank"):
         main(["calibrate", *model, "--output_dir", str(tmp_path / "d"), "--add", str(parts / "plate/test/good")])
 
 
@@ -127,7 +127,7 @@ def test_a_study_compares_kinds_and_its_report_needs_no_package(in_process, reme
         ({"attack__type": "flood"}, "flood needs a bank"),
         ({"differential_privacy__unit": "patch"}, "unit.*sends sums"),
         ({"model__params": {"feature": 3}}, "did you mean 'features'"),
-        ({"model__detector": "padim:PaDiM"}, "valid choices: patchcore, gaussian, padim.*entry point"),
+        ({"model__detector": "padim:PaDiM"}, "valid choices: patchcore, gaussian, lessons, padim.*entry point"),
     ],
 )
 def test_a_pair_that_cannot_work_is_refused_with_the_reason(run, changes, reason):

@@ -144,5 +144,5 @@ def test_lying_sites_cannot_move_a_defended_threshold_far(seed, lie, count):
 
 def test_a_score_at_the_threshold_passes_as_it_does_on_the_line():
     tests = [SimpleNamespace(defective=defective) for defective in (False, False, True, True)]
-    rates = error_rates(np.array([1.0, 2, 2, 3]), tests, 2.0)
+    rates = error_rates(np.array([1.0, 2, 2, 3]), tests, 2.0, 0.05)
     assert (rates["false_alarm_rate"], rates["escape_rate"]) == (0, 0.5)

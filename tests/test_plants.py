@@ -191,7 +191,7 @@ def test_tiles_are_joined_where_they_belong(backbone, stride, size):
     from fedrobust.features.network import Tiled, patch_shape
     from fedrobust.features.spec import FeatureSpec
 
-    spec = FeatureSpec(backbone, "", ("layer2",), 3, size, (0, 0, 0), (1, 1, 1), (3, 2))
+    spec = FeatureSpec(backbone, "", ("layer2",) * (backbone == "resnet18"), 3, size, (0, 0, 0), (1, 1, 1), (3, 2))
     image = torch.rand(1, 3, *size[::-1])
 
     def pool(window):

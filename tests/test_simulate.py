@@ -172,12 +172,16 @@ def test_every_attack_changes_what_its_site_sends_and_no_other(make_config, tmp_
         plan, sites = plan_of(config, tmp_path), joined_sites(config, tmp_path, attack)
         if plan.attackers:
             known = {"honest_sites": [1, 2, 3, 4], "attackers": 1, "f": 1}
-            attacker.AttackPlan(attack=config.attack, defects=plan.sites[0].defects, **known).give_to(sites[0])
+            known |= {
+                "defects": [s.photo for s in plan.sites[0].defects],
+                "kinds": [s.folder for s in plan.sites[0].defects],
+            }
+            attacker.AttackPlan(attack=config.attack, **known).give_to(sites[0])
         assert all(site.config.attack.type == "none" for site in sites)
         return [attacker.answer(site, Request("rows", 1, max_rows=800)).values for site in sites[:2]]
 
     honest = sent("none")
-    for name, attack in ATTACKS.items():
+    for name, attack in ((name, attack) for name, attack in ATTACKS.items() if not attack.only):
         forged, other = sent(name)
         assert np.array_equal(other, honest[1]) and np.array_equal(forged, honest[0]) == attack.on_scores, name
         assert forged.shape[1] == 384 and 0 < len(forged) <= 800
@@ -338,7 +342,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(parts, tmp_path, capsys):
     )
     printed = capsys.readouterr().out
     assert "1,024 patches of 1536 features" in printed and "expected memory" in printed and "expected disk" in printed
-    assert ["4", "8", "2", "24", "820"] in [line.split() for line in printed.splitlines()] and not (
+    assert ["4", "8", "2", "24", "0", "820"] in [line.split() for line in printed.splitlines()] and not (
         tmp_path / "o"
     ).exists()
 
@@ -358,6 +362,7 @@ def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp
     for name in removed:
         shutil.rmtree(own_parts / "plate" / name)
     found = run(data__root=own_parts / "plate", federated__num_clients=2)
+    missing = missing | ({"escapes_at_false_alarm_rate"} if "image_auroc" in missing else set())
     assert {key for key, value in found["federated"].items() if value is None} == missing
     assert any(said in note for note in found["notes"]) and load_model(tmp_path / "out/plate").threshold
     print_summary(read(tmp_path / "out/summary.json"))

@@ -85,11 +85,14 @@ def elpv_manifest(data: str, seed: int, defects: int) -> Path:
     cells = [c for c in elpv.cells() if (int(c.path.stem[4:]) % 3 == 0) == (ARGUMENTS.part == "tuning")]
     if data == "elpv_by_cell":
         cells = [replace(cell, module=number) for number, cell in enumerate(cells)]
-    rows = []
-    for plant, found in elpv.deal(cells, SITES, seed).items():
+    # A third of the modules are for the test, dealt as if to a third plant of each wafer type.
+    tested = {plant[:4]: found for plant, found in elpv.deal(cells, 6, seed).items() if plant.endswith("1")}
+    rest, rows = [c for c in cells if c not in tested[c.wafer]], []
+    for plant, found in elpv.deal(rest, SITES, seed).items():
         teaching = sorted((c for c in found if c.label == "NG"), key=lambda c: digest(seed, c.path.name))[:defects]
-        splits = ["" if c.label == "OK" else "train" if c in teaching else "test" for c in found]
-        rows += [[str(c.path), plant, c.label, c.module, split] for c, split in zip(found, splits, strict=True)]
+        rows += [[str(c.path), plant, c.label, c.module, "train"] for c in found if c.label == "OK" or c in teaching]
+        share = tested[plant[:4]][int(plant[4:]) - 1 :: SITES // 2]
+        rows += [[str(c.path), plant, c.label, c.module, "test"] for c in share]
     path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}.csv"
     write_csv(path, ["path", "site", "label", "group", "split"], rows)
     return path
@@ -110,6 +113,11 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
     config, outcomes = load_config(variant.get("config", "recommended"), settings), []
     with tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(config, load_categories(config, Path(scratch))[0])
+        if data.startswith("elpv"):  # a manifest lists an image once, and each plant is tested on all of its wafer type
+            tests = [
+                [t for other in plan.sites if other.name[:4] == s.name[:4] for t in other.test] for s in plan.sites
+            ]
+            plan = replace(plan, sites=[replace(s, test=test) for s, test in zip(plan.sites, tests, strict=True)])
         # Fewer sites are some of the same eight, so that each has as many images as before.
         sites = plan.sites[:: SITES // variant.get("sites", SITES)]
         if not variant.get("masks"):

@@ -102,7 +102,8 @@ def _surrogate(first: DetectorSubject) -> Surrogate:
     settings, spec = first.config.adversarial, first.model.features
     backbone = settings.surrogate or (DINO if spec.backbone != DINO else "resnet18")
     weights, size = find_weights(backbone, settings.surrogate_weights), input_size(backbone, spec.size, [spec.size])
-    other = FeatureSpec(backbone, file_digest(weights), ("layer2", "layer3"), 3, size, spec.mean, spec.std)
+    layers = () if backbone == DINO else ("layer2", "layer3")
+    other = FeatureSpec(backbone, file_digest(weights), layers, 3, size, spec.mean, spec.std)
     model = Detector("", other, first.model.shared, first.threshold, weights=weights, device=first.model.device)
     *grids, last = model.patches([as_picture(image) for image in first.references])
     rows = np.concatenate([grid.reshape(-1, grid.shape[2]) for grid in grids or [last]])
