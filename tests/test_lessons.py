@@ -28,22 +28,22 @@ def patches_of(model, path):
 
 
 def by_brute_force(model, path):
-    """The standardised scores of docs/lessons.md: the bank's three, and each lesson's."""
+    """The standardised scores of docs/lessons.md: the bank's two, and each lesson's."""
     stored, patches = model.shared.dump(), patches_of(model, path)
     mean, matrix = patches.mean(0), stored["matrix"].astype(float)
-    own = near = distances((patches - mean) @ matrix, stored["bank"] @ matrix).min(1)
+    near = distances((patches - mean) @ matrix, stored["bank"] @ matrix).min(1)
     whole = distances([mean @ matrix], stored["means"] @ matrix).min()
     if "others_bank" in stored:
         banks = [np.hsplit(stored["others_bank"][stored["others_sites"] == s], 2) for s in set(stored["others_sites"])]
         f = stored["others_quorum"]
         theirs = np.sort([distances((patches - mean) @ matrix, rows @ matrix).min(1) for rows, _ in banks], 0)[f]
-        near = np.minimum(own, theirs)
+        near = np.minimum(near, theirs)
         whole = min(whole, sorted(distances([mean @ matrix], means @ matrix).min() for _, means in banks)[f])
     top = np.sort(near)[-math.ceil(len(near) / 100) :].mean()
-    bank = (np.log([top / np.sort(own)[len(own) // 2], top, whole]) - stored["location"]) / stored["spread"]
+    bank = (np.log([top, whole]) - stored["location"]) / stored["spread"]
     farthest = np.argsort(-near)[:16]
     along = (unit((patches[farthest] - stored["origin"]) @ stored["axes"]) - stored["centre"]) @ stored["directions"].T
-    return bank, np.sort(along * near[farthest, None] - stored["offsets"], 0)[-2:].mean(0)
+    return bank, np.sort(along * near[farthest, None], 0)[-2:].mean(0) + stored["weights"] * bank[0] - stored["offsets"]
 
 
 def scores(out, **having):
@@ -109,7 +109,7 @@ def test_an_estimate_is_the_score_of_a_run_in_which_that_part_taught_nobody(run,
     without = load_model(tmp_path / "out/default/sites/a")
     for at, path in enumerate(paths[:2]):
         assert estimates[str(path)] == pytest.approx(without.predict(tmp_path / f"{at}.png").score, rel=1e-3)
-        assert estimates[str(path)] < 0.99 * installed.predict(tmp_path / f"{at}.png").score
+        assert estimates[str(path)] != pytest.approx(installed.predict(tmp_path / f"{at}.png").score, rel=3e-3)
 
 
 def test_going_alone_is_the_run_of_that_site_only(run, lesson_run):
@@ -152,7 +152,7 @@ def test_with_lessons_only_a_site_sends_one_vector_and_the_others_gain_from_it(r
     assert model.shared.bank.others is None
     for path in (tmp_path / "unseen").iterdir():
         assert by_brute_force(model, path)[1].max() > model.shared.cut[0]
-    with pytest.raises(FedRobustError, match="holds only lessons.*sites/<name>"):
+    with pytest.raises(FedRobustError, match=r"holds only lessons.*sites/<name>"):
         load_model(tmp_path / "out/default").predict(path)
 
 

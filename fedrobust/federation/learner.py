@@ -20,10 +20,12 @@ from fedrobust.models.sharp_bank import Measured, SharpBank
 from fedrobust.models.threshold import conformal_quantile
 from fedrobust.robustness import lesson_rules
 
-_WHOLE_IMAGE_MARGIN = 2  # standard deviations that the whole image's score must gain to count like the others
-_SINGLE_LESSON_MARGIN = 1  # and one site's lesson, to count like the pooled one
+# A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
+_WHOLE_IMAGE_RATIO, _WHOLE_IMAGE_SPREAD = 1.5, 0.1
+_BANK_WEIGHT = 0.5  # of the patches' standardised score, in a lesson's
+_SINGLE_LESSON_MARGIN = 0.5  # standard deviations that one site's lesson must gain to count like the pooled one
 _LEAST_SPREAD = 0.02
-_RIDGE = 0.005
+_RIDGE = 0.01
 _MEASURED = ("good", "defects")
 _NOISE_DEVIATIONS = 3
 _LEAST_LENGTH = 1e-4  # what is left of a lesson from which all its images were subtracted
@@ -49,9 +51,11 @@ def _under(weighted: np.ndarray, lessons: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Adopted:
+    """A lesson's standardised score is its own, plus `weights` times that of the image's patches, less `offsets`."""
+
     lessons: np.ndarray
-    offsets: np.ndarray  # subtracted from each one's score, once that is divided by its `spread`
-    spread: np.ndarray
+    weights: np.ndarray
+    offsets: np.ndarray
     cut: float
 
 
@@ -83,7 +87,7 @@ class Learner:
         if kept.any() and self._caught(combine(mine[:0]), kept) < self._caught(self._adopt(mine[:0]), kept):
             adopted, combine = adopted & False, self._adopt
         found, (centre, precision) = combine(mine), self._discriminant
-        arrays = (*self._standard, (found.lessons @ precision) / found.spread[:, None], found.offsets, centre)
+        arrays = (*self._standard, found.lessons @ precision, found.weights, found.offsets, centre)
         return BankWithLessons(
             self.bank,
             *(array.astype(np.float32) for array in arrays),
@@ -150,29 +154,35 @@ class Learner:
         margins = [0] * len(lessons) + [_SINGLE_LESSON_MARGIN] * (0 if single is None else len(single))
         lessons = unit_rows(lessons if single is None else np.vstack([lessons, single])).astype(np.float32)
         scores, bank = _under(self._weighted_good, lessons), self._by_bank(self.good.scores)
-        spread = scores.std(0).clip(_LEAST_LENGTH)
+        own_spread = scores.std(0).clip(_LEAST_LENGTH)
+        scores = scores / own_spread + _BANK_WEIGHT * self._standardised(self.good.scores)[:, :1]
+        spread = scores.std(0).clip(_LEAST_SPREAD)
         offsets = scores.mean(0) / spread + margins
         highest, rate = (scores / spread - offsets).max(1, initial=-np.inf), self.config.inference.false_alarm_rate
         # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
         most = min(conformal_quantile(bank, rate / 2), self._most_cut)
         excess = max(0.0, conformal_quantile(np.where(bank > most, np.inf, highest), rate) - most)
         cut = conformal_quantile(np.maximum(bank, highest - excess), rate)
-        return _Adopted(lessons, offsets + excess, spread, cut)
+        return _Adopted(lessons / (own_spread * spread)[:, None], _BANK_WEIGHT / spread, offsets + excess, cut)
 
     def _caught(self, found: _Adopted, kept: np.ndarray) -> int:
-        taught = _under(self._weighted_defects[kept], found.lessons) / found.spread - found.offsets
-        scores = np.maximum(self._by_bank(self.defects.scores[kept]), taught.max(1, initial=-np.inf))
-        return int((scores > found.cut).sum())
+        bank = self._standardised(self.defects.scores[kept])
+        taught = _under(self._weighted_defects[kept], found.lessons) + bank[:, :1] * found.weights - found.offsets
+        return int((np.hstack([bank, taught]).max(1) > found.cut).sum())
 
     @cached_property
     def _standard(self) -> tuple[np.ndarray, np.ndarray]:
-        logs = np.log(self.own_scores.astype(np.float64))
-        spread = logs.std(0).clip(_LEAST_SPREAD)
-        return logs.mean(0) + spread * (0, 0, _WHOLE_IMAGE_MARGIN), spread
+        """The location and spread of the logarithms of the bank's two scores."""
+        patches, whole = np.log(self.own_scores.astype(np.float64)).T
+        location = patches.mean(), whole.mean() + max(np.log(_WHOLE_IMAGE_RATIO), 2 * whole.std())
+        return np.array(location), np.array([max(patches.std(), _LEAST_SPREAD), _WHOLE_IMAGE_SPREAD])
+
+    def _standardised(self, scores: np.ndarray) -> np.ndarray:
+        location, spread = self._standard
+        return (np.log(scores) - location) / spread
 
     def _by_bank(self, scores: np.ndarray) -> np.ndarray:
-        location, spread = self._standard
-        return ((np.log(scores) - location) / spread).max(1)
+        return self._standardised(scores).max(1)
 
     @cached_property
     def _most_cut(self) -> float:

@@ -28,7 +28,8 @@ class BankWithLessons(Model):
     Attributes:
         location: With `spread`, standardises the logarithms of the bank's scores.
         directions: `[m, d]`. Under lesson j a candidate's standardised score is its distance times
-            `(vector - centre) @ directions[j]`, less `offsets[j]`.
+            `(vector - centre) @ directions[j]`, plus `weights[j]` times the image's score of its patches, less
+            `offsets[j]`.
         cut: The standardised score at the threshold, and the most that any lessons or other banks could make it.
         adopted: The other sites whose lessons it holds. Those that it turned down are `declined`.
     """
@@ -37,6 +38,7 @@ class BankWithLessons(Model):
     location: np.ndarray
     spread: np.ndarray
     directions: np.ndarray
+    weights: np.ndarray
     offsets: np.ndarray
     centre: np.ndarray
     cut: np.ndarray
@@ -47,7 +49,7 @@ class BankWithLessons(Model):
 
     def __post_init__(self) -> None:
         dim, count = len(self.bank.origin), len(self.offsets)
-        shapes = {"directions": (count, dim), "offsets": (count,), "centre": (dim,), "cut": (2,)}
+        shapes = {"directions": (count, dim), "weights": (count,), "offsets": (count,), "centre": (dim,), "cut": (2,)}
         for name, shape in (shapes | dict.fromkeys(("location", "spread"), (len(SCORE_NAMES),))).items():
             array = getattr(self, name)
             require(array.shape == shape and np.isfinite(array).all(), f"its {name} must be finite, of shape {shape}")
@@ -61,7 +63,9 @@ class BankWithLessons(Model):
         """Its scores are below this model's, whatever the lessons are and whatever rows that many sites had sent."""
         bank, others = self.bank, self.bank.others
         bank = replace(bank, others=others.shifted(-liars)) if others and liars else bank
-        return replace(self, bank=bank, directions=self.directions[:0], offsets=self.offsets[:0])
+        return replace(
+            self, bank=bank, directions=self.directions[:0], weights=self.weights[:0], offsets=self.offsets[:0]
+        )
 
     @cached_property
     def key(self) -> str:
@@ -81,7 +85,7 @@ class BankWithLessons(Model):
     def _decide(self) -> "nn.Module":
         from fedrobust.models.lesson_modules import Decide
 
-        arrays = self.location, self.spread, self.directions, self.offsets, self.centre
+        arrays = self.location, self.spread, self.directions, self.weights, self.offsets, self.centre
         return Decide(self.bank.watched.shape, self.bank.layout, *arrays, float(self.cut[0]), BEST_CANDIDATES, _SLOPE)
 
     def module(self) -> "nn.Module":

@@ -41,16 +41,14 @@ class Measure(nn.Module):
         patches = patches.flatten(1, 2)
         mean = (patches * self.watched[:, None]).sum(1, keepdim=True) / self.count
         centred, whole = ((patches - mean) @ self.matrix)[:, None], (mean @ self.matrix)[:, None]
-        found = torch.stack([bank(centred)[:, 0] for bank in self.patches]).clamp(min=_LEAST_DISTANCE) * self.watched
+        found = torch.stack([bank(centred)[:, 0] for bank in self.patches]).amin(0)
         unlike = torch.stack([bank(whole)[:, 0, 0] for bank in self.means]).amin(0).clamp(min=_LEAST_DISTANCE)
-        distances = found.amin(0)
-        # By the own bank alone, so that other sites' rows can only lower a score: the certificate needs that.
-        median = found[0].topk((self.count + 1) // 2).values[:, -1]
+        distances = found.clamp(min=_LEAST_DISTANCE) * self.watched
         top = distances.topk(self.top).values.mean(1)
         chosen = distances.topk(self.candidates).indices
         candidates = patches.gather(1, chosen[:, :, None].expand(-1, -1, patches.shape[2]))
         vectors = functional.normalize((candidates - self.origin) @ self.axes, dim=2)
-        return torch.cat([torch.stack([top / median, top, unlike], 1), distances, vectors.flatten(1)], 1)
+        return torch.cat([torch.stack([top, unlike], 1), distances, vectors.flatten(1)], 1)
 
 
 class Decide(nn.Module):
@@ -66,6 +64,7 @@ class Decide(nn.Module):
         location: np.ndarray,
         spread: np.ndarray,
         directions: np.ndarray,
+        weights: np.ndarray,
         offsets: np.ndarray,
         centre: np.ndarray,
         cut: float,
@@ -75,8 +74,8 @@ class Decide(nn.Module):
         super().__init__()
         self.layout, self.candidates = layout, layout[2] // len(centre)
         self.grid, self.cut, self.best, self.slope, self.taught = grid, cut, best, slope, bool(len(directions))
-        self.location, self.spread, self.directions, self.offsets, self.centre = map(
-            _buffer, (location, spread, directions.T, offsets, centre)
+        self.location, self.spread, self.directions, self.weights, self.offsets, self.centre = map(
+            _buffer, (location, spread, directions.T, weights, offsets, centre)
         )
 
     def forward(self, packed: Tensor) -> Tensor:
@@ -84,11 +83,11 @@ class Decide(nn.Module):
         standard = (scores.log() - self.location) / self.spread
         image = standard.amax(1, keepdim=True)
         # Whichever of the bank's scores is highest, the map has the shape of the distances.
-        local = image + (distances.clamp(min=_LEAST_DISTANCE) / scores[:, 1:2]).log() / self.spread[1]
+        local = image + (distances.clamp(min=_LEAST_DISTANCE) / scores[:, :1]).log() / self.spread[0]
         if self.taught:
-            weights, chosen = distances.topk(self.candidates)
+            farthest, chosen = distances.topk(self.candidates)
             along = (vectors.unflatten(1, (self.candidates, -1)) - self.centre) @ self.directions
-            taught = along * weights[:, :, None] - self.offsets
+            taught = along * farthest[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
             image = image.maximum(taught.topk(self.best, 1).values.mean(1).amax(1, keepdim=True))
             local = local.scatter(1, chosen, local.gather(1, chosen).maximum(taught.amax(2)))
         exponent = self.slope * (local.minimum(image) - self.cut)

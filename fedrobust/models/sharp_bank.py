@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Stored models are scored with these, so changing one takes a new format version.
 _TOP_SHARE = 0.01  # of the patches, whose mean distance is the image's
 _CANDIDATES = 16  # the patches farthest from the bank, which lessons are learned from and applied to
-SCORE_NAMES = ("relative", "absolute", "whole image")
+SCORE_NAMES = ("patches", "whole image")
 _SHRINKAGE = 0.1
 
 Grid = tuple[np.ndarray, np.ndarray]  # an image's patches `[h, w, d]`, and `[h, w]`: those that no mask covers
@@ -53,7 +53,7 @@ def whitening(grids: Iterable[Grid]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Measured:
-    """Some images' `[n, 3]` scores of `SCORE_NAMES`, and their candidates: `[n, k]` distances, `[n, k, d]` vectors."""
+    """Some images' `[n, 2]` scores of `SCORE_NAMES`, and their candidates: `[n, k]` distances, `[n, k, d]` vectors."""
 
     scores: np.ndarray
     distances: np.ndarray
