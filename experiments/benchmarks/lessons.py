@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from PIL import Image
 from scipy import stats
 
 from fedrobust.compat import offline
@@ -23,6 +24,7 @@ from fedrobust.core.files import write_csv, write_json
 from fedrobust.core.hashing import digest
 from fedrobust.core.progress import silently
 from fedrobust.data import elpv
+from fedrobust.data.images import Photo
 from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.features.cache import ArrayCache
@@ -98,6 +100,17 @@ def elpv_manifest(data: str, seed: int, defects: int) -> Path:
     return path
 
 
+def wrong_frames(data: str) -> list[Photo]:
+    """Five blank frames from black to white, and five good parts of each other set."""
+    paths = [ARGUMENTS.output_dir / f"blank_{level}.png" for level in (0, 64, 128, 192, 255)]
+    for path in (path for path in paths if not path.exists()):
+        Image.new("L", (256, 256), int(path.stem[6:])).save(path)
+    products = {name: sorted(ARGUMENTS.data_root.glob(f"{name}/train/good/*")) for name in ("bottle", "commutator")}
+    products["elpv"] = [cell.path for cell in elpv.cells() if cell.label == "OK"]
+    paths += [path for name, found in products.items() if name != data for path in found[:: len(found) // 5][:5]]
+    return [Photo.checked(path) for path in paths]
+
+
 def measure(data: str, seed: int, variant: dict) -> list[dict]:
     from fedrobust.simulation.federate import federate
     from fedrobust.simulation.launch import run_federation
@@ -135,6 +148,10 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
         for arm, figures in assessment.measured[site.number].items():
             scores, row = np.array(figures["image_scores"]), {name: figures[key] for key, name in FIGURES.items()}
             row |= {kind: auroc(scores[folders == "good"], scores[folders == kind]) for kind in KINDS}
+            if variant.get("masks") and arm == "federated":
+                detector = assessment.installed[site.number]
+                wrong = assessment.scoring.image_scores(detector.model, wrong_frames(data))
+                row["wrong frames passed"] = float(np.mean(wrong <= detector.threshold))
             rows.append({"site": site.number, "arm": arm, "spro": figures["auc_spro"]["0.3"]} | row)
     return rows
 
