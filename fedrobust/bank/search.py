@@ -26,6 +26,8 @@ class _FaissIndex:
     def __init__(self, rows: np.ndarray, gpu: bool) -> None:
         import faiss
 
+        # By default faiss 1.16 searches one DINOv2 frame's patches without BLAS, which takes nine times as long.
+        faiss.cvar.distance_compute_blas_threshold = 20
         self._rows = rows
         self._index: faiss.Index = faiss.IndexFlatL2(rows.shape[1])
         if gpu:
