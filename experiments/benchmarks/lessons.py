@@ -9,7 +9,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +29,11 @@ from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plan
-from fedrobust.planning.plan import Schedule
+from fedrobust.planning.plan import Plan, Schedule
 from fedrobust.planning.sources import load_categories
 from fedrobust.results.assess import Assessment
+from fedrobust.results.baselines import Arm
+from fedrobust.results.left_out import lesson_arms
 
 offline.switch_off()
 
@@ -40,6 +42,7 @@ DEFECTS = {"elpv": 5, "elpv_by_cell": 5, "commutator": 2, "bottle": 2}
 KINDS = ("broken_large", "broken_small", "contamination")
 ATTACKS = ("reverse_lesson", "good_as_defective", "cancel_defect", "plant_only", "noise")
 LIARS = {"attack.malicious_fraction": 0.25, "attack.set_aside": True, "attack.planted_share": 0.15}
+ONLY = {"model.lessons_only": True}
 FIGURES = {"image_auroc": "auroc", "escapes_at_false_alarm_rate": "escapes at 5%", "false_alarm_rate": "false alarms"}
 FIGURES |= {"escape_rate": "escapes"}
 COLUMNS = ["auroc", "escapes at 5%"]
@@ -49,23 +52,33 @@ COMPARISONS = {
 }
 
 
+class Unpooled(Assessment):
+    """Without the baselines that take longest, and that most tables do not show."""
+
+    @cached_property
+    def arms(self) -> dict[int, dict[str, Arm]]:
+        if self.plan.config.lessons:
+            return lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
+        return {site: {"federated": Arm.installed(detector)} for site, detector in self.installed.items()}
+
+
 def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
-    """`defects`, `sites`, `config` and `masks` are this script's own keys."""
+    """The keys with no dot are this script's own."""
     if table == "main":
-        yield from {"PatchCore": {"config": "plants"}, "recommended": {}}.items()
-        yield "lessons only", {"model.lessons_only": True}
+        yield from {"PatchCore": {"config": "plants"}, "recommended": {"pooled": True}}.items()
+        yield "lessons only", ONLY
     elif table == "good_only":
         yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
         yield "recommended", {"defects": 0, "masks": True}
     elif table == "unseen":
         yield from ((k, {"data.teaching_folders": [other for other in KINDS if other != k]}) for k in KINDS)
     elif table == "gain":
-        yield from ((f"sites {n}", {"sites": n}) for n in (2, 4, SITES))
-        yield from ((f"defects {n}", {"defects": n}) for n in ((1, 2, 5, 20) if data == "elpv" else (1, 2, 3)))
+        yield from ((f"sites {n}", ONLY | {"sites": n}) for n in (2, 4, SITES))
+        yield from ((f"defects {n}", ONLY | {"defects": n}) for n in ((1, 2, 5, 20) if data == "elpv" else (1, 2, 3)))
     elif table == "liars":
         yield "none", LIARS
         yield from ((attack, LIARS | {"attack.type": attack}) for attack in ATTACKS)
-        undefended = {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
+        undefended = ONLY | {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
         yield "reverse_lesson, undefended", LIARS | undefended
     elif table == "private":
         private = {"differential_privacy.epsilon": 5}
@@ -92,12 +105,25 @@ def elpv_manifest(data: str, seed: int, defects: int) -> Path:
     rest, rows = [c for c in cells if c not in tested[c.wafer]], []
     for plant, found in elpv.deal(rest, SITES, seed).items():
         teaching = sorted((c for c in found if c.label == "NG"), key=lambda c: digest(seed, c.path.name))[:defects]
-        rows += [[str(c.path), plant, c.label, c.module, "train"] for c in found if c.label == "OK" or c in teaching]
+        splits = ["train" if c.label == "OK" or c in teaching else "test" for c in found]
+        rows += [[str(c.path), plant, c.label, c.module, split] for c, split in zip(found, splits, strict=True)]
         share = tested[plant[:4]][int(plant[4:]) - 1 :: SITES // 2]
         rows += [[str(c.path), plant, c.label, c.module, "test"] for c in share]
     path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}.csv"
     write_csv(path, ["path", "site", "label", "group", "split"], rows)
     return path
+
+
+def tested_on_new_modules(plan: Plan) -> Plan:
+    """Each plant is tested on all test modules of its wafer type. A liar holds the defects of its own modules."""
+    manifest = pd.read_csv(plan.config.data.manifest, dtype=str)
+    known = set(manifest.group[manifest.split == "train"])
+    tested = [(site.name[:4], s) for site in plan.category.sites for s in site.test if s.photo.group not in known]
+    sites = []
+    for site, real in zip(plan.sites, plan.category.sites, strict=True):
+        held = [s for s in real.test if s.photo.group in known and site.number in plan.attackers]
+        sites.append(replace(site, test=[s for wafer, s in tested if wafer == site.name[:4]], defects=held))
+    return replace(plan, sites=sites)
 
 
 def wrong_frames(data: str) -> list[Photo]:
@@ -126,11 +152,7 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
     config, outcomes = load_config(variant.get("config", "recommended"), settings), []
     with tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(config, load_categories(config, Path(scratch))[0])
-        if data.startswith("elpv"):  # a manifest lists an image once, and each plant is tested on all of its wafer type
-            tests = [
-                [t for other in plan.sites if other.name[:4] == s.name[:4] for t in other.test] for s in plan.sites
-            ]
-            plan = replace(plan, sites=[replace(s, test=test) for s, test in zip(plan.sites, tests, strict=True)])
+        plan = tested_on_new_modules(plan) if data.startswith("elpv") else plan
         # Fewer sites are some of the same eight, so that each has as many images as before.
         sites = plan.sites[:: SITES // variant.get("sites", SITES)]
         if not variant.get("masks"):
@@ -142,7 +164,8 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
             outcomes.append(federate(plan, store, grid, Path(scratch), plan.honest))
 
         run_federation(SITES, config.training, Path(scratch), work)
-    assessment, rows = Assessment.of(plan, outcomes[0], Scoring(store, keep=True)), []
+    assessing = Assessment if variant.get("pooled") else Unpooled
+    assessment, rows = assessing.of(plan, outcomes[0], Scoring(store, keep=True)), []
     for site in assessment.honest:
         folders = np.array([sample.folder for sample in site.test])
         for arm, figures in assessment.measured[site.number].items():

@@ -1,15 +1,23 @@
-"""Both sides of Flower's SecAgg+, which speaks Flower's older record layout and drives a strategy of its older kind."""
+"""Both sides of Flower's SecAgg+, which speaks Flower's older record layout and drives a strategy of its older kind.
 
+Three things are mended here: its masks, its check of the lists that a server sends, and sites that drop out early.
+"""
+
+import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE, Stage
+from flwr.common.secure_aggregation.secaggplus_constants import Key as Field
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
 from flwr.server import LegacyContext
 from flwr.server.compat.grid_client_proxy import GridClientProxy
@@ -18,7 +26,35 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
+from fedrobust.core.errors import require
+
 _NAMES = "array-names"
+
+
+def masks(secret: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    """ChaCha20's key stream under the whole secret. Each secret makes one mask, so the nonce can be fixed."""
+    stream = Cipher(algorithms.ChaCha20(hashlib.sha256(secret).digest(), bytes(16)), None).encryptor()
+    words = (np.frombuffer(stream.update(bytes(4 * math.prod(shape))), "<u4").reshape(shape) for shape in shapes)
+    return [np.asarray(each.astype(np.int64) % modulus) for each in words]
+
+
+@contextmanager
+def _our_masks(user: Callable[..., Any]) -> Iterator[None]:
+    """Flower's own come from a seed of 32 bits. Other apps in this process keep them, as their peers do."""
+    names = user.__globals__
+    theirs, names["pseudo_rand_gen"] = names["pseudo_rand_gen"], masks
+    try:
+        yield
+    finally:
+        names["pseudo_rand_gen"] = theirs
+
+
+class _Workflow(SecAggPlusWorkflow):
+    def collect_masked_vectors_stage(self, grid: Grid, context: LegacyContext, state: Any) -> bool:
+        """A node that shared no keys is in no mask. Flower would ask for its keys all the same, and fail."""
+        state.sampled_node_ids = shared = set(state.active_node_ids)
+        state.nid_to_neighbours = {node: set(shared) for node in shared}
+        return super().collect_masked_vectors_stage(grid, context, state)
 
 
 class _OneSum(FedAvg):
@@ -45,16 +81,17 @@ def add_up(
     settings: Any = {**config, _NAMES: json.dumps(list(arrays))}
     collector = _OneSum(grid, nodes, FitIns(ndarrays_to_parameters(arrays.to_numpy_ndarrays()), settings))
     state = RecordDict({MAIN_CONFIGS_RECORD: ConfigRecord({Key.CURRENT_ROUND: 1}), MAIN_PARAMS_RECORD: ArrayRecord()})
-    workflow = SecAggPlusWorkflow(
+    workflow = _Workflow(
         num_shares=1.0,
-        reconstruction_threshold=terms["quorum"] / terms["sites"],
+        reconstruction_threshold=terms["quorum"],
         max_weight=1.0,
         clipping_range=terms["range"],
         quantization_range=terms["levels"],
         modulus_range=terms["modulus"],
         timeout=timeout,
     )
-    workflow(grid, LegacyContext(Context(grid.run.run_id, 0, {}, state, {}), strategy=collector))
+    with _our_masks(SecAggPlusWorkflow.unmask_stage):
+        workflow(grid, LegacyContext(Context(grid.run.run_id, 0, {}, state, {}), strategy=collector))
     return collector.found
 
 
@@ -63,9 +100,26 @@ def is_secure(message: Message) -> bool:
     return message.metadata.message_type == "train" and RECORD_KEY_CONFIGS in message.content.config_records
 
 
+def _check_lists(asked: Any, node: int) -> None:
+    """Both shares of one node would unmask it, and a node named twice would pass for two."""
+    named = [*asked.get(Field.ACTIVE_NODE_ID_LIST, ()), *asked.get(Field.DEAD_NODE_ID_LIST, ())]
+    for nodes in (named, asked.get(Field.SOURCE_LIST, ())):
+        require(
+            len(set(nodes)) == len(nodes), "refuses a secure sum that names a node twice, or as both alive and dead"
+        )
+    if asked.get(Field.STAGE) == Stage.UNMASK:
+        require(
+            node in asked.get(Field.ACTIVE_NODE_ID_LIST, ()), "refuses a secure sum that does not count it as alive"
+        )
+
+
 def secure_sum_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Flower's mod would claim every `train` message, plain runs' too."""
-    return secaggplus_mod(message, context, call_next) if is_secure(message) else call_next(message, context)
+    if not is_secure(message):
+        return call_next(message, context)
+    _check_lists(message.content.config_records[RECORD_KEY_CONFIGS], message.metadata.dst_node_id)
+    with _our_masks(secaggplus_mod):
+        return secaggplus_mod(message, context, call_next)
 
 
 def read_request(message: Message) -> tuple[ArrayRecord, ConfigRecord]:
@@ -77,8 +131,6 @@ def read_request(message: Message) -> tuple[ArrayRecord, ConfigRecord]:
 def broken_term(context: Context, terms: Mapping[str, Any]) -> str | None:
     """The server chose the running sum's terms. Says which is not as agreed."""
     agreed = {
-        "sample_num": terms["sites"],
-        "share_num": terms["sites"],
         "threshold": terms["quorum"],
         "clipping_range": terms["range"],
         "target_range": terms["levels"],
@@ -86,6 +138,8 @@ def broken_term(context: Context, terms: Mapping[str, Any]) -> str | None:
         "max_weight": 1.0,
     }
     chosen = context.state.config_records[RECORD_KEY_STATE]
+    if not terms["quorum"] <= chosen["sample_num"] == chosen["share_num"] <= terms["sites"]:
+        return f"sample_num and share_num are not one number from {terms['quorum']} to {terms['sites']}"
     return next((f"{name} is not {value}" for name, value in agreed.items() if chosen[name] != value), None)
 
 

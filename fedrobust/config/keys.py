@@ -193,7 +193,7 @@ class Privacy(Record):
     epsilon: float = Field(default=1.0, ge=0.1, le=100)
     delta: float = Field(default=1e-5, ge=1e-10, le=0.1)
     clipping_norm: PositiveFloat = 1.0
-    unit: Annotated[Literal["image", "patch"], ANY_CASE] = "image"
+    unit: Annotated[Literal["image", "group", "patch"], ANY_CASE] = "image"
     noise: Annotated[Literal["site", "shared"], ANY_CASE] = "site"
     dropouts: Natural = 0
     colluders: Natural = 0
@@ -212,11 +212,6 @@ class Privacy(Record):
             "dropouts and colluders size shared noise, but noise is 'site'",
         )
         return self
-
-    def guarantee(self, sites: int) -> PrivacyGuarantee:
-        # Under `unit: patch` an image is changed, not added, and two of its vectors can be sqrt(2) apart.
-        shared, sensitivity = self.noise == "shared", math.sqrt(2) if self.unit == "patch" else 1
-        return PrivacyGuarantee(self.epsilon, self.delta, sites, shared, self.dropouts, self.colluders, sensitivity)
 
     def ledger(self, fresh: Path) -> Ledger:
         """The lasting ledger, or without one a new ledger in `fresh`."""
@@ -285,6 +280,14 @@ class Config(Record):
     def privacy(self) -> Privacy | None:
         return self.differential_privacy if self.differential_privacy.enabled else None
 
+    def guarantee(self, sites: int) -> PrivacyGuarantee | None:
+        """The sensitivity is sqrt(2) where an image is changed, and where a group adds to a lesson as well."""
+        if not (privacy := self.privacy):
+            return None
+        twice = privacy.unit == "patch" or (privacy.unit == "group" and self.lessons)
+        sizing = privacy.noise == "shared", privacy.dropouts, privacy.colluders, math.sqrt(2) if twice else 1
+        return PrivacyGuarantee(privacy.epsilon, privacy.delta, sites, *sizing)
+
     def without(self, section: str) -> Self:
         """With the section's defaults, which for `attack` and `differential_privacy` mean none."""
         return self.model_copy(update={section: getattr(Config(), section)})
@@ -292,7 +295,7 @@ class Config(Record):
     @property
     def detector(self) -> str:
         """The kind in effect. No bank protects whole images, so a private run makes a Gaussian in its place."""
-        private = self.privacy and self.privacy.unit == "image"
+        private = self.privacy and self.privacy.unit != "patch"
         return GAUSSIAN if private and self.model.detector == PATCHCORE else self.model.detector
 
     def kind(self, shape: Shape) -> Kind:

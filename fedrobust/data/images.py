@@ -146,14 +146,16 @@ class CameraProfile:
 
 @dataclass(frozen=True)
 class Photo:
-    """An image file that is known to decode, with its upright (width, height), and its group if the user named one."""
+    """An image file that is known to decode, with its upright (width, height)."""
 
     path: Path
     sha256: str
     size: tuple[int, int]
     camera: CameraProfile | None = None
     ignore_file: IgnoreFile | None = None
-    group: str = ""
+    group: str = ""  # as the user named it
+    repeat_of: str = ""  # with no named group: the SHA-256 of the first of the photos that nearly repeat it
+    calibration: bool = False  # the user set it apart for the threshold
 
     @classmethod
     def checked(cls, path: Path) -> "Photo":
@@ -164,6 +166,11 @@ class Photo:
     def key(self) -> tuple[object, ...]:
         """Equal for photos with equal pixels, wherever their files are."""
         return self.sha256, self.camera, self.ignore_file
+
+    @property
+    def cluster(self) -> str:
+        """Equal for photos that are not independent evidence. Other photos can change it, so no release may use it."""
+        return self.group or self.repeat_of or self.sha256
 
     @property
     def ignore(self) -> np.ndarray | None:

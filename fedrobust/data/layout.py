@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedrobust.core.errors import require, unknown
+from fedrobust.core.hashing import file_digest
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import log, stage
-from fedrobust.data.images import Photo, by_id, images_below, list_images, subfolders
+from fedrobust.data.images import Photo, by_id, images_below, list_images, read_image, subfolders
 from fedrobust.data.masks import Annotations
+from fedrobust.data.repeats import Sketches, sketch, with_repeats
 from fedrobust.data.truth import GOOD, GroundTruth
 
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
@@ -43,8 +45,7 @@ class Category:
     test: list[Sample]
     synthetic: bool = False
     sites: list["Category"] = field(default_factory=list)
-    groups: dict[Path, str] = field(default_factory=dict)  # of each image
-    calibration: frozenset[Path] = frozenset()  # training images that the user set apart for the threshold
+    listed: bool = False
     teaching: list[Photo] = field(default_factory=list)  # defective images that the user did not keep for the test
     sketches: dict[Path, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -107,6 +108,12 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     return Sample(photo, kind, truth if truth.defects else None)
 
 
+def marking_repeats(samples: Sequence[Sample], sketches: Sketches) -> list[Sample]:
+    good, defective = ([sample.photo for sample in samples if sample.defective == label] for label in (False, True))
+    marked = with_repeats(good, defective, sketches)
+    return [replace(sample, photo=marked[sample.photo.path]) for sample in samples]
+
+
 def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
     """Decodes every image and mask once, so that a bad file is named now and not an hour in."""
     annotations = Annotations.of(folder)
@@ -116,14 +123,17 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
 
     def check(entry: tuple[Path, str, Path | None]) -> Sample:
         path, kind, mask = entry
-        return with_truth(Photo.checked(path), kind, mask, annotations)
+        photo = Photo(path.absolute(), file_digest(path), (image := read_image(path)).size)
+        sketches[photo.path] = sketch(image)
+        return with_truth(photo, kind, mask, annotations)
 
     entries = [(path, GOOD, None) for path in train_paths] + tests
-    samples = []
+    samples, sketches = [], dict[Path, np.ndarray]()
     with stage(f"{name}: checking images", len(entries)) as advance:
         for sample in read_ahead(check, entries, min(cores(), 8)):
             samples.append(sample)
             advance(1)
+    samples = samples if synthetic else marking_repeats(samples, sketches)
     train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
     return Category(name, train, test, synthetic)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from fedrobust.core.progress import stage
 from fedrobust.data import holdout
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import IgnoreFile, Photo, read_image
-from fedrobust.data.layout import Category, Sample, with_truth
+from fedrobust.data.layout import Category, Sample, marking_repeats, with_truth
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
+from fedrobust.data.repeats import sketch
 from fedrobust.data.truth import GOOD
 
 _DEFECTIVE = "defective"
@@ -41,12 +43,37 @@ def _check(entry: Entry, kind: str, ignore: IgnoreFile | None) -> _Checked:
             f"({image.width} x {image.height})",
         )
     sample = with_truth(photo, kind, entry.mask, Annotations(Path(), None))
-    return _Checked(entry, sample, holdout.sketch(blanked(image, photo.ignore)))
+    return _Checked(entry, sample, sketch(blanked(image, photo.ignore)))
 
 
-def _site(name: str, images: list[_Checked], test_share: float) -> Category:
-    """Every defective image is tested. Good ones are held out as `split` says, or else by group."""
+def _splits(name: str, good: Mapping[Photo, Entry], test_share: float) -> dict[Photo, str]:
+    """An image takes its own `split`, or else its cluster's. If none is for the test, whole clusters are drawn."""
+    given: dict[str, str] = {}
+    for photo, entry in good.items():
+        if entry.split:
+            given[photo.cluster] = min(entry.split, given.get(photo.cluster, entry.split))
+    split = {photo: entry.split or given.get(photo.cluster, "") for photo, entry in good.items()}
+    clusters = len({photo.cluster for photo in good})
+    require(
+        clusters >= 3 or given or not any(photo.group for photo in good),
+        f"site {name}: its good images form {clusters} groups, and bank, threshold and test need one each",
+    )
+    if TEST in split.values():
+        return split
+    free, leave = [photo for photo in good if not split[photo]], 0 if TRAIN in split.values() else 2
+    return split | dict.fromkeys(holdout.draw_clusters(free, round(test_share * len(good)), leave, TEST), TEST)
+
+
+def _private_splits(good: Mapping[Photo, Entry], test_share: float) -> dict[Photo, str]:
+    return {p: entry.split or TEST * holdout.drawn_by_hash(p, test_share, TEST) for p, entry in good.items()}
+
+
+def _site(name: str, images: list[_Checked], test_share: float, private: bool) -> Category:
+    """Every defective image is tested. Good ones are held out as `split` says, or else by cluster."""
     images = sorted(images, key=lambda image: image.sample.photo.sha256)
+    sketches = {image.sample.photo.path: image.sketch for image in images}
+    marked = marking_repeats([image.sample for image in images], sketches)
+    images = [replace(image, sample=sample) for image, sample in zip(images, marked, strict=True)]
     first: dict[str, Entry] = {}
     for image in images:
         twin = first.setdefault(image.sample.photo.sha256, image.entry)
@@ -55,41 +82,31 @@ def _site(name: str, images: list[_Checked], test_share: float) -> Category:
             f"{twin.path}: is a copy of {image.entry.path}, with the other label",
         )
     good = {image.sample.photo: image.entry for image in images if not image.entry.defective}
-    groups = {photo.path: entry.group or photo.sha256 for photo, entry in good.items()}
-    splits: dict[str, set[str]] = {group: set() for group in groups.values()}
-    for photo, entry in good.items():
-        splits[groups[photo.path]] |= {entry.split} - {""}
-    split = {photo: entry.split or min(splits[groups[photo.path]], default="") for photo, entry in good.items()}
+    split = _private_splits(good, test_share) if private else _splits(name, good, test_share)
+    train = [replace(photo, calibration=split[photo] == CALIBRATION) for photo in good if split[photo] != TEST]
     require(
-        len(splits) >= 3 or any(split.values()) or not any(entry.group for entry in good.values()),
-        f"site {name}: its good images form {len(splits)} groups, and bank, threshold and test need one each",
+        not all(photo.calibration for photo in train),
+        f"site {name}: of its {len(good)} good images, none is left for its bank",
     )
-    tested = {photo.path for photo in good if split[photo] == TEST} or holdout.draw_groups(
-        [photo for photo in good if not split[photo]],
-        groups,
-        round(test_share * len(good)),
-        0 if TRAIN in split.values() else 2,
-        TEST,
-    )
-    train = [photo for photo in good if photo.path not in tested]
-    calibration = frozenset(photo.path for photo in train if split[photo] == CALIBRATION)
-    require(len(train) > len(calibration), f"site {name}: of its {len(good)} good images, none is left for its bank")
-    notes = []
-    if torn := [group for group, found in splits.items() if len(found) > 1]:
+    notes, sides = [], Counter(group for group, _ in {(photo.group, split[photo]) for photo in good if photo.group})
+    if torn := sorted(group for group, count in sides.items() if count > 1):
         notes.append(
             f"site {name}: {len(torn)} groups, such as {torn[0][:40]}, lie in several splits, which flatters it"
         )
-    test = [image.sample for image in images if image.entry.defective or image.sample.photo.path in tested]
+    if repeats := [photo for photo in good if photo.repeat_of]:
+        notes.append(
+            f"site {name}: {len(repeats)} good images, such as {repeats[0].path.name}, nearly repeat each other, and "
+            f"count as {len({photo.cluster for photo in repeats})} parts"
+        )
+    test = [image.sample for image in images if image.entry.defective or split[image.sample.photo] == TEST]
     once = list({sample.photo.sha256: sample for sample in test}.values())
     if len(once) < len(test):
         notes.append(f"site {name}: {len(test) - len(once)} test images are copies of others, and are counted once")
-    groups |= {i.sample.photo.path: i.entry.group or i.sample.photo.sha256 for i in images if i.entry.defective}
-    sketches = {image.sample.photo.path: image.sketch for image in images}
     held_back = {image.sample.photo.sha256 for image in images if image.entry.split == TEST}
     teaching = [sample.photo for sample in once if sample.defective and sample.photo.sha256 not in held_back]
     if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
-    return Category(name, train, once, False, [], groups, calibration, teaching, sketches, notes)
+    return Category(name, train, once, listed=True, teaching=teaching, sketches=sketches, notes=notes)
 
 
 def group_of(path: Path, root: Path, pattern: re.Pattern[str], required: bool) -> str:
@@ -111,6 +128,7 @@ def load_plants(
     test_share: float,
     group_pattern: re.Pattern[str] | None,
     ignore_masks: Mapping[str, Path],
+    private: bool,
 ) -> list[Category]:
     """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
@@ -132,7 +150,8 @@ def load_plants(
                 checked[image.entry.site].append(image)
                 advance(1)
         shares = [
-            _site(site, found, test_share) if found else Category(site, [], []) for site, found in checked.items()
+            _site(site, found, test_share, private) if found else Category(site, [], [])
+            for site, found in checked.items()
         ]
         categories.append(Category.of_sites(name, shares, listing.notes))
     return categories

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from flwr.app import Context, Message, RecordDict
+import platformdirs
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedrobust.clients.app import client_app
 from fedrobust.config.files import overridden, read_settings
@@ -33,16 +34,22 @@ from fedrobust.planning.sources import load_categories, load_site
 from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
 from fedrobust.results.table import verdict_lines
+from fedrobust.results.verdict import Evidence
 from fedrobust.transport import protocol
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
 _PARTIAL, _VERDICT = ".partial", "verdict.txt"
-_KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, *_PATHS)
+_SHARE_VERDICT = "share_verdict"
+_KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, _SHARE_VERDICT, *_PATHS)
 
 
 def _is_real(context: Context) -> bool:
     """Otherwise the node is one of Flower's simulated ones, and takes its share of the config's data."""
     return "num-partitions" not in context.node_config or bool(context.node_config.keys() & {*_PATHS, terms.CONFIG})
+
+
+def _own_ledger() -> Path:
+    return platformdirs.user_state_path("fedrobust") / "ledger"
 
 
 def _config(context: Context) -> Config:
@@ -62,11 +69,14 @@ def _config(context: Context) -> Config:
         )
         paths = {"data.root": None, "data.manifest": None} | paths
     config = validate(Config, overridden(settings, paths), "--node-config")
+    sharing = node.get(_SHARE_VERDICT, False)
+    require(isinstance(sharing, bool), f"--node-config: {_SHARE_VERDICT} must be true or false, without quotes")
+    require(not (sharing and config.privacy), f"--node-config: {_SHARE_VERDICT} sends counts that no privacy covers")
     if not (_is_real(context) and (privacy := config.privacy)):
         return config
     # The server can start any number of runs, so a real site always has a lasting ledger, by default for one run.
     lasting = {
-        "ledger_dir": privacy.ledger_dir or config.output.dir.absolute() / "ledger",
+        "ledger_dir": privacy.ledger_dir or _own_ledger(),
         "lifetime_epsilon": privacy.lifetime_epsilon or privacy.epsilon,
     }
     return config.model_copy(update={"differential_privacy": privacy.model_copy(update=lasting)})
@@ -121,18 +131,25 @@ def prepare(message: Message, context: Context) -> Message:
         home, scratch = _home(context), _scratch(context)
         for name in (MODEL_FILE, _VERDICT):
             require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
-        plan = _plan(context)
+        plan, job = _plan(context), terms.job_name(context.run_id)
+        if _is_real(context) and plan.config.privacy:
+            ledger = plan.config.privacy.ledger(_own_ledger())
+            for other in (home / "ledger", _own_ledger()):  # the first is where the first release kept it
+                ledger.take_over(other)
+            # Joining again could move an image from one budget to another.
+            spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
+            require(not spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
         check_lifetime(plan)
         for note in plan.notes:
             log.warning("%s", note)
         store = plan.open_store(ArrayCache(scratch / "cache"))
         if agreed := terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]:
-            site_of(plan, plan.sites[0], store).join(scratch / terms.job_name(context.run_id))
+            site_of(plan, plan.sites[0], store).join(scratch / job)
     require(agreed, "its config, its backbone's weights or its version of fedrobust differ from the server's")
     return Message(RecordDict(), reply_to=message)
 
 
-def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> None:
+def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidence | None:
     published = protocol.read_published(content, site.kind)
     model = site.install(published)
     # Images may have come or gone since the site joined. Those that it has used stay what they were.
@@ -143,21 +160,25 @@ def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> None:
     assessment = Assessment(replace(plan, sites=[planned]), {site.number: model}, published.model, Scoring(site.store))
     verdict = assessment.verdict(planned)
     notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
-    notes += filter(None, [model.threshold_note])
+    notes += map(str, filter(None, [model.threshold_note or model.false_alarms]))
     lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
     write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
     write_text(home / _VERDICT, lines + "\n")
     model.save(home)
     log.info("%s", lines)
+    return assessment.evidence([planned])
 
 
 @app.query(terms.FINISH)
 def finish(message: Message, context: Context) -> Message:
-    """The reply is empty: what the site finds out is its own."""
+    """The reply is empty, unless the site has chosen to send the counts behind its verdict."""
+    reply = RecordDict()
     with _kept_at_the_site():
         home, site = _home(context), _site(context, terms.job_name(context.run_id))
         try:
-            _install(site, message.content, _plan(context), home)
+            evidence = _install(site, message.content, _plan(context), home)
+            if evidence and context.node_config.get(_SHARE_VERDICT):
+                reply[protocol.CONFIG] = ConfigRecord({terms.EVIDENCE: evidence.model_dump_json()})
         except Exception as error:
             if not site.config.privacy:
                 raise
@@ -166,4 +187,4 @@ def finish(message: Message, context: Context) -> Message:
             write_text(home / _VERDICT, f"no model was installed: {error}\n")
         site.leave()
         shutil.rmtree(home / _PARTIAL)
-    return Message(RecordDict(), reply_to=message)
+    return Message(reply, reply_to=message)

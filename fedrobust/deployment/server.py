@@ -1,6 +1,7 @@
 """The server of a deployment. It reads no image."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
@@ -17,6 +18,8 @@ from fedrobust.federation.coordinator import Coordinator
 from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.results.outputs import write_record
+from fedrobust.results.table import verdict_lines
+from fedrobust.results.verdict import Evidence
 from fedrobust.strategies.rounds import run_rounds
 from fedrobust.transport import protocol
 from fedrobust.transport.grid import WatchedGrid, convene
@@ -24,14 +27,35 @@ from fedrobust.transport.grid import WatchedGrid, convene
 app = ServerApp()
 
 
-def _tell(grid: WatchedGrid, sites: Iterable[int], action: str, content: RecordDict, timeout: float) -> str:
-    """Returns what went wrong at which sites."""
+def _tell(
+    grid: WatchedGrid, sites: Iterable[int], action: str, content: RecordDict, timeout: float
+) -> tuple[dict[int, RecordDict], str]:
+    """Returns the sites' replies, and what went wrong at which of the others."""
     nodes = {site: grid.nodes[site] for site in sorted(sites)}
     messages = [Message(RecordDict(dict(content)), node, f"query.{action}") for node in nodes.values()]
-    replies = grid.send_and_receive(messages, timeout=timeout)
-    errors = {reply.metadata.src_node_id: error_text(reply) if reply.has_error() else "" for reply in replies}
-    found = {site: errors.get(node, "did not answer in time") for site, node in nodes.items()}
-    return "; ".join(f"site {site}: {error}" for site, error in found.items() if error)
+    replies = {reply.metadata.src_node_id: reply for reply in grid.send_and_receive(messages, timeout=timeout)}
+    answered, failed = {}, []
+    for site, node in nodes.items():
+        if node in replies and not replies[node].has_error():
+            answered[site] = replies[node].content
+        else:
+            failed.append(f"site {site}: {error_text(replies[node]) if node in replies else 'did not answer in time'}")
+    return answered, "; ".join(failed)
+
+
+def _write_verdict(out: Path, replies: Mapping[int, RecordDict]) -> None:
+    """Of the sites that chose to send their counts. Nothing can check that those are true."""
+    shared = {}
+    for site, reply in replies.items():
+        if sent := reply.config_records.get(protocol.CONFIG, ConfigRecord()).get(terms.EVIDENCE):
+            try:
+                shared[site] = Evidence.model_validate_json(str(sent))
+            except ValueError:
+                log.warning("site %d sent counts that cannot be read, and is not in the verdict", site)
+    if shared:
+        verdict = Evidence.joined(list(shared.values())).verdict()
+        write_record(out / "verdict.json", {"sites": list(shared), "verdict": verdict})
+        log.info("%s", "\n".join(verdict_lines(f"sites {', '.join(map(str, shared))} together", verdict)))
 
 
 @app.main()
@@ -47,18 +71,22 @@ def main(flowers: Grid, context: Context) -> None:
             Coordinator(config, store.shape, store.search, schedule.rounds),
             config.federated.round_timeout,
         )
-        grid = convene(flowers, schedule.enrolled)
+        grid = convene(flowers, schedule.enrolled, on_ray=False)
         agreed = RecordDict({protocol.CONFIG: ConfigRecord({terms.TERMS: terms.terms(config, store.spec)})})
-        failed = _tell(grid, grid.nodes, terms.PREPARE, agreed, timeout)
+        _, failed = _tell(grid, grid.nodes, terms.PREPARE, agreed, timeout)
         require(not failed, f"not every site is ready: {failed}")
         rounds = run_rounds(coordinator, grid, list(grid.nodes), terms.job_name(context.run_id))
 
         published, roster = coordinator.publish(), coordinator.roster
         published.detector(name, store.spec, config, majority_notes(config, schedule)).save(scratch / "staged")
         left_out = {str(site): reason for site, reason in roster.left_out.items()}
-        write_record(scratch / "staged" / "server_stats.json", {"left_out": left_out, "rounds": rounds})
+        write_record(
+            scratch / "staged" / "server_stats.json",
+            {"left_out": left_out, "rounds": rounds, "notes": coordinator.notes},
+        )
         publish(scratch / "staged", out, (MODEL_FILE, BANK_FILE))
         still_in = roster.admitted - roster.dropped.keys()
-        failed = _tell(grid, still_in, terms.FINISH, protocol.write_published(published), timeout)
+        replies, failed = _tell(grid, still_in, terms.FINISH, protocol.write_published(published), timeout)
+        _write_verdict(out, replies)
     log.info("The shared model is in %s; each site that was not dropped has its own model and verdict", out)
     require(not failed, f"not every site could make its model: {failed}")

@@ -17,7 +17,7 @@ from fedrobust.features.spec import FeatureSpec
 from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Schedule
 
-CONFIG, TERMS = "config", "terms"
+CONFIG, TERMS, EVIDENCE = "config", "terms", "evidence"
 PREPARE, FINISH = "prepare", "finish"
 _EACH_SITES_OWN = {
     **dict.fromkeys(("data", "training", "output", "fairness"), True),
@@ -51,7 +51,7 @@ def schedule_of(config: Config) -> Schedule:
     )
     require(len(config.data.categories) <= 1, "data.categories: a deployment makes the model of one category")
     require(
-        not config.privacy or config.privacy.unit == "image",
+        not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: 'patch' is a baseline with no lasting ledger, so it is only simulated",
     )
     check_kind(config)

@@ -26,6 +26,7 @@ from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
 from fedrobust.models.base import NO_SITE, Model, Scorer
+from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.kinds import PATCHCORE, find_kind
 from fedrobust.models.own_bank import WithOwnBank
 from fedrobust.models.threshold import Threshold
@@ -47,6 +48,7 @@ class Detector:
     weights: Path | None = None
     notes: list[str] = field(default_factory=list)
     threshold_note: str = ""  # what the threshold cannot promise
+    false_alarms: FalseAlarms | None = None  # at the threshold, where its good images can tell
     device: str = "auto"
     ignore: np.ndarray | None = None
     frame_size: tuple[int, int] | None = None  # that of most training images
@@ -71,7 +73,9 @@ class Detector:
         return self.model.scorer(Search.best(pick_device(self.device)))
 
     def with_threshold(self, threshold: Threshold) -> "Detector":
-        return replace(self, threshold=threshold.value, threshold_note=threshold.note)
+        return replace(
+            self, threshold=threshold.value, threshold_note=threshold.note, false_alarms=threshold.false_alarms
+        )
 
     def holding_site_data(self, **changes: Any) -> "Detector":
         """With changes that come of one site's images, which a private model then has to warn of."""

@@ -15,6 +15,7 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.models.base import Arrays
+from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.kinds import GAUSSIAN, PATCHCORE
 
 FORMAT_VERSION = 2
@@ -40,6 +41,7 @@ class Description(Record):
     threshold: float | None
     notes: list[str]
     threshold_note: str
+    false_alarms: FalseAlarms | None = None
     frame_size: tuple[PositiveInt, PositiveInt] | None
     trained_on: list[str]
 

@@ -7,6 +7,7 @@ import numpy as np
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.limits import MAX_FEATURE_VALUE, MAX_IMAGES_PER_SITE
 from fedrobust.federation.messages import Update
+from fedrobust.models.false_alarms import GoodScores
 
 
 def _floats(array: np.ndarray, what: str) -> np.ndarray:
@@ -48,9 +49,12 @@ def vector(update: Update, length: int) -> np.ndarray:
     return sent
 
 
-def scores(update: Update, images: int) -> Update:
-    for sent in (update.values, *([] if update.own_scores is None else [update.own_scores])):
-        require(_floats(sent, "a list of scores").ndim == 1, "sent scores that are not a list of distances")
-        require((sent >= 0).all(), "sent scores that are not a list of distances")
-        require(len(sent) <= images, "sent more held-out scores than it claimed images")
-    return update
+def scores(update: Update, images: int) -> GoodScores:
+    sent, groups = _floats(update.values, "a list of scores"), update.groups
+    require(sent.ndim == 1 and (sent >= 0).all(), "sent scores that are not a list of distances")
+    require(len(sent) <= images, "sent more held-out scores than it claimed images")
+    require(
+        groups is None or (groups.shape == sent.shape and groups.dtype.kind in "iu"),
+        "sent groups that are not a whole number for each score",
+    )
+    return GoodScores.of(sent, groups)

@@ -17,13 +17,14 @@ from fedrobust.federation.messages import Published, Replies, Request, SecureSum
 from fedrobust.federation.roster import Roster
 from fedrobust.models import threshold
 from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Shape, Step, blank_contribution, check_scores, fitted
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 from fedrobust.robustness import ClientScore, ZScoreDetector
-from fedrobust.robustness.defences import RuleInputs, check_sites, merge_banks, sum_rule, vector_rule
-from fedrobust.robustness.lesson_rules import bank_rule
+from fedrobust.robustness.defences import RuleInputs, check_sites, lowered_f, merge_banks, sum_rule, vector_rule
+from fedrobust.robustness.lesson_rules import bank_rule, too_few_teachers
 from fedrobust.robustness.quorum import liars_withstood
 
 _MAX_FEATURES = 8192
@@ -61,11 +62,12 @@ class Coordinator:
     counts: dict[int, int] = field(default_factory=dict)
     transcript: list[RoundTranscript] = field(default_factory=list)
     client_scores: dict[int, ClientScore] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # where a defence withstands fewer liars than f
 
     def __post_init__(self) -> None:
         self.config = self.config.without("attack")
         self.kind, self.roster = self.config.kind(self.shape), Roster(self.config.federated.min_clients)
-        self.threshold = self.site_threshold = NO_THRESHOLD
+        self.threshold = NO_THRESHOLD
         self._round, self._width, self._latest = 0, self.kind.row_width(self.shape[2]), dict[int, np.ndarray]()
 
     def admit(self, sites: Iterable[int]) -> None:
@@ -113,24 +115,29 @@ class Coordinator:
         return dict.fromkeys(self._turn(None), request)
 
     def calibrate(self, replies: Replies) -> None:
-        """Set the thresholds from the replies to `ask_scores`."""
+        """Set the shared model's threshold from the replies to `ask_scores`."""
         inference, asked = self.config.inference, self._turn(None)
-        rate, own = inference.false_alarm_rate, []
+        rate, fixed = inference.false_alarm_rate, inference.anomaly_threshold
         if self.config.model.lessons_only:
             return
         if self.config.privacy:
             seen = self._add_up(Request(SCORES, self._round, self.model), len(LOG_SCORES), asked, replies)
-            self.threshold = threshold.from_histogram(seen.total, seen.noise_std, rate)
+            self.threshold = (
+                threshold.from_histogram(seen.total, seen.noise_std, rate) if fixed is None else Threshold(fixed)
+            )
+            return
+        assert not isinstance(replies, SecureSum)
+        sent = list(self.roster.accept(asked, replies, lambda site, u: checks.scores(u, self.counts[site])).values())
+        if fixed is None:
+            f = self.f * self.config.aggregation.defended
+            left = max(0, f - len(self.roster.left_out))
+            self._note(
+                f"sites that were left out count among the f = {f}, so the shared threshold withstands {left} more"
+                * (left < f)
+            )
+            self.threshold = threshold.calibrate(sent, rate, left)
         else:
-            assert not isinstance(replies, SecureSum)
-            sent = self.roster.accept(asked, replies, lambda site, u: checks.scores(u, self.counts[site])).values()
-            self.threshold = threshold.calibrate([update.values for update in sent], rate, self._threshold_f)
-            own = [update.own_scores for update in sent if update.own_scores is not None]
-        # No own bank covers other sites' parts, so a site that expects those takes the threshold without it.
-        with_own = own and not inference.expect_other_sites_parts
-        self.site_threshold = threshold.calibrate(own, rate, self._threshold_f) if with_own else self.threshold
-        if inference.anomaly_threshold is not None:
-            self.threshold = self.site_threshold = Threshold(inference.anomaly_threshold)
+            self.threshold = threshold.judged(fixed, GoodScores.joined(sent), rate)
 
     def remove(self, site: int, reason: str) -> None:
         """The site is not asked again, and the next `merge` holds nothing of it. It counts among the f."""
@@ -138,7 +145,7 @@ class Coordinator:
 
     def publish(self) -> Published:
         assert self.model
-        return Published(self.model, self.threshold, self.site_threshold)
+        return Published(self.model, self.threshold)
 
     @property
     def f(self) -> int:
@@ -146,7 +153,7 @@ class Coordinator:
 
     @property
     def guarantee(self) -> PrivacyGuarantee | None:
-        return self.config.privacy.guarantee(len(self.roster.admitted)) if self.config.privacy else None
+        return self.config.guarantee(len(self.roster.admitted))
 
     def most_values(self, request: Request) -> int:
         """The size past which a reply need not be decoded."""
@@ -156,9 +163,10 @@ class Coordinator:
             return MAX_IMAGES_PER_SITE
         return blank_contribution(self.kind, self._step(request.round), self.model, self.shape).size
 
-    @property
-    def _threshold_f(self) -> int:
-        return self.f if self.config.aggregation.defended else 0
+    def _note(self, note: str) -> None:
+        if note and note not in self.notes:
+            self.notes.append(note)
+            log.warning("%s", note)
 
     def _step(self, server_round: int) -> Step:
         return self.kind.steps[min(server_round, len(self.kind.steps)) - 1]
@@ -166,17 +174,16 @@ class Coordinator:
     def _turn(self, server_round: int | None) -> list[int]:
         """The sites of that round, or with None all that have had a turn."""
         if server_round is None:
-            sites = self.roster.active
-        else:
-            sites = self.roster.turn(self.samples[server_round - 1] if self.samples else None)
-        # A site refuses a secure sum over fewer than the noise was sized for, so every one is asked every time.
-        return sorted(self.roster.admitted) if self.guarantee and self.guarantee.shared else sites
+            return self.roster.active
+        return self.roster.turn(self.samples[server_round - 1] if self.samples else None)
 
     def _inputs(self, sites: list[int]) -> RuleInputs:
-        aggregation = self.config.aggregation
+        aggregation, counts = self.config.aggregation, [self.counts.get(site, 1) for site in sites]
+        # A count far above the others is cut down, and drops nobody: one liar could make an honest count look so.
+        most = _MAX_TIMES_MEDIAN * statistics.median(counts) if aggregation.weighted_by_samples else 1
         return RuleInputs(
             sites=sites,
-            weights=[self.counts.get(site, 1) if aggregation.weighted_by_samples else 1 for site in sites],
+            weights=[min(count, most) for count in counts],
             f=self.f,
             enrolled=len(self.roster.enrolled),
             bank_size=self.config.bank_size,
@@ -196,13 +203,8 @@ class Coordinator:
     ) -> dict[int, np.ndarray]:
         """`check` gives a site's values and its number of images."""
         accepted = self.roster.accept(asked, replies, check)
-        typical = np.median([count for _, count in accepted.values()] or [0])
-        for site, (_, count) in accepted.items():
-            self.counts[site] = count
-            if count > _MAX_TIMES_MEDIAN * typical:
-                self.roster.drop(site, f"claimed {count} images, over {_MAX_TIMES_MEDIAN} times the median")
-        self.roster.check_enough()
-        return {site: values for site, (values, _) in accepted.items() if site not in self.roster.dropped}
+        self.counts |= {site: count for site, (_, count) in accepted.items()}
+        return {site: values for site, (values, _) in accepted.items()}
 
     def _receive_rows(self, asked: list[int], replies: Mapping[int, Update | str]) -> None:
         def check(site: int, update: Update) -> tuple[np.ndarray, int]:
@@ -254,6 +256,7 @@ class Coordinator:
         if teachers := [site for site in sites if site in self.lessons]:
             taught = SharedLessons(None, np.array([self.lessons[site] for site in teachers]), np.array(teachers))
             self.model = fitted(self.kind, Step(LESSONS), self.model, taught, 0.0)
+            self._note(too_few_teachers(rule.strategy, int(taught.lessons.any(1).sum()), self.f))
         if not self.uploads:
             return {"sites": len(sites)}
         banks, name = (
@@ -261,6 +264,7 @@ class Coordinator:
             bank_rule(rule.strategy) if self.config.lessons else rule.strategy,
         )
         options = (rule.params, rule.nearest_neighbor_mixing) if name == rule.strategy else ({}, False)
+        self._note(lowered_f(name, self._inputs(sites)))
         bank = merge_banks(name, banks, self._inputs(sites), *options)
         self.model = fitted(self.kind, Step(ROWS), self.model, bank, 0.0)
         return {"sites": len(sites), "rows-received": sum(map(len, self._latest.values())), "bank-rows": len(bank.rows)}
@@ -279,6 +283,7 @@ class Coordinator:
             sites, stack = list(by_site), np.array(list(by_site.values()))
             total = stack.sum(0)
             if name := not self.config.sends_rows and request.statistic != LESSONS and sum_rule(rule.strategy):
+                self._note(lowered_f(name, self._inputs(sites)))
                 typical = vector_rule(name, self._inputs(sites), rule.params, rule.nearest_neighbor_mixing)
                 total = len(sites) * typical(stack[:, None])[0]
         std = self.guarantee.site_std(request.share, length) * math.sqrt(len(sites)) if self.guarantee else 0.0

@@ -14,18 +14,18 @@ from fedrobust.bank.search import unit_rows
 from fedrobust.config.keys import Config
 from fedrobust.models.bank_with_lessons import BEST_CANDIDATES, BankWithLessons
 from fedrobust.models.base import Arrays
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
 from fedrobust.models.lessons import TEACHING_PATCHES, SharedLessons
 from fedrobust.models.sharp_bank import Measured, SharpBank
-from fedrobust.models.threshold import conformal_quantile
 from fedrobust.robustness import lesson_rules
 
 # A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
 _WHOLE_IMAGE_RATIO, _WHOLE_IMAGE_SPREAD = 1.5, 0.1
 _BANK_WEIGHT = 0.5  # of the patches' standardised score, in a lesson's
-_SINGLE_LESSON_MARGIN = 0.5  # standard deviations that one site's lesson must gain to count like the pooled one
+_SINGLE_LESSON_MARGIN = 3  # standard deviations that one site's lesson must gain to count like the pooled one
 _LEAST_SPREAD = 0.02
-_RIDGE = 0.01
+_RIDGE = 0.03
 _MEASURED = ("good", "defects")
 _NOISE_DEVIATIONS = 3
 _LEAST_LENGTH = 1e-4  # what is left of a lesson from which all its images were subtracted
@@ -62,7 +62,7 @@ class _Adopted:
 @dataclass(frozen=True)
 class Learner:
     """Attributes:
-    good: Good images, each measured by a bank that was made without its group. `folds` tells which bank.
+    good: Good images, each measured by a bank that was made without its fold. No group spans `folds`.
     own_scores: The same images' scores with no other site's rows, which no other site can move.
     defects: The site's defective images under `bank`. `taught` is what each adds to its lesson.
     f: The lying sites to withstand.
@@ -74,6 +74,7 @@ class Learner:
     bank: SharpBank
     good: Measured
     folds: np.ndarray
+    groups: np.ndarray
     own_scores: np.ndarray
     defects: Measured
     taught: np.ndarray
@@ -99,12 +100,17 @@ class Learner:
     def dump(self) -> Arrays:
         """All that was measured, for a learner whose bank has no other site's rows."""
         measured = {f"{name}_{key}": array for name in _MEASURED for key, array in vars(getattr(self, name)).items()}
-        return measured | {"folds": self.folds, "taught": self.taught}
+        return measured | {"folds": self.folds, "groups": self.groups, "taught": self.taught}
 
     @classmethod
     def load(cls, arrays: Arrays, site: int, config: Config, f: int, bank: SharpBank) -> Self:
         good, defects = (Measured(*(arrays[f"{name}_{key.name}"] for key in fields(Measured))) for name in _MEASURED)
-        return cls(site, config, f, bank, good, arrays["folds"], good.scores, defects, arrays["taught"])
+        return cls(
+            site, config, f, bank, good, arrays["folds"], arrays["groups"], good.scores, defects, arrays["taught"]
+        )
+
+    def _quantile(self, scores: np.ndarray, rate: float) -> float:
+        return GoodScores(scores, self.groups).quantile(rate)
 
     @staticmethod
     def _nonzero(lessons: np.ndarray) -> np.ndarray:
@@ -160,9 +166,9 @@ class Learner:
         offsets = scores.mean(0) / spread + margins
         highest, rate = (scores / spread - offsets).max(1, initial=-np.inf), self.config.inference.false_alarm_rate
         # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
-        most = min(conformal_quantile(bank, rate / 2), self._most_cut)
-        excess = max(0.0, conformal_quantile(np.where(bank > most, np.inf, highest), rate) - most)
-        cut = conformal_quantile(np.maximum(bank, highest - excess), rate)
+        most = min(self._quantile(bank, rate / 2), self._most_cut)
+        excess = max(0.0, self._quantile(np.where(bank > most, np.inf, highest), rate) - most)
+        cut = self._quantile(np.maximum(bank, highest - excess), rate)
         return _Adopted(lessons / (own_spread * spread)[:, None], _BANK_WEIGHT / spread, offsets + excess, cut)
 
     def _caught(self, found: _Adopted, kept: np.ndarray) -> int:
@@ -188,7 +194,7 @@ class Learner:
     def _most_cut(self) -> float:
         """Other sites' rows only lower scores; the second term is for the last digit."""
         half = self.config.inference.false_alarm_rate / 2
-        return max(conformal_quantile(self._by_bank(s), half) for s in (self.own_scores, self.good.scores))
+        return max(self._quantile(self._by_bank(s), half) for s in (self.own_scores, self.good.scores))
 
     @cached_property
     def _discriminant(self) -> tuple[np.ndarray, np.ndarray]:

@@ -8,20 +8,21 @@ import numpy as np
 
 from fedrobust.core.errors import require
 from fedrobust.core.progress import Advance, check_cancelled
-from fedrobust.data.holdout import can_standardise
+from fedrobust.data.holdout import can_standardise, cluster_numbers
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.federation.learner import Learner, taught_by
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.own_bank import OwnBank, measured
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.federation.site import Site
+from fedrobust.federation.site import Site, Without
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import LESSONS, ROWS, Model
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.sharp_bank import Measured
-from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_one
+from fedrobust.models.threshold import NO_THRESHOLD, Threshold, calibrate
 from fedrobust.robustness.quorum import liars_withstood
 
 
@@ -42,7 +43,7 @@ class LessonSite(Site):
         """What each would add to the site's lesson. It depends on no other site, and on no other defect."""
         if not photos or not self.learns:
             return np.zeros((len(photos), self.store.shape[2]))
-        return taught_by(measured(self.store, self._own.bank, photos), self._good[0])
+        return taught_by(measured(self.store, self._own.bank, photos), self._good)
 
     def sent(self, photos: Sequence[Photo], shared: SharedLessons) -> np.ndarray:
         """Their part of what the site sent."""
@@ -55,11 +56,12 @@ class LessonSite(Site):
         return shared.less(self.number, self.sent(self.defects, shared)) if summed else shared
 
     def learner(self, shared: SharedLessons) -> Learner:
-        bank, (own, folds) = self._own.bank.beside(shared.normal, self.number), self._good
-        good = self._own.out_of_fold(self.held_out, shared.normal, self.number)[0] if bank.others else own
+        bank, own = self._own.bank.beside(shared.normal, self.number), self._good
+        good = self._own.out_of_fold(self.folds, shared.normal, self.number) if bank.others else own
+        folds = np.repeat(np.arange(len(self.folds)), [len(fold) for fold in self.folds])
         f = liars_withstood(self.enrolled, self.config.aggregation.num_byzantine)
         defects = measured(self.store, bank, self.defects), self.taught(self.defects)
-        return Learner(self.number, self.config, f, bank, good, folds, own.scores, *defects)
+        return Learner(self.number, self.config, f, bank, good, folds, self._groups, own.scores, *defects)
 
     def install(self, published: Published) -> Detector:
         """With too few good images to standardise on, it takes the shared model as it is."""
@@ -70,11 +72,16 @@ class LessonSite(Site):
         model = self.learner(shared).model(shared)
         return replace(detector, shared=model).with_threshold(self.threshold(model))
 
-    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD) -> Threshold:
+    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
+        """A model with lessons is scaled to a threshold of 1, at the rank that the bank's own scores would take."""
         inference = self.config.inference
-        if isinstance(model, BankWithLessons) and inference.anomaly_threshold is None:
-            return at_one(len(self._good[1]), inference.false_alarm_rate)
-        return super().threshold(model, others)
+        if not isinstance(model, BankWithLessons):
+            return super().threshold(model, others, without)
+        if inference.anomaly_threshold is not None:
+            return Threshold(inference.anomaly_threshold)
+        return replace(
+            calibrate([GoodScores(self._good.scores[:, 0], self._groups)], inference.false_alarm_rate), value=1.0
+        )
 
     def alone(self, bank_size: int, advance: Advance = check_cancelled) -> Model:
         if self.learns:
@@ -90,8 +97,12 @@ class LessonSite(Site):
         return OwnBank(self.store, self.photos, self.config.bank_size, self.config.seed)
 
     @cached_property
-    def _good(self) -> tuple[Measured, np.ndarray]:
-        return self._own.out_of_fold(self.held_out, None, self.number)
+    def _good(self) -> Measured:
+        return self._own.out_of_fold(self.folds, None, self.number)
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return cluster_numbers([photo for fold in self.folds for photo in fold])
 
 
 class PrivateLessonSite(PrivateSite, LessonSite):

@@ -29,7 +29,7 @@ class Update:
 
     values: np.ndarray
     images: int | None = None
-    own_scores: np.ndarray | None = None  # the same images' scores with the site's own bank as well
+    groups: np.ndarray | None = None  # a number for each score, where some images show the same part or lot
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,8 @@ Replies = Mapping[int, Update | str] | SecureSum  # by site; text says why there
 
 @dataclass(frozen=True)
 class Published:
-    """The shared model and its threshold. `site_threshold` allows for the sites' own banks, where they keep them."""
-
     model: Model
     threshold: Threshold
-    site_threshold: Threshold
 
     def detector(self, category: str, features: FeatureSpec, config: Config, notes: list[str]) -> Detector:
         return Detector(
@@ -62,4 +59,5 @@ class Published:
             weights=config.model.weights,
             notes=notes,
             threshold_note=self.threshold.note,
+            false_alarms=self.threshold.false_alarms,
         )

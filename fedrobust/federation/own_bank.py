@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrobust.bank.build import build_bank
 from fedrobust.core.hashing import digest
-from fedrobust.data.holdout import folds_of
+from fedrobust.data.holdout import all_but
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.detector.scoring import Scoring
@@ -58,16 +58,13 @@ class OwnBank:
         rows, watched = self.rows(self.size)[:, : len(matrix)], watched_patches(self.photos[0].ignore, self.store.shape)
         return SharpBank(rows.copy(), thin(means, self.size, self.seed), matrix, means.mean(0), axes, watched)
 
-    def out_of_fold(self, held_out: Sequence[Photo], shared: Model | None, site: int) -> tuple[Measured, np.ndarray]:
-        """The held-out images by this bank, and folds of its own images by banks without them; with each one's fold."""
-        folds = folds_of(self.photos, held_out, self.seed)
+    def out_of_fold(self, folds: Sequence[Sequence[Photo]], shared: Model | None, site: int) -> Measured:
+        """Each fold's images, by the bank of the site's other images."""
         packed = []
         for fold in folds:
-            left_out = set(fold)
-            rest = replace(self, photos=[photo for photo in self.photos if photo not in left_out])
+            rest = replace(self, photos=all_but(self.photos, fold))
             packed.append(_packed(self.store, rest.bank.beside(shared, site), fold))
-        numbers = np.repeat(np.arange(len(folds)), [len(fold) for fold in folds])
-        return self.bank.read(np.concatenate(packed)), numbers
+        return self.bank.read(np.concatenate(packed))
 
 
 def _packed(store: FeatureStore, bank: SharpBank, photos: Sequence[Photo]) -> np.ndarray:

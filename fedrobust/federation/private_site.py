@@ -1,15 +1,19 @@
 """A private site. It chooses its own noise and keeps its own ledger, whatever it is asked."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from filelock import FileLock
 
 from fedrobust.config.keys import Config
 from fedrobust.core.hashing import digest
+from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.site import Site
@@ -17,7 +21,7 @@ from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Step, blank_cont
 from fedrobust.models.kinds import LEAST_SHARE
 from fedrobust.models.threshold import LOG_SCORES, bump
 from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
-from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release
+from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release, booked
 
 _MOST_VALUE = 1e6
 _GROUPS = {SCORES: "held out", LESSONS: "defective"}  # the images behind a release, where they are not the bank's
@@ -41,7 +45,7 @@ class PrivateSite(Site):
         release, privacy = self._release_of(request), self.config.differential_privacy
 
         def paid_for() -> np.ndarray:
-            images = [photo.sha256 for photo in (*self.photos, *self.held_out, *self.defects)]
+            images = booked([*self.photos, *self.held_out, *self.defects], privacy.unit == "group")
             run = self.folder.parent.name
             entry = LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
             privacy.ledger(self.folder / "ledger").enter(entry, release)
@@ -80,23 +84,39 @@ class PrivateSite(Site):
     def compute(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
         if request.statistic == ROWS:
             return self._noisy_rows(request.round, extra)
-        return self.with_noise(self.exact(request, () if request.statistic == LESSONS else extra), request.share)
+        assert self.guarantee
+        exact = self.exact(request, () if request.statistic == LESSONS else extra)
+        return self.guarantee.with_noise(exact, request.share)
 
     def contributions(self, step: Step, model: Model | None, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
-        return map(statistics.clipped, super().contributions(step, model, photos))
+        units = self._units(photos)
+        each = super().contributions(step, model, [photo for unit in units for photo in unit])
+        return (statistics.bounded(islice(each, len(unit))) for unit in units)
 
     def exact(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
-        """A sum before its noise, had the site these further images. Adding or removing one moves it by at most 1."""
+        """A sum before its noise, had the site these further images. One image or group moves it by at most 1."""
+        photos = [*self._behind(request.statistic), *extra]
         if request.statistic != SCORES:
-            step, photos = self.step(request.statistic), self.defects if request.statistic == LESSONS else self.photos
+            step = self.step(request.statistic)
             blank = blank_contribution(self.kind, step, request.model, self.store.shape)  # the shape of a sum of none
-            return (np.zeros(blank.shape) + self.total(step, request.model, [*photos, *extra])).ravel()
+            return (np.zeros(blank.shape) + self.total(step, request.model, photos)).ravel()
         assert request.model
-        return sum((statistics.clipped(bump(score)) for score in self.scores(request.model)), np.zeros(len(LOG_SCORES)))
+        scores = dict(zip(photos, Scoring(self.store, keep=True).image_scores(request.model, photos), strict=True))
+        bumps = (statistics.bounded(bump(scores[photo]) for photo in unit) for unit in self._units(photos))
+        return sum(bumps, np.zeros(len(LOG_SCORES)))
 
-    def with_noise(self, exact: np.ndarray, share: float) -> np.ndarray:
-        assert self.guarantee
-        return statistics.with_noise(exact, self.guarantee.site_std(share, len(exact)))
+    def _behind(self, statistic: str) -> list[Photo]:
+        if statistic == LESSONS:
+            return self.defects
+        good = (*self.photos, *self.held_out)
+        return [photo for photo in good if held_out_privately(photo, self.config.seed) == (statistic == SCORES)]
+
+    def _units(self, photos: Sequence[Photo]) -> list[list[Photo]]:
+        """The photos that the guarantee protects together."""
+        units, grouped = defaultdict(list), self.config.differential_privacy.unit == "group"
+        for at, photo in enumerate(photos):
+            units[photo.group if grouped else str(at)].append(photo)
+        return list(units.values())
 
     def _noisy_rows(self, server_round: int, extra: Sequence[Photo]) -> np.ndarray:
         """Patches chosen without looking at them, and others in each round, so that rounds share one budget."""

@@ -2,7 +2,7 @@
 
 import shutil
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,18 +17,22 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import atomic
 from fedrobust.core.progress import Advance, check_cancelled
+from fedrobust.data.holdout import all_but, cluster_numbers, folds_of
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.messages import Published, Request, Update
-from fedrobust.models.base import ROWS, SCORES, Kind, Model, Step, fitted
+from fedrobust.models.base import NO_SITE, ROWS, SCORES, Kind, Model, Step, fitted
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.own_bank import WithOwnBank
-from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_site
+from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_site, judged
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 
 SITE_FILE = "site.json"
+
+Without = Callable[["Site"], Model]  # makes a model again, for the site that lacks one fold
 
 
 @dataclass(frozen=True)
@@ -59,17 +63,14 @@ class Site:
             return Update(self.compute(request), len(self.photos))
         assert request.model
         # The coordinator takes no more scores than the site has images, and a manifest can hold out more than that.
-        shared, most = request.model, len(self.photos)
-        own = self.scores(WithOwnBank(shared, self.own_bank(shared)))[:most] if self.config.own_bank else None
-        return Update(self.scores(shared)[:most], own_scores=own)
+        scores = self.good_scores(request.model)
+        values, groups = scores.values[: len(self.photos)], scores.groups[: len(self.photos)]
+        return Update(values, groups=groups if len(set(groups)) < len(groups) else None)
 
     def install(self, published: Published) -> Detector:
         """The model that this site's line uses. It stays at the site, so it may know the site's images."""
-        config, others = self.config, published.site_threshold
-        detector = self.holding(published)
-        if config.privacy and config.own_bank:  # nothing of an own bank may leave, so no other threshold fits it
-            return detector.with_threshold(self.threshold(detector.model))
-        return detector.with_threshold(self.threshold(detector.model, others) if self.own_threshold else others)
+        detector, others = self.holding(published), published.threshold
+        return detector.with_threshold(self.threshold_under(published.model, others) if self.own_threshold else others)
 
     def holding(self, published: Published) -> Detector:
         return published.detector(self.category, self.store.spec, self.config, self.notes).holding_site_data(
@@ -89,7 +90,7 @@ class Site:
 
     @property
     def guarantee(self) -> PrivacyGuarantee | None:
-        return self.config.privacy.guarantee(self.enrolled) if self.config.privacy else None
+        return self.config.guarantee(self.enrolled)
 
     def step(self, name: str) -> Step:
         steps = {step.name: step for step in self.kind.steps}
@@ -126,12 +127,44 @@ class Site:
     def scores(self, model: Model) -> np.ndarray:
         return Scoring(self.store, keep=True).image_scores(model, self.held_out)
 
-    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD) -> Threshold:
-        """The config's if it fixes one, or else from the site's own held-out images."""
-        inference = self.config.inference
+    @cached_property
+    def folds(self) -> list[list[Photo]]:
+        return folds_of(self.photos, self.held_out, self.config.seed)
+
+    def good_scores(self, model: Model, without: Without | None = None) -> GoodScores:
+        """Of the held-out images; or of all `folds`, each by the model that the site would have without it."""
+        if not without:
+            return GoodScores(self.scores(model), cluster_numbers(self.held_out))
+        scoring, found = Scoring(self.store, keep=True), [np.empty(0)]
+        for fold in self.folds:
+            rest = replace(self, photos=all_but(self.photos, fold))
+            found.append(scoring.image_scores(model if rest.photos == self.photos else without(rest), fold))
+        return GoodScores(np.concatenate(found), cluster_numbers([photo for fold in self.folds for photo in fold]))
+
+    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
+        """The config's if it fixes one, or else from the site's own good images."""
+        inference, scores = self.config.inference, self.good_scores(model, without)
         if inference.anomaly_threshold is not None:
-            return Threshold(inference.anomaly_threshold)
-        return at_site(self.scores(model), inference.false_alarm_rate, others)
+            return judged(inference.anomaly_threshold, scores, inference.false_alarm_rate)
+        return at_site(scores, inference.false_alarm_rate, others)
+
+    def threshold_under(self, shared: Model, others: Threshold = NO_THRESHOLD) -> Threshold:
+        """For the model that the site would make of that shared one. No other site's scores enter it."""
+
+        def without(rest: Site) -> Model:
+            assert isinstance(shared, MemoryBank)
+            own = shared.sites == self.number
+            rows = self.store.bank(rest.photos, int(own.sum()), self.config.seed) if own.any() else shared.rows[:0]
+            return rest._beside_own_bank(shared.with_rows(rows, self.number))
+
+        return self.threshold(self._beside_own_bank(shared), others, without if self.can_fold(shared) else None)
+
+    def can_fold(self, shared: Model) -> bool:
+        """Only from a bank whose rows are known by site can the site take its own images out again."""
+        return isinstance(shared, MemoryBank) and not self.config.privacy and shared.sites.min() > NO_SITE
+
+    def _beside_own_bank(self, shared: Model) -> Model:
+        return WithOwnBank(shared, self.own_bank(shared)) if self.config.own_bank else shared
 
     def own_bank(self, shared: Model) -> Model:
         """Its size follows from the config alone: the certificate needs it to depend on no other site."""

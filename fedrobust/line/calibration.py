@@ -1,6 +1,7 @@
 """Adapting a finished model to its line, with good images that were taken there."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,11 +13,15 @@ from fedrobust.bank.build import build_bank
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_BANK_ROWS
 from fedrobust.core.progress import log, stage
-from fedrobust.data.ignore import watched_patches
+from fedrobust.data.holdout import cluster_numbers
+from fedrobust.data.ignore import blanked, watched_patches
 from fedrobust.data.images import Photo
+from fedrobust.data.plants import group_of
+from fedrobust.data.repeats import sketch, with_repeats
 from fedrobust.detector.detector import Detector
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import LESSONS
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.kinds import find_kind
 from fedrobust.models.threshold import calibrate
 
@@ -74,15 +79,22 @@ def with_good_images(model: Detector, paths: Sequence[Path]) -> Detector:
     return model.holding_site_data(own=shared.own_bank(after), trained_on=known)
 
 
-def with_new_threshold(model: Detector, paths: Sequence[Path], false_alarm_rate: float) -> tuple[Detector, int, int]:
+def with_new_threshold(
+    model: Detector, paths: Sequence[Path], false_alarm_rate: float, group_pattern: re.Pattern[str] | None
+) -> tuple[Detector, int, int]:
     """The model, the number of images that set its threshold, and how many of them the old one rejected."""
-    photos, scores = _unseen(model, paths), []
+    photos, scores, sketches = _unseen(model, paths), [], {}
     require(
         photos, "every one of these images is in the bank; a threshold needs good images that the model has not seen"
     )
+    if group_pattern:
+        photos = [replace(p, group=group_of(p.path, Path(p.path.anchor), group_pattern, True)) for p in photos]
     with stage("scoring images", len(photos)) as advance:
         for photo in photos:
             scores.append(model.predict(photo.path).score)
+            sketches[photo.path] = sketch(blanked(photo.read(), model.ignore))
             advance(1)
-    found = model.holding_site_data().with_threshold(calibrate([np.array(scores)], false_alarm_rate))
+    marked = with_repeats(photos, [], sketches)
+    good = GoodScores(np.array(scores), cluster_numbers([marked[photo.path] for photo in photos]))
+    found = model.holding_site_data().with_threshold(calibrate([good], false_alarm_rate))
     return found, len(photos), sum(model.threshold is not None and score > model.threshold for score in scores)

@@ -97,6 +97,12 @@ class MemoryBank(Model):
     def take(self, kept: np.ndarray) -> "MemoryBank":
         return replace(self, rows=self.rows[kept], sites=self.sites[kept])
 
+    def with_rows(self, rows: np.ndarray, site: int) -> "MemoryBank":
+        """With these in place of that site's."""
+        kept = self.sites != site
+        sites = np.concatenate([self.sites[kept], np.full(len(rows), site)])
+        return replace(self, rows=np.concatenate([self.rows[kept], rows]), sites=sites)
+
     def transform(self, patches: np.ndarray) -> np.ndarray:
         require(patches.shape[-1] == (self.rows.shape[1] if self.matrix is None else len(self.matrix)), MISFIT)
         patches = patches if self.clip is None else clip_rows(patches, self.clip)

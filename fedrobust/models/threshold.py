@@ -7,9 +7,12 @@ from statistics import NormalDist
 
 import numpy as np
 
+from fedrobust.models.false_alarms import FalseAlarms, GoodScores
+
 LOG_SCORES = np.arange(-10, 8, 0.03)
 _BUMP_WIDTH = 0.06
 _CLEAR_PEAK = 5
+_FAR = 3  # standard deviations of one site's scores
 
 
 @dataclass(frozen=True)
@@ -18,63 +21,62 @@ class Threshold:
 
     value: float | None
     note: str = ""
+    false_alarms: FalseAlarms | None = None
 
 
 NO_THRESHOLD = Threshold(None)
 
 
-def images_needed(false_alarm_rate: float) -> int:
-    return math.ceil(round(1 / false_alarm_rate, 9)) - 1
+def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Sequence[str] = ()) -> Threshold:
+    """That threshold, with the false alarms that these scores predict for it."""
+    if not len(scores.values):
+        return Threshold(value)
+    found = scores.false_alarms(value, false_alarm_rate)
+    if found.more_groups:
+        what = "good images" if found.groups == len(scores.values) else "groups of good images"
+        too_few = f"{found.groups} {what} are too few for a false alarm rate of {false_alarm_rate:g}"
+        notes = [*notes, f"{too_few}, and {found.more_groups} more would do"]
+    return Threshold(value, "; ".join([*notes, str(found)]) if notes else "", found)
 
 
-def too_few(images: int, false_alarm_rate: float) -> str:
-    return (
-        f"{images} held-out images are too few for a false alarm rate of {false_alarm_rate:g}, which "
-        f"needs {images_needed(false_alarm_rate)}" + f"; expect about {1 / (images + 1):.2f}" * bool(images)
-    )
+def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
+    """Whatever f sites send, it is near the median site's quantile, and as a rule between two honest sites'."""
+    quantiles = np.array([site.quantile(rate) for site in sites])
+    offsets, spreads = quantiles - np.median(quantiles), [s.values.std(ddof=1) for s in sites if len(s.values) > 1]
+    # The larger of the two, as each is rough with few images. A majority of honest sites bounds both.
+    within = np.median(spreads) if len(spreads) > 2 * f else 0
+    far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / NormalDist().inv_cdf(0.75))
+    pooled = GoodScores.joined([site for site, out in zip(sites, far, strict=True) if not out])
+    # An honest site with another camera scores high, so only those that are far too low count among the liars.
+    kept, liars = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
+    liars, value = min(liars, (len(kept) - 1) // 2), pooled.quantile(rate)
+    bounded = float(np.clip(value, kept[liars], kept[-liars - 1])) if liars else value
+    notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
+    if bounded != value:
+        notes.append(f"the threshold was moved from {value:.4g} to {bounded:.4g}, to withstand {f} lying sites")
+    return judged(bounded, pooled, rate, notes)
 
 
-def conformal_quantile(scores: np.ndarray, false_alarm_rate: float) -> float:
-    """A new good image exceeds it with at most that probability; the largest score if there are too few."""
-    rank = math.ceil(round((len(scores) + 1) * (1 - false_alarm_rate), 9))
-    return float(np.sort(scores)[min(rank, len(scores)) - 1])
-
-
-def calibrate(scores_by_site: Sequence[np.ndarray], false_alarm_rate: float, f: int = 0) -> Threshold:
-    """The conformal quantile of all scores, kept between the (f + 1)-th lowest and highest site's own.
-
-    Whatever f sites send, it then lies between two honest sites' own quantiles.
-    """
-    sites = [scores for scores in scores_by_site if len(scores)]
+def calibrate(scores_by_site: Sequence[GoodScores], false_alarm_rate: float, f: int = 0) -> Threshold:
+    """The conformal quantile of all scores, as far as f sites that lie about theirs allow."""
+    sites = [scores for scores in scores_by_site if len(scores.values)]
     if not sites:
         return Threshold(None, "there is no threshold: no site has the 3 good images needed to hold one out")
-    pooled = np.concatenate(sites)
-    value, notes = conformal_quantile(pooled, false_alarm_rate), []
-    if len(pooled) < images_needed(false_alarm_rate):
-        notes.append(too_few(len(pooled), false_alarm_rate))
-    if f := min(f, (len(sites) - 1) // 2):
-        quantiles = np.sort([conformal_quantile(scores, false_alarm_rate) for scores in sites])
-        bounded = float(np.clip(value, quantiles[f], quantiles[-f - 1]))
-        if bounded != value:
-            notes.append(
-                f"the threshold was moved from {value:.4g} to {bounded:.4g}, where {f} lying sites cannot have put it; "
-                f"{np.mean(pooled > bounded):.0%} of the held-out scores sent lie above it"
-            )
-        value = bounded
-    return Threshold(value, "; ".join(notes))
+    if len(sites) <= 2 * f:
+        too_few = f"{len(sites)} sites hold images out, and it takes {2 * f + 1} to withstand {f} that lie"
+        return Threshold(None, f"there is no shared threshold: {too_few} (aggregation.num_byzantine)")
+    if f:
+        return _within_reach(sites, false_alarm_rate, f)
+    pooled = GoodScores.joined(sites)
+    return judged(pooled.quantile(false_alarm_rate), pooled, false_alarm_rate)
 
 
-def at_site(scores: np.ndarray, false_alarm_rate: float, others: Threshold) -> Threshold:
-    """A site's own threshold, or that of the other sites if it has no held-out image."""
-    if len(scores) or others.value is None:
+def at_site(scores: GoodScores, false_alarm_rate: float, others: Threshold) -> Threshold:
+    """A site's own threshold, or that of the other sites if it has no image to score."""
+    if len(scores.values) or others.value is None:
         return calibrate([scores], false_alarm_rate)
     note = "it could hold no image out, so its threshold is the other sites'; run 'fedrobust calibrate'"
     return Threshold(others.value, note)
-
-
-def at_one(images: int, false_alarm_rate: float) -> Threshold:
-    """For a model that was scaled by that many good images' scores."""
-    return Threshold(1.0, too_few(images, false_alarm_rate) * (images < images_needed(false_alarm_rate)))
 
 
 def bump(score: float) -> np.ndarray:
@@ -93,7 +95,7 @@ def from_histogram(histogram: np.ndarray, noise_std: float, false_alarm_rate: fl
         match = shapes @ histogram / np.linalg.norm(shapes, axis=1)
         best = max(best, (match.max(), centres[match.argmax()], spread))
     strength, centre, spread = best
-    note = "the threshold is a log-normal fit to a noisy histogram, so the false alarm rate is approximate"
+    note = "the threshold is a log-normal fit to a noisy histogram, so its false alarm rate has no upper limit"
     if strength < _CLEAR_PEAK * noise_std:
         note = "the held-out scores are lost in the noise, so the threshold is a guess: set one at each site"
     return Threshold(math.exp(centre - spread * NormalDist().inv_cdf(false_alarm_rate)), note)

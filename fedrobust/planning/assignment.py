@@ -9,11 +9,11 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.data import holdout, partition
 from fedrobust.data.layout import Category, Sample
-from fedrobust.models.threshold import images_needed
+from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import data_notes
 from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
-from fedrobust.planning.privacy import check_guarantee, check_lifetime
+from fedrobust.planning.privacy import check_guarantee, check_lifetime, check_spent_once
 from fedrobust.planning.sources import load_categories, variants
 from fedrobust.planning.teaching import check_learning, draw_teaching
 from fedrobust.robustness.attacks import attacker_count, find_attack
@@ -63,7 +63,11 @@ def _set_aside(config: Config, category: Category, taken: set[Path]) -> list[Sam
     if not attack.set_aside and (attack.type == "none" or not find_attack(attack.type).plants):
         return []
     defective = [sample for sample in category.test if sample.defective and sample.photo.path not in taken]
-    require(len(defective) >= 2, f"attack: {category.name} needs 2 defective test images, to plant and to test")
+    require(
+        len(defective) >= 2,
+        f"attack: {category.name} needs 2 defective test images, to plant and to test"
+        + "; those that teach cannot be used" * bool(taken),
+    )
     require(not config.output.save_maps, "output.save_maps: the evaluator needs the defects that this run sets aside")
     count = min(max(1, round(attack.planted_share * len(defective))), len(defective) - 1)
     return [defective[i] for i in sorted(np.random.default_rng([config.seed, 1]).permutation(len(defective))[:count])]
@@ -97,7 +101,9 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     teaching = draw_teaching(config, category, list(shares))
     aside = {photo.path for photos in teaching.values() for photo in photos if config.data.defects_per_site}
     category = _test_part(category, config.data.test_part)
-    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category, aside)
+    # An attacker adds no noise, so it may hold no image that a private site teaches from.
+    covered = {photo.path for photos in teaching.values() for photo in photos if config.privacy and config.lessons}
+    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category, aside | covered)
     aside |= {sample.photo.path for sample in set_aside}
     everyones = [sample for sample in category.test if sample.photo.path not in aside]
     held = category.test if config.attack.plant_test_defects else set_aside
@@ -105,12 +111,11 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     for number, indices in shares.items():
         camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
-        order, kept_out = holdout.draw(
-            [category.train[i] for i in indices], real, images_needed(config.inference.false_alarm_rate), config.seed
-        )
+        needed, own = images_needed(config.inference.false_alarm_rate), [category.train[i] for i in indices]
+        order, kept_out = holdout.draw(own, real, needed, config.seed, bool(config.privacy))
         indices = [indices[i] for i in order]
         photos = [replace(category.train[i], camera=camera) for i in indices]
-        own_test = bool(real and (real.test or real.groups))
+        own_test = bool(real and (real.test or real.listed))
         test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
         test = [replace(s, photo=replace(s.photo, camera=camera)) for s in test] if camera else test
         defects = [
@@ -142,6 +147,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
 def make_plans(config: Config, scratch: Path) -> list[Plan]:
     """One for each category, all checked before any is run."""
     plans = [make_plan(config, category) for category in load_categories(config, scratch)]
+    check_spent_once(plans)
     for plan in plans:
         check_lifetime(plan)
     return plans

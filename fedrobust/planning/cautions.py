@@ -7,10 +7,9 @@ import numpy as np
 
 from fedrobust.config.keys import Config
 from fedrobust.core.limits import MAX_INPUT_SIDE
-from fedrobust.data.holdout import near_duplicates
-from fedrobust.data.layout import Category
+from fedrobust.data.repeats import near_duplicates
 from fedrobust.planning.combinations import substitutions
-from fedrobust.planning.plan import Plan, Schedule, SitePlan
+from fedrobust.planning.plan import Plan, Schedule
 from fedrobust.planning.teaching import teaching_notes
 
 _HEAVY_SHRINKING = 3
@@ -24,29 +23,14 @@ def _leaks(plan: Plan) -> Iterator[str]:
     for site, real in zip(plan.sites, [real for real in category.sites if real.train], strict=False):
         if not real.sketches:
             continue
-        yield from _dependence(site, real)
-        if plan.config.privacy and not real.calibration:
-            yield f"site {site.name}: the guarantee assumes a fixed hold-out, which only a manifest's split gives"
         good = [sample.photo for sample in site.test if not sample.defective]
-        pairs = near_duplicates(real, site.held_out, site.photos) + near_duplicates(real, good, real.train)
+        pairs = near_duplicates(site.held_out, site.photos, real.train, real.sketches)
+        pairs += near_duplicates(good, real.train, real.train, real.sketches)
         if pairs:
             yield (
                 f"site {site.name}: {len(pairs)} held-out images are near-duplicates of training images, such as "
                 f"{pairs[0][0].name} of {pairs[0][1].name}, so the line will see more false alarms than this run; "
                 "keep each burst together with a group column or data.group_pattern"
-            )
-
-
-def _dependence(site: SitePlan, real: Category) -> Iterator[str]:
-    for kind, defective in (("good", False), ("defective", True)):
-        photos = [sample.photo for sample in site.test if sample.defective == defective]
-        groups = len({real.groups[photo.path] for photo in photos})
-        repeats = len(near_duplicates(real, photos, photos))
-        if groups < len(photos) or repeats:
-            cause = f"are from {groups} groups" if groups < len(photos) else f"include {repeats} near-duplicates"
-            yield (
-                f"site {site.name}: its {len(photos)} {kind} test images {cause}, and the verdict counts each as "
-                "independent, so it may be surer than it should be"
             )
 
 

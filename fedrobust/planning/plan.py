@@ -85,15 +85,17 @@ class Plan:
 
     @property
     def own_thresholds(self) -> bool:
-        """Real sites have unlike cameras, so a threshold from all their scores would suit none."""
-        inference = self.config.inference
-        own = self.config.lessons or (self.real and not inference.expect_other_sites_parts)
-        return own and inference.anomaly_threshold is None
+        """Other sites' scores would not suit a real site's camera or an own bank, and under a quorum may be lies."""
+        config, inference = self.config, self.config.inference
+        apart = self.real or config.own_bank or find_defence(config.aggregation.strategy).one_round
+        secret = config.privacy and config.own_bank  # nothing of that bank may leave, so no shared threshold fits it
+        own = config.lessons or secret or (apart and not inference.expect_other_sites_parts)
+        return bool(own) and inference.anomaly_threshold is None
 
     @property
     def site_models(self) -> bool:
         """Each site installs a model of its own."""
-        return self.real or self.config.own_bank or self.config.lessons
+        return self.real or self.config.own_bank or self.config.lessons or self.own_thresholds
 
     @cached_property
     def honest(self) -> list[SitePlan]:

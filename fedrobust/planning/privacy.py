@@ -1,14 +1,41 @@
 """What a private run may be combined with."""
 
+from collections.abc import Sequence
+
 from fedrobust.core.errors import require
+from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.features.spec import input_size
 from fedrobust.planning.backbone import asked_size
 from fedrobust.planning.plan import Plan
 from fedrobust.privacy.guarantee import MAX_SECURE_IMAGES
-from fedrobust.privacy.ledger import LedgerEntry
+from fedrobust.privacy.ledger import LedgerEntry, booked
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import sum_rule
+
+_UNIT = "differential_privacy.unit"
+
+
+def check_spent_once(plans: Sequence[Plan]) -> None:
+    """Each category and site has the whole budget, so no file and no protected group may lie in two."""
+    seen, owners = dict[str, Photo](), dict[str, str]()
+    for plan in (plan for plan in plans if plan.config.privacy):
+        for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
+            twin = seen.setdefault(photo.sha256, photo)
+            require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
+        for site in plan.sites if plan.config.differential_privacy.unit == "group" else ():
+            here = f"site {site.name} of {plan.category.name}"
+            for photo in (*site.photos, *site.held_out, *site.teaching):
+                require(photo.group, f"{_UNIT}: {photo.path} is in no group; give a group column or data.group_pattern")
+                first = owners.setdefault(photo.group, here)
+                require(first == here, f"{_UNIT}: the group {photo.group!r} lies at both {first} and {here}")
+
+
+def _check_sides(plan: Plan) -> None:
+    sides: dict[str, bool] = {}
+    for photo in (photo for site in plan.sites for photo in (*site.photos, *site.held_out)):
+        side = held_out_privately(photo, plan.config.seed)
+        require(sides.setdefault(photo.group, side) == side, f"{_UNIT}: the group {photo.group!r} lies in two splits")
 
 
 def check_guarantee(plan: Plan) -> None:
@@ -16,7 +43,8 @@ def check_guarantee(plan: Plan) -> None:
     config, privacy, key = plan.config, plan.config.privacy, "differential_privacy"
     if not privacy:
         return
-    guarantee, attack = privacy.guarantee(plan.schedule.enrolled), config.attack.type
+    guarantee, attack = config.guarantee(plan.schedule.enrolled), config.attack.type
+    assert guarantee
     shapes = {
         input_size(config.model.backbone, None, [size], config.preprocessing.tiles)
         for size in {p.size for p in plan.category.train}
@@ -29,10 +57,14 @@ def check_guarantee(plan: Plan) -> None:
         attack == "none" or not find_attack(attack).on_scores,
         f"attack.type: {attack} falsifies calibration scores, which a private site does not send",
     )
-    seen: dict[str, Photo] = {}
-    for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
-        twin = seen.setdefault(photo.sha256, photo)
-        require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
+    check_spent_once([plan])
+    if privacy.unit == "group":
+        _check_sides(plan)
+    taught = {photo.sha256 for site in plan.honest for photo in site.teaching}
+    require(
+        not any(sample.photo.sha256 in taught for site in plan.sites for sample in site.defects),
+        "attack.plant_test_defects: attackers would send, with no noise, images that private sites teach from",
+    )
     if privacy.unit == "patch":
         require(not guarantee.shared, f"{key}.noise: a secure sum adds arrays of one shape, and cannot merge banks")
         require(
@@ -63,7 +95,8 @@ def check_lifetime(plan: Plan) -> None:
     """Each site would refuse for itself; asking first keeps the others from spending on a run that must fail."""
     privacy = plan.config.privacy
     if privacy and privacy.ledger_dir:
-        images = [photo.sha256 for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
+        photos = [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
+        images = booked(photos, privacy.unit == "group")
         ledger = privacy.ledger(privacy.ledger_dir)
         epsilon, delta = ledger.spent(images)
         require(

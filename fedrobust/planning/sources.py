@@ -56,7 +56,8 @@ def load_categories(config: Config, scratch: Path) -> list[Category]:
             partitioning in ("iid", "folders"),
             f"federated.partitioning: {partitioning!r} deals images to simulated sites, and these are real ones",
         )
-        return load_plants(listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks)
+        private = bool(config.privacy)
+        return load_plants(listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks, private)
     require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")

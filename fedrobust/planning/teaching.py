@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.hashing import digest
-from fedrobust.data.holdout import LEAST_SCORES, can_standardise, near_duplicates
+from fedrobust.data.holdout import LEAST_SCORES, can_standardise
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category
 from fedrobust.planning.plan import Plan
@@ -19,7 +19,7 @@ def _shuffled(config: Config, category: Category) -> list[Photo]:
         for sample in category.test
         if sample.defective
         and (not folders or sample.folder in folders)
-        and (not category.groups or sample.photo in allowed)
+        and (not category.listed or sample.photo in allowed)
     }
     return [found[sha256] for sha256 in sorted(found, key=lambda sha256: digest(config.seed, sha256))]
 
@@ -49,7 +49,7 @@ def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> d
 
 def marks(photo: Photo) -> set[str]:
     """Two photos that share one show the same part, so neither may be scored by what the other taught."""
-    return {photo.sha256, photo.group} - {""}
+    return {photo.sha256, photo.cluster}
 
 
 def check_learning(plan: Plan) -> None:
@@ -73,7 +73,7 @@ def teaching_notes(plan: Plan) -> Iterator[str]:
     if not taught:
         how = (
             "put some in an NG folder"
-            if plan.category.sites and plan.category.sites[0].groups
+            if plan.category.sites and plan.category.sites[0].listed
             else "set data.defects_per_site"
         )
         yield f"no defective image here teaches a lesson; {how}"
@@ -82,13 +82,3 @@ def teaching_notes(plan: Plan) -> Iterator[str]:
             f"figures with lessons are estimates: {len(estimated)} test images taught, or share a group with one that "
             "did, so each is scored by the model made again without its group"
         )
-    for site, real in zip(plan.sites, [real for real in plan.category.sites if real.train], strict=False):
-        defective = [sample.photo for sample in site.test if sample.defective]
-        groups = {photo.path: photo.group for photo in (*defective, *site.teaching)}
-        pairs = near_duplicates(real, defective, site.teaching) if real.sketches else []
-        if pairs := [(a, b) for a, b in pairs if not groups[a] or groups[a] != groups[b]]:
-            yield (
-                f"site {site.name}: {len(pairs)} defective test images are near-duplicates of ones that teach, such as "
-                f"{pairs[0][0].name} of {pairs[0][1].name}, which flatters the lessons; give the photos of one part "
-                "one group, with a group column or data.group_pattern"
-            )

@@ -1,15 +1,13 @@
-"""The Gaussian mechanism: its exact privacy curve (Balle and Wang, 2018), and its noise."""
+"""The Gaussian mechanism: its exact privacy curve (Balle and Wang, 2018), and the public class."""
 
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr, ndtri
+from scipy.special import log_ndtr, ndtr
 
 from fedrobust.core.errors import require
-
-_DRAWS_AT_ONCE = 2**18
+from fedrobust.privacy.noise import fine_step, with_noise
 
 
 def check_budget(epsilon: float, delta: float) -> None:
@@ -42,19 +40,6 @@ def exact_epsilon(multiplier: float, delta: float) -> float:
     return _smallest(lambda epsilon: exact_delta(epsilon, multiplier) <= delta)
 
 
-def secret_noise(shape: tuple[int, ...]) -> np.ndarray:
-    """Standard normal values made directly from operating-system entropy, with no generator state to guess.
-
-    Each is half the sum of four draws, which hides the gaps between floats (Holohan and Braghin, 2021).
-    """
-    noise = np.empty(math.prod(shape))
-    for at in range(0, len(noise), _DRAWS_AT_ONCE):
-        chunk = noise[at : at + _DRAWS_AT_ONCE]
-        bits = np.frombuffer(os.urandom(32 * len(chunk)), np.uint64).reshape(4, -1) >> 12
-        chunk[:] = ndtri((bits + 0.5) / 2**52).sum(0) / 2
-    return noise.reshape(shape)
-
-
 class GaussianMechanism:
     """The least Gaussian noise that makes one release of the given L2 sensitivity (epsilon, delta)-private."""
 
@@ -66,6 +51,7 @@ class GaussianMechanism:
 
     def add_noise(self, data: np.ndarray, seed: int | None = None) -> np.ndarray:
         """`seed` is for tests only: whoever knows it can subtract the noise."""
-        data = np.asarray(data)
-        noise = secret_noise(data.shape) if seed is None else np.random.default_rng(seed).standard_normal(data.shape)
-        return (data + self.sigma * noise).astype(data.dtype if data.dtype.kind == "f" else np.float64)
+        data, step = np.asarray(data), fine_step(self.sigma)
+        std = self.sigma * (1 + step * math.sqrt(data.size) / self.sensitivity)
+        noisy = with_noise(data.astype(np.result_type(data, np.float64)), std, step, seed)
+        return noisy.astype(data.dtype if data.dtype.kind == "f" else np.float64)

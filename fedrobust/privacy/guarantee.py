@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedrobust.core.errors import require
 from fedrobust.privacy.accountant import noise_multiplier
+from fedrobust.privacy.gaussian import exact_epsilon
+from fedrobust.privacy.noise import fine_step, with_noise
 
 MAX_SECURE_SITES = 127
 MAX_SECURE_IMAGES = 10_000
@@ -59,10 +63,25 @@ class PrivacyGuarantee:
             "modulus": SECURE_MODULUS,
         }
 
+    @property
+    def epsilon_of_one_site(self) -> float:
+        """Of a site's releases on their own, which is all that is left against a server that breaks the secure sum."""
+        adding = self.quorum - self.colluders if self.shared else 1
+        return exact_epsilon(noise_multiplier(self.epsilon, self.delta) / math.sqrt(adding), self.delta)
+
     def site_std(self, share: float, length: int) -> float:
         """The noise that one site adds to each of `length` values, in a release that takes `share` of the budget."""
-        std = self.sensitivity * noise_multiplier(self.epsilon, self.delta) / math.sqrt(share)
-        if not self.shared:
-            return std
-        rounding = 2 * SECURE_RANGE / self.levels * math.sqrt(length)
-        return std * (1 + rounding) / math.sqrt(self.quorum - self.colluders)
+        std = self._std(share) * (1 + self._step(share) * math.sqrt(length))
+        return std / math.sqrt(self.quorum - self.colluders) if self.shared else std
+
+    def with_noise(self, exact: np.ndarray, share: float) -> np.ndarray:
+        """A site's release of that sum, or one for each row of a stack of sums."""
+        exact = exact.astype(np.float64, casting="safe")
+        return with_noise(exact, self.site_std(share, exact.shape[-1]), self._step(share))
+
+    def _std(self, share: float) -> float:
+        return self.sensitivity * noise_multiplier(self.epsilon, self.delta) / math.sqrt(share)
+
+    def _step(self, share: float) -> float:
+        """Shared noise lies on the secure sum's own grid, which then has nothing to round."""
+        return 2 * SECURE_RANGE / self.levels if self.shared else fine_step(self._std(share))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from pydantic import PositiveFloat
 
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.files import read_versioned, write_json
+from fedrobust.core.hashing import digest
 from fedrobust.core.schema import Record, validate
+from fedrobust.data.images import Photo
 from fedrobust.privacy.accountant import PrivacyAccountant
 
 FORMAT_VERSION = 1
@@ -35,8 +37,13 @@ class LedgerEntry(Record):
     site: int
     epsilon: PositiveFloat
     delta: PositiveFloat
-    images: list[str]  # SHA-256 of each file
+    images: list[str]  # SHA-256 of each file, and of each protected group's name
     releases: list[Release] = []  # noqa: RUF012 (pydantic copies defaults)
+
+
+def booked(photos: Sequence[Photo], by_group: bool) -> list[str]:
+    """What an entry lists. A protected group is listed too, so that its later photos find its budget spent."""
+    return [*(photo.sha256 for photo in photos), *sorted({digest(photo.group) for photo in photos if by_group})]
 
 
 def _read(path: Path) -> LedgerEntry:
@@ -51,10 +58,26 @@ class Ledger:
     lifetime_epsilon: float | None = None
     lifetime_delta: float | None = None
 
+    def entries(self, run: str = "") -> list[LedgerEntry]:
+        """Of all runs, or of that one."""
+        return [_read(path) for path in sorted(self.folder.glob(f"{run}-site*.json" if run else "[!.]*.json"))]
+
+    def take_over(self, other: Path) -> None:
+        """Copy the entries of another ledger, so that they count here from now on."""
+        for entry in Ledger(other).entries():
+            path, images = self._path(entry), set(entry.images)
+            if path.exists() and set(_read(path).images) != images:  # another federation's run of the same number
+                path = path.with_stem(f"{path.stem}-{digest(entry.images)[:16]}")
+            if not path.exists():
+                write_json(path, entry.model_dump(), durable=True)
+
+    def _path(self, entry: LedgerEntry) -> Path:
+        return self.folder / f"{entry.run}-site{entry.site}.json"
+
     def spent(self, images: Collection[str], other_than: str = "") -> tuple[float, float]:
         """The most epsilon, and the most delta, that recorded runs have spent on any one of these images."""
         runs: dict[str, dict[str, LedgerEntry]] = defaultdict(dict)
-        for entry in map(_read, sorted(self.folder.glob("[!.]*.json"))):
+        for entry in self.entries():
             for image in set(entry.images).intersection(images) if entry.run != other_than else ():
                 runs[image][entry.run] = entry
         epsilon = max((math.fsum(entry.epsilon for entry in entries.values()) for entries in runs.values()), default=0)
@@ -73,10 +96,14 @@ class Ledger:
     def enter(self, entry: LedgerEntry, release: Release) -> None:
         """Record `release` in the site's entry, or refuse it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f"{entry.run}-site{entry.site}.json"
+        path = self._path(entry)
         with FileLock(self.folder / ".lock"):
             if path.exists():
-                entry = _read(path)
+                asked, entry = entry, _read(path)
+                if asked != entry.model_copy(update={"releases": []}):
+                    raise Refusal("refuses to go on with a run that began on other images or another budget")
+            elif any(set(entry.images) & set(other.images) for other in self.entries(entry.run)):
+                raise Refusal("refuses to spend twice: another site of its ledger holds one of its images or groups")
             elif not self.allows(entry):
                 raise Refusal("refuses to overspend: this run would take its images past their lifetime budget")
             releases = [*entry.releases, release]

@@ -1,8 +1,8 @@
-"""What a private site releases: sums to which each image adds a vector of length at most 1, with noise."""
+"""What a private site releases: sums to which each image or group adds a vector of length at most 1."""
+
+from collections.abc import Iterable
 
 import numpy as np
-
-from fedrobust.privacy.gaussian import secret_noise
 
 
 def clipped(vector: np.ndarray) -> np.ndarray:
@@ -13,5 +13,6 @@ def clipped(vector: np.ndarray) -> np.ndarray:
     return vector / max(1.0, float(length)) if np.isfinite(length) else np.zeros(vector.shape)
 
 
-def with_noise(exact: np.ndarray, std: float) -> np.ndarray:
-    return exact.astype(np.float64, casting="safe") + std * secret_noise(exact.shape)
+def bounded(vectors: Iterable[np.ndarray]) -> np.ndarray:
+    """What one image, or the images of one group, add to a sum."""
+    return clipped(np.asarray(sum(map(clipped, vectors))))

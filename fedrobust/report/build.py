@@ -85,7 +85,7 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
         ),
         "A difference is called clear only if its 95% intervals over seeds and over test images both leave out zero. "
         "They are not widened for the number of comparisons.": True,
-        "Some settings ran with one seed, so only the test images' noise is known for them.": any(
+        "Some settings ran with one seed, so no difference of theirs is called clear.": any(
             len(group.cells) == 1 for dataset in datasets for group in dataset.groups
         ),
         "Picking the best setting on the test set flatters it. Choose with data.test_part: tuning, then report that "

@@ -45,7 +45,7 @@ def _privacy(dataset: Dataset, metric: Metric) -> str | None:
     if not private:
         return None
     plain, sentences = dataset.reference, []
-    whole = [g for g in private if g.config.differential_privacy.unit == "image"] or private
+    whole = [g for g in private if g.config.differential_privacy.unit != "patch"] or private
     for group in {g.method: g for g in (whole[0], max(whole, key=lambda g: g.mean(metric)))}.values():
         cost = "" if plain.config.privacy else f" ({compare(group, plain, metric).against('no privacy')})"
         floor = compare(group, group, metric, ("federated", "floor"))

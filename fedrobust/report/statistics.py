@@ -68,12 +68,13 @@ class Difference:
 
     @property
     def clear(self) -> bool:
-        """Every interval that there is lies on one side of zero."""
+        """There is an interval over seeds, and every interval lies on one side of zero."""
         known = [interval for interval in (self.over_seeds, self.over_images) if interval]
-        return bool(known) and all(low * self.value > 0 and high * self.value > 0 for low, high in known)
+        return bool(self.over_seeds) and all(low * self.value > 0 and high * self.value > 0 for low, high in known)
 
     def against(self, other: str = "") -> str:
-        return f"{self.value:+.3f}" + f" against {other}" * bool(other) + ", within the noise" * (not self.clear)
+        doubt = ", within the noise" if self.over_seeds else ", on one seed"
+        return f"{self.value:+.3f}" + f" against {other}" * bool(other) + doubt * (not self.clear)
 
     __str__ = against
 

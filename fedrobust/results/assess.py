@@ -1,6 +1,6 @@
 """The model that each site installed, beside pooling and going alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -8,7 +8,9 @@ from typing import Self
 import numpy as np
 
 from fedrobust.core.progress import stage
+from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.images import Photo
+from fedrobust.data.layout import Sample
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.scoring import Scoring
@@ -16,9 +18,9 @@ from fedrobust.federation.coordinator import Coordinator
 from fedrobust.models.base import Model
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.results.baselines import Arm, baselines
-from fedrobust.results.figures import Figures, error_rates, measure
-from fedrobust.results.left_out import lesson_arms
-from fedrobust.results.verdict import judge
+from fedrobust.results.figures import Figures, error_rates, measure, stated_rates
+from fedrobust.results.left_out import lesson_arms, pooled_arms
+from fedrobust.results.verdict import Evidence
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,15 @@ class Assessment:
     @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
         if self.plan.config.lessons:
-            return lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
+            arms = lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
+            pooled = pooled_arms(self.plan, self.sites, self.scoring.store)
+            return {n: found | {"centralized": arm} for (n, found), arm in zip(arms.items(), pooled, strict=True)}
         others = baselines(self.plan, self.installed, self.scoring.store)
-        return {n: {"federated": Arm(d.model, d.threshold)} | others[n] for n, d in self.installed.items()}
+        return {n: {"federated": Arm.installed(d)} | others[n] for n, d in self.installed.items()}
 
     def view(self, site: SitePlan, arm: str = "federated") -> tuple[str, float | None, tuple[Photo, ...]]:
         """Equal for sites that have the same model and the same test set."""
-        model, threshold, left_out = self.arms[site.number][arm]
+        model, threshold, _, left_out = self.arms[site.number][arm]
         return model.key + "".join(f"{at}" for _, at in left_out), threshold, tuple(site.test_photos)
 
     @cached_property
@@ -74,7 +78,7 @@ class Assessment:
                 rates = error_rates(
                     found["image_scores"], site.test, arm.threshold, self.plan.config.inference.false_alarm_rate
                 )
-                figures[view] = found | rates | {"bank_rows": arm.model.bank_rows}
+                figures[view] = found | rates | stated_rates(arm.false_alarms) | {"bank_rows": arm.model.bank_rows}
                 if self.plan.config.lessons:
                     figures[view]["estimated_images"] = sum(len(at) for _, at in arm.left_out)
                 advance(1)
@@ -98,10 +102,23 @@ class Assessment:
     def sites_are_alike(self) -> bool:
         return len(set(map(self.view, self.sites))) == 1
 
-    def verdict(self, site: SitePlan) -> Figures | None:
-        """Federate or not, on the site's own test images. None without those, or if either model has no threshold."""
-        arms = [self.measured[site.number][arm] for arm in ("federated", "local")]
-        if not site.own_test or any(arm["threshold"] is None for arm in arms):
+    def evidence(self, sites: Sequence[SitePlan]) -> Evidence | None:
+        """On those of the sites that have test images of their own, and a threshold for both models."""
+        tested, rejected = list[Sample](), {"federated": list[bool](), "local": list[bool]()}
+        for site in sites:
+            arms = {arm: self.measured[site.number][arm] for arm in rejected}
+            if site.own_test and all(figures["threshold"] is not None for figures in arms.values()):
+                tested += site.test
+                for arm, figures in arms.items():
+                    rejected[arm] += [score > figures["threshold"] for score in figures["image_scores"]]
+        if not tested:
             return None
-        federated, alone = (np.array(arm["image_scores"]) > arm["threshold"] for arm in arms)
-        return judge(np.array([sample.defective for sample in site.test], bool), federated, alone)
+        defective, federated, alone = (
+            np.array(flags, bool) for flags in ([s.defective for s in tested], *rejected.values())
+        )
+        return Evidence.of(defective, federated, alone, cluster_numbers([sample.photo for sample in tested]))
+
+    def verdict(self, *sites: SitePlan) -> Figures | None:
+        """Federate or not: for one site, or for several together."""
+        evidence = self.evidence(sites)
+        return evidence.verdict() if evidence else None

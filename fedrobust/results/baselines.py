@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from fedrobust.bank.search import Search, row_distances
@@ -11,15 +12,25 @@ from fedrobust.features.store import FeatureStore
 from fedrobust.federation.opening import site_of
 from fedrobust.federation.site import Site
 from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.own_bank import WithOwnBank
-from fedrobust.models.threshold import calibrate
+from fedrobust.models.threshold import Threshold, calibrate
 from fedrobust.planning.plan import Plan
 
 
 class Arm(NamedTuple):
     model: Model
     threshold: float | None
+    false_alarms: FalseAlarms | None
     left_out: Sequence[tuple[Model, list[int]]] = ()  # test images that are scored by the model made without them
+
+    @classmethod
+    def of(cls, model: Model, threshold: Threshold) -> "Arm":
+        return cls(model, threshold.value, threshold.false_alarms)
+
+    @classmethod
+    def installed(cls, detector: Detector) -> "Arm":
+        return cls(detector.model, detector.threshold, detector.false_alarms)
 
 
 class OwnMeanPatch(Model):
@@ -38,7 +49,7 @@ class OwnMeanPatch(Model):
 def floor_arm(site: Site) -> Arm:
     """The floor has a scale of its own, which a fixed threshold would not fit."""
     floor = OwnMeanPatch()
-    return Arm(floor, calibrate([site.scores(floor)], site.config.inference.false_alarm_rate).value)
+    return Arm.of(floor, calibrate([site.good_scores(floor)], site.config.inference.false_alarm_rate))
 
 
 def _bank_size(plan: Plan, shared: Model, store: FeatureStore) -> int:
@@ -50,7 +61,7 @@ def _bank_size(plan: Plan, shared: Model, store: FeatureStore) -> int:
 
 
 def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore) -> dict[int, dict[str, Arm]]:
-    """By site. Their thresholds come from the same held-out images as the federated model's."""
+    """By site. Their thresholds come from the same good images as the federated model's."""
     config, shared = plan.config, next(iter(installed.values())).shared
     size, plain = _bank_size(plan, shared, store), replace(plan, config=config.without("differential_privacy"))
     sites = [site_of(plain, site, store) for site in plan.sites if site.number in installed]
@@ -62,7 +73,7 @@ def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore
     arms = {}
 
     def references(site: Site) -> dict[str, Arm]:
-        found = {"centralized": Arm(pooled, site.threshold(pooled).value)}
+        found = {"centralized": Arm.of(pooled, site.threshold(pooled))}
         return found | ({"floor": floor_arm(site)} if config.privacy else {})
 
     with stage(f"{plan.category.name}: building baselines", size * (1 + len(sites))) as advance:
@@ -71,10 +82,15 @@ def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore
         for site in sites:
             own = site.own_bank(shared) if config.own_bank or (config.privacy and site.kind.has_own_bank) else None
             # A plant's verdict must not credit the federation with a larger bank of the plant's own images.
-            alone = site.alone(config.bank_size if own and plan.real else size, advance)
+            rows = config.bank_size if own and plan.real else size
+            alone = site.alone(rows, advance)
             if config.own_bank and not site.kind.sends_rows:
                 alone = WithOwnBank(alone, site.own_bank(alone))
-            models = {"local": alone} | ({"with_own_bank": WithOwnBank(shared, own)} if config.privacy and own else {})
-            others = references(site) if plan.own_thresholds and site.held_out else common
-            arms[site.number] = others | {arm: Arm(m, site.threshold(m).value) for arm, m in models.items()}
+            folding = plan.own_thresholds and not config.privacy and site.can_fold(shared)
+            threshold = site.threshold(alone, without=partial(Site.alone, bank_size=rows) if folding else None)
+            arms[site.number] = (
+                references(site) if plan.real and plan.own_thresholds and site.held_out else common
+            ) | {"local": Arm.of(alone, threshold)}
+            if config.privacy and own:
+                arms[site.number]["with_own_bank"] = Arm.of(both := WithOwnBank(shared, own), site.threshold(both))
     return arms

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedrobust.federation.opening import site_of
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.planning.plan import SitePlan
@@ -25,7 +26,9 @@ def certified_liars(assessment: Assessment) -> int | None:
         if not config.sends_rows:
             return assessment.plan.schedule.enrolled - 1
         return min((bank.others and bank.others.quorum) or 0 for bank in banks) * unscreened
-    decides = all(detector.threshold is not None for detector in detectors)
+    # A shared threshold is the liars' to move, so the site must have one of its own, or the config's.
+    own = assessment.plan.own_thresholds and all(detector.false_alarms for detector in detectors)
+    decides = own or config.inference.anomaly_threshold is not None
     return shared.quorum or None if decides and unscreened and isinstance(shared, MemoryBank) else None
 
 
@@ -36,9 +39,16 @@ def certify(assessment: Assessment, site: SitePlan, liars: int) -> list[str]:
         return np.where(
             scoring.image_scores(model.at_least(liars), photos) > model.most_threshold, "caught", "open"
         ).tolist()
-    low, high = (replace(detector, shared=_shifted(detector.shared, places)).model for places in (-liars, liars))
-    caught = scoring.image_scores(low, photos) > detector.threshold
-    passed = np.isfinite(scoring.grids(high, photos)).all() and scoring.image_scores(high, photos) <= detector.threshold
+    bounds = []
+    for places in (-liars, liars):
+        shared = _shifted(detector.shared, places)
+        model = replace(detector, shared=shared).model
+        if not np.isfinite(scoring.grids(model, photos)).all():  # too few sites are left to bound anything
+            return ["open"] * len(photos)
+        threshold = site_of(assessment.plan, site, scoring.store).threshold_under(shared).value
+        bounds.append((scoring.image_scores(model, photos), threshold))
+    (low, low_threshold), (high, high_threshold) = bounds
+    caught, passed = low > high_threshold, high <= low_threshold
     return np.where(caught, "caught", np.where(passed, "passed", "open")).tolist()
 
 

@@ -14,6 +14,7 @@ from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc, escapes_at
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.models.base import Model
+from fedrobust.models.false_alarms import FalseAlarms
 
 Figures = dict[str, Any]
 
@@ -63,6 +64,13 @@ def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | N
         "escape_rate": float((~rejected[defective]).mean()) if known and defective.any() else None,
         "escapes_at_false_alarm_rate": escapes_at(np.asarray(scores)[~defective], np.asarray(scores)[defective], asked),
         "threshold": threshold,
+    }
+
+
+def stated_rates(stated: FalseAlarms | None) -> Figures:
+    return {
+        "expected_false_alarm_rate": stated and stated.expected,
+        "false_alarm_limit": stated and stated.upper_limit,
     }
 
 

@@ -59,7 +59,8 @@ class _Teachers:
             return learner.model(rest, kept)
 
         model = without(frozenset())
-        return Arm(model, site.threshold(model).value, [(without(pairs), at) for pairs, at in tested.items() if pairs])
+        left_out = [(without(pairs), at) for pairs, at in tested.items() if pairs]
+        return Arm.of(model, site.threshold(model))._replace(left_out=left_out)
 
 
 def _site(plan: Plan, planned: SitePlan, store: FeatureStore) -> LessonSite:
@@ -68,36 +69,39 @@ def _site(plan: Plan, planned: SitePlan, store: FeatureStore) -> LessonSite:
     return site
 
 
-def _pooled(plan: Plan, sites: Sequence[SitePlan], store: FeatureStore) -> Iterator[Arm]:
-    """For each of these sites, the model of one site that has all images."""
+def pooled_arms(plan: Plan, sites: Sequence[SitePlan], store: FeatureStore) -> Iterator[Arm]:
+    """For each of these sites, the model of one site that has all images, with no privacy."""
+    plan = replace(plan, config=plan.config.without("differential_privacy"))
     parts = {name: [p for s in plan.sites for p in getattr(s, name)] for name in ("photos", "held_out", "teaching")}
     everyone = _site(plan, replace(sites[0], **parts), store)  # type: ignore[arg-type]
     teachers, common = _Teachers({everyone.number: everyone}), everyone.learner(_NOTHING) if everyone.learns else None
     for planned in sites:
         if not common:
-            yield Arm(model := everyone.alone(plan.config.bank_size), everyone.threshold(model).value)
+            yield Arm.of(model := everyone.alone(plan.config.bank_size), everyone.threshold(model))
             continue
         watched, learner = watched_patches(planned.photos[0].ignore, store.shape), common
         if not np.array_equal(watched, common.bank.watched):
             learner = replace(common, bank=replace(common.bank, watched=watched))
         arm = teachers.arm(learner, _NOTHING, planned.test_photos)
         if plan.real and planned.held_out:  # one threshold would not suit unlike sites
-            arm = arm._replace(threshold=Site.threshold(_site(plan, planned, store), arm.model).value)
+            arm = Arm.of(arm.model, Site.threshold(_site(plan, planned, store), arm.model))._replace(
+                left_out=arm.left_out
+            )
         yield arm
 
 
 def lesson_arms(
     plan: Plan, installed: Mapping[int, Detector], published: Model, store: FeatureStore
 ) -> dict[int, dict[str, Arm]]:
-    """By site. Going alone and pooling use the same recipe, with no privacy."""
+    """By site. Going alone uses the same recipe, with no privacy."""
     plain, arms = replace(plan, config=plan.config.without("differential_privacy")), {}
     measured = [site for site in plan.sites if site.number in installed]
     sites = {planned.number: _site(plan, planned, store) for planned in plan.sites}
     teachers, anyone_teaches = _Teachers(sites), any(site.defects for site in sites.values())
     with stage(f"{plan.category.name}: building baselines", len(measured)) as advance:
-        for planned, pooled in zip(measured, _pooled(plain, measured, store), strict=True):
+        for planned in measured:
             site, detector, test = sites[planned.number], installed[planned.number], planned.test_photos
-            federated = Arm(detector.model, detector.threshold)
+            federated = Arm.installed(detector)
             if site.learns:
                 shared = site.received(published)
                 beside, alone = site.learner(shared), site.learner(_NOTHING)
@@ -110,10 +114,10 @@ def lesson_arms(
                 }
             else:
                 unaided = _site(plain, planned, store)
-                local = Arm(model := unaided.alone(plan.config.bank_size), unaided.threshold(model).value)
+                local = Arm.of(model := unaided.alone(plan.config.bank_size), unaided.threshold(model))
                 found = dict.fromkeys(("federated", "others_lessons", "no_lessons"), federated)
                 found |= dict.fromkeys(("local", "local_no_lessons"), local)
             arms[site.number] = {arm: found[arm] for arm in (found if anyone_teaches else ("federated", "local"))}
-            arms[site.number] |= {"centralized": pooled} | ({"floor": floor_arm(site)} if plan.config.privacy else {})
+            arms[site.number] |= {"floor": floor_arm(site)} if plan.config.privacy else {}
             advance(1)
     return arms

@@ -12,6 +12,7 @@ from PIL import Image
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
 from fedrobust.core.folder import refuse_finished
+from fedrobust.data.holdout import cluster_numbers
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.coordinator import Coordinator
@@ -69,7 +70,7 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
     output = plan.config.output
     if output.save_memory_bank and output.checkpoint_every and server_round % output.checkpoint_every == 0:
         folder = folder / "checkpoints" / f"round_{server_round:03}"
-        unfinished = Published(model, NO_THRESHOLD, NO_THRESHOLD)
+        unfinished = Published(model, NO_THRESHOLD)
         unfinished.detector(plan.category.name, store.spec, plan.config, plan.model_notes).save(folder)
         _write_settings(folder, plan, store)
         write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": model.bank_rows})
@@ -96,9 +97,10 @@ def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: C
         write_arrays(target / "bank.npz", arrays | {"images": coordinator.counts[site.number]})
         if isinstance(learning := site_of(plan, site, store), LessonSite) and learning.learns and site in plan.measured:
             write_arrays(target / LEARNER_FILE, learning.learner(SharedLessons()).dump())
-        for i, (photo, rows) in enumerate(zip(site.held_out, store.patches(site.held_out), strict=True)):
+        images = zip(site.held_out, store.patches(site.held_out), cluster_numbers(site.held_out), strict=True)
+        for i, (photo, rows, group) in enumerate(images):
             patches = rows.reshape(store.shape).astype(np.float16)
-            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size})
+            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size, "group": group})
 
 
 def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
@@ -120,15 +122,8 @@ def _write_test_scores(path: Path, assessment: Assessment) -> None:
         for at, (sample, score, verdict) in enumerate(zip(site.test, figures["image_scores"], verdicts, strict=True)):
             decision = None if threshold is None else score > threshold
             rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict, at in estimated])
-    header = [
-        "site",
-        "path",
-        "folder",
-        "score",
-        "is_defective",
-        "certified",
-        *["estimate"] * assessment.plan.config.lessons,
-    ]
+    header = ["site", "path", "folder", "score", "is_defective", "certified"]
+    header += ["estimate"] * assessment.plan.config.lessons
     write_csv(path, header, [row[: len(header)] for row in rows])
 
 

@@ -11,10 +11,14 @@ from fedrobust.privacy import PrivacyAccountant
 from fedrobust.privacy.sanitizer import image_epsilon
 from fedrobust.results.figures import Figures
 
-SECURE_SUM_CONDITION = (
-    "the guarantee is conditional on the secure sum: Flower's SecAgg+ draws its masks from a 32-bit seed, "
-    "which a determined server could search"
-)
+
+def _secure_sum_condition(plan: Plan) -> str:
+    sized = plan.config.guarantee(plan.schedule.enrolled)
+    assert sized
+    return (
+        "the guarantee is conditional on the secure sum: a server that swaps its keys or asks twice can read single "
+        f"sites' releases, which have epsilon {sized.epsilon_of_one_site:.3g}"
+    )
 
 
 def guarantee(plan: Plan) -> dict[str, Any]:
@@ -22,12 +26,20 @@ def guarantee(plan: Plan) -> dict[str, Any]:
     privacy = plan.config.differential_privacy
     found = privacy.model_dump(include={"epsilon", "delta", "unit", "noise"})
     if privacy.noise == "shared":
-        found |= {"dropouts": privacy.dropouts, "colluders": privacy.colluders, "condition": SECURE_SUM_CONDITION}
+        found |= {
+            "dropouts": privacy.dropouts,
+            "colluders": privacy.colluders,
+            "condition": _secure_sum_condition(plan),
+        }
+    if not plan.real:
+        found["covers"] = "the images of each simulated site, as they were dealt"
+    if plan.attackers:
+        found["not_covered"] = "the attackers' images"
     return found
 
 
 def accountant_report(plan: Plan) -> dict[str, Any]:
-    """A whole run is one found. Sites hold different images, so their budgets do not add up."""
+    """A whole run is one release. Sites hold different images, so their budgets do not add up."""
     privacy = plan.config.differential_privacy
     accountant = PrivacyAccountant(privacy.epsilon, privacy.delta)
     accountant.step()
@@ -57,7 +69,7 @@ def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
 def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[str]:
     if not (privacy := plan.config.privacy):
         return []
-    found, facts = [SECURE_SUM_CONDITION] * (privacy.noise == "shared"), entry(plan, coordinator)
+    found, facts = [_secure_sum_condition(plan)] * (privacy.noise == "shared"), entry(plan, coordinator)
     if implied := facts.get("image_epsilon"):
         found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
     if (

@@ -1,6 +1,6 @@
 """The content of summary.json."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedrobust.core import __version__
 from fedrobust.fairness import FairnessConfig
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.models.base import NO_SITE
-from fedrobust.models.threshold import images_needed
+from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.combinations import rule_in_effect
 from fedrobust.planning.plan import SitePlan
@@ -62,6 +62,18 @@ def _lessons(assessment: Assessment, site: SitePlan, arms: Mapping[str, Figures]
     }
 
 
+def _by_wording(said: Mapping[str, str]) -> list[str]:
+    """Sites with the same note share one line."""
+    sites = defaultdict(list)
+    for name, note in said.items():
+        sites[note].append(name)
+    return [
+        f"site{'s' * (len(names) > 1)} {', '.join(names[:10])}{' and more' * (len(names) > 10)}: {note}"
+        for note, names in sites.items()
+        if note
+    ]
+
+
 def _notes(
     assessment: Assessment, coordinator: Coordinator, kept: Counter[int] | None, federated: Figures
 ) -> list[str]:
@@ -69,7 +81,7 @@ def _notes(
     plan, inference = assessment.plan, assessment.plan.config.inference
     test, rate = plan.category.test, inference.false_alarm_rate
     defective = [sample for sample in test if sample.defective]
-    notes = [*plan.notes, "" if plan.own_thresholds else coordinator.site_threshold.note]
+    notes = [*plan.notes, "" if plan.own_thresholds else coordinator.threshold.note, *coordinator.notes]
     if not test:
         notes.append("there are no test images, so the model is trained but nothing is measured")
     elif not defective:
@@ -81,7 +93,7 @@ def _notes(
     short = [site for site in plan.honest if len(site.held_out) < images_needed(rate)]
     if plan.own_thresholds:
         said = {site.name: assessment.installed[site.number].threshold_note for site in assessment.honest}
-        notes += [f"site {name}: {note}" for name, note in said.items() if note]
+        notes += _by_wording(said)
     elif short and test and len(plan.sites) > 1 and inference.anomaly_threshold is None:
         notes.append(
             f"going alone, {len(short)} sites hold out too few images for a false alarm rate of {rate:g} "
@@ -93,8 +105,9 @@ def _notes(
     for where, (figures, site) in checked.items():
         alarms, good = figures["false_alarm_rate"], sum(not sample.defective for sample in site.test)
         if alarms and alarms > 2 * rate and bdtrc(round(alarms * good) - 1, good, rate) < 0.05:
-            apart = coordinator.site_threshold is not coordinator.threshold
-            hint = " (see inference.expect_other_sites_parts)" * (apart and not plan.real)
+            hint = " (see inference.expect_other_sites_parts)" * (
+                plan.own_thresholds and not (plan.real or plan.config.lessons)
+            )
             notes.append(
                 f"{where}{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is "
                 f"rough, or they differ from the held-out images{hint}"
@@ -138,6 +151,7 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
     means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.arms[assessment.honest[0].number]}
     return means | {
         "clients": clients,
+        "verdict": assessment.verdict(*assessment.honest),
         "attackers": plan.attackers,
         "flagged_clients": sorted(roster.flagged),
         "dropped_clients": {str(site): reason for site, reason in roster.dropped.items()},

@@ -7,6 +7,7 @@ from fedrobust.models.base import LESSONS
 from fedrobust.results.summary import ARMS, Summary
 from fedrobust.results.verdict import CANNOT_TELL
 
+ALL_SITES = "the federation as a whole"
 _ESCAPES = "escapes_at_false_alarm_rate"
 
 
@@ -64,12 +65,13 @@ def verdict_lines(name: str, verdict: Summary | None) -> list[str]:
     lines = [f"{name}: {verdict['verdict']}: {verdict['reason']}"]
     for key, label, kind in (("caught", "defects caught", "defective"), ("false_alarms", "false alarms", "good")):
         found = verdict[key]
+        unit = "samples" if found["groups"] == found["images"] else "groups"
         lines.append(
-            f"  {label}: federated {_rate(found, 'federated')}, alone {_rate(found, 'local')}; only federated is "
-            f"right on {found['only_federated_right']}, only alone on {found['only_local_right']}"
+            f"  {label}: federated {_rate(found, 'federated')}, alone {_rate(found, 'local')}; federated is better "
+            f"on {found['only_federated_right']} and alone on {found['only_local_right']} of {found['groups']} {unit}"
         )
-        if found["more_images_needed"] and verdict["verdict"] == CANNOT_TELL:
-            lines.append(f"    roughly {found['more_images_needed']:,} more {kind} samples would settle this")
+        if found["more_groups_needed"] and verdict["verdict"] == CANNOT_TELL:
+            lines.append(f"    roughly {found['more_groups_needed']:,} more {kind} {unit} would settle this")
     return lines
 
 
@@ -99,6 +101,13 @@ def _print_category(name: str, category: Summary) -> None:
             if (m := category.get(arm))
         ],
     )
+    if (stated := category["federated"])["false_alarm_limit"] is not None:
+        say(
+            f"On new good parts, expect {stated['expected_false_alarm_rate']:.1%} false alarms from the federated "
+            f"model, and at most {stated['false_alarm_limit']:.0%} at 95% confidence"
+            + " (means over the sites)"
+            * (not category["sites_are_alike"])
+        )
     if category["detector"] == LESSONS:
         print_table(
             f"{name} by site: image AUROC / escapes at {100 * category['false_alarm_rate_asked']:g}% false alarms",
@@ -124,14 +133,16 @@ def _print_category(name: str, category: Summary) -> None:
         if site["left_out_because"]:
             say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
     if any(site["verdict"] for site in category["clients"].values()):
-        say(f"\n{name}: should each site federate? Rates with exact 95% intervals")
+        say(f"\n{name}: should each site federate? Rates with 95% intervals, in which a group counts once")
         for site in category["clients"].values():
             say("\n".join(verdict_lines(site["name"], site["verdict"])))
+        if len(category["clients"]) > 1:
+            say("\n".join(verdict_lines(ALL_SITES, category["verdict"])))
     if category["certificate"]:
         print_table(
             f"{name}: certified, whatever all the lessons were and whatever else that many sites had sent"
             if category["detector"] == LESSONS
-            else f"{name}: certified at this threshold, whatever that many sites had sent",
+            else f"{name}: certified, whatever rows and scores that many sites had sent",
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],
             [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],
         )

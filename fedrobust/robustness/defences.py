@@ -109,6 +109,12 @@ def _affordable(name: str, inputs: RuleInputs) -> RuleInputs:
     return replace(inputs, f=f)
 
 
+def lowered_f(name: str, inputs: RuleInputs) -> str:
+    left = _affordable(name, inputs).f
+    note = f"sites that were left out count among the f = {inputs.f}, so {name} withstands {left} more"
+    return note * (left < inputs.f)
+
+
 def vector_rule(
     name: str, inputs: RuleInputs, params: Mapping[str, Any], mixing: bool
 ) -> Callable[[np.ndarray], np.ndarray]:

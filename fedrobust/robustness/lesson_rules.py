@@ -24,6 +24,16 @@ def bank_rule(strategy: str) -> str:
     return strategy if not defence.aligned else ROBUST if defence.sites_needed else "simple_concatenate"
 
 
+def too_few_teachers(strategy: str, teachers: int, f: int) -> str:
+    needed = find_defence(strategy).sites_needed
+    if not (needed and f and 0 < teachers < needed(f)):
+        return ""
+    return (
+        f"{teachers} sites sent a lesson, and it takes {needed(f)} to outvote f = {f}; a false one can spoil the "
+        "others, but not the bank's share of the false alarms"
+    )
+
+
 def opposed(cosines: np.ndarray, dim: int) -> np.ndarray:
     return cosines < -_CHANCE / np.sqrt(dim)
 

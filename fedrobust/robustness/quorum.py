@@ -12,6 +12,7 @@ from fedrobust.models.merge import simple_concatenate, thin
 
 PANEL_SITES = 24
 _PANEL_ROWS = 1024
+_DISTANCES_AT_ONCE = 2**25
 
 
 def liars_withstood(sites: int, asked: int | None = None) -> int:
@@ -20,21 +21,27 @@ def liars_withstood(sites: int, asked: int | None = None) -> int:
 
 
 def support(
-    queries: Sequence[np.ndarray], banks: Sequence[np.ndarray], f: int, seed: int, search: Search
+    queries: Sequence[np.ndarray],
+    banks: Sequence[np.ndarray],
+    f: int,
+    seed: int,
+    search: Search,
+    most_sites: int | None = None,
 ) -> list[np.ndarray]:
     """For each row of `queries[i]`, its distance to the f-th nearest bank other than `banks[i]`.
 
-    Past `PANEL_SITES` sites a seeded panel stands in for all, with f in proportion, so the cost is linear.
+    Past `most_sites` a seeded panel stands in for all, with f in proportion, and the result is only an estimate.
     """
     n = len(banks)
-    panel = np.sort(np.random.default_rng(seed).permutation(n)[:PANEL_SITES])
+    panel = np.sort(np.random.default_rng(seed).permutation(n)[:most_sites])
     rank = min(max(1, math.ceil(f * len(panel) / n)), len(panel) - 1) - 1
-    pool = MemoryBank.joined(queries, range(n))
-    distances = np.array(
-        [nearest_distances(pool.rows, thin(banks[j], _PANEL_ROWS, seed, search.device), search) for j in panel]
-    )
-    distances[panel[:, None] == pool.sites] = np.inf
-    return np.split(np.partition(distances, rank, 0)[rank], np.cumsum([len(rows) for rows in queries])[:-1])
+    pool, found = MemoryBank.joined(queries, range(n)), []
+    thinned, step = [thin(banks[j], _PANEL_ROWS, seed, search.device) for j in panel], _DISTANCES_AT_ONCE // len(panel)
+    for at in range(0, len(pool.rows), step):
+        distances = np.array([nearest_distances(pool.rows[at : at + step], rows, search) for rows in thinned])
+        distances[panel[:, None] == pool.sites[at : at + step]] = np.inf
+        found.append(np.partition(distances, rank, 0)[rank].copy())
+    return np.split(np.concatenate(found), np.cumsum([len(rows) for rows in queries])[:-1])
 
 
 def quorum_radius(supports: Sequence[np.ndarray]) -> float:

@@ -10,7 +10,7 @@ from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_FEATURE_VALUE
 from fedrobust.models.merge import thin
-from fedrobust.robustness.quorum import liars_withstood, support
+from fedrobust.robustness.quorum import PANEL_SITES, liars_withstood, support
 from fedrobust.robustness.updates import as_updates
 
 _MEANINGS = {
@@ -46,7 +46,7 @@ def _statistics(banks: list[np.ndarray], f: int, seed: int, search: Search) -> d
     rare = np.zeros(len(banks))
     if len(banks) > 2:
         rows = [thin(bank, _SUPPORT_ROWS, seed) for bank in banks]
-        rare = np.array([np.quantile(values, 0.9) for values in support(rows, banks, f, seed, search)])
+        rare = np.array([np.quantile(values, 0.9) for values in support(rows, banks, f, seed, search, PANEL_SITES)])
     return {
         "mean_norm": np.array([n.mean() for n in norms]),
         "std_norm": np.array([n.std() for n in norms]),

@@ -120,7 +120,7 @@ def answer(site: Site, request: Request) -> Update:
         return PoisonedUpdate(np.asarray(found), max(1, len(site.photos) * min(len(found), len(values)) // len(values)))
 
     if attack.on_scores:
-        own = None if honest.own_scores is None else poisoned(honest.own_scores).rows
-        return Update(poisoned(honest.values).rows, own_scores=own)
+        forged = poisoned(honest.values).rows
+        return Update(forged, groups=honest.groups if len(forged) == len(honest.values) else None)
     sent = poisoned(np.atleast_2d(honest.values))
     return Update(sent.rows if request.statistic == ROWS else sent.rows.ravel(), honest.images and sent.images)

@@ -20,17 +20,33 @@ from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.learner import Learner
 from fedrobust.federation.messages import Update
 from fedrobust.models.bank_with_lessons import BankWithLessons
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
-from fedrobust.models.threshold import at_site
+from fedrobust.models.threshold import Threshold, at_site
 from fedrobust.results import outputs
 from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY
 
 _OWN_BANK_ONLY = "its threshold does not allow for other sites' rows, so it may be high; run 'fedrobust calibrate'"
+_CARRIED_OVER = (
+    "its threshold was only scaled to the new model, so its false alarms are not known; run 'fedrobust calibrate'"
+)
 
 
-def _held_out_scores(folder: Path, detector: Detector) -> np.ndarray:
-    saved = map(read_arrays, sorted(folder.glob("held_out_*.npz")))
-    return np.array([detector.from_patches(s["patches"].astype(np.float32), s["size"].tolist()).score for s in saved])
+def _held_out_scores(folder: Path, detector: Detector) -> GoodScores:
+    values, groups = [], []
+    for at, saved in enumerate(map(read_arrays, sorted(folder.glob("held_out_*.npz")))):
+        values.append(detector.from_patches(saved["patches"].astype(np.float32), saved["size"].tolist()).score)
+        groups.append(int(saved.get("group", at)))
+    return GoodScores.of(np.array(values), np.array(groups, np.int64))
+
+
+def _own_threshold(folder: Path, before: Detector, after: Detector, rate: float, others: Threshold) -> Threshold:
+    """The images of the folds were not saved, so a threshold that used them moves as the held-out scores do."""
+    scores, stated = _held_out_scores(folder, after), before.false_alarms
+    if not stated or before.threshold is None or stated.groups <= len(scores.sizes):
+        return at_site(scores, rate, others)
+    moved = scores.quantile(rate) / _held_out_scores(folder, before).quantile(rate) if len(scores.values) else 1
+    return Threshold(before.threshold * moved, _CARRIED_OVER)
 
 
 def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: bool = False) -> Detector:
@@ -63,31 +79,29 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     coordinator.merge()
     folders = {site: source / "sites" / names[site] for site in kept}
     own = {site: load_model(path, device="cpu") for site, path in folders.items() if (path / MODEL_FILE).exists()}
-    require(
-        len(own) == len(kept) or not config.own_bank,
-        f"{source}: saved the own banks of only {len(own)} sites (output.max_measured_sites), too few to calibrate",
-    )
-    shared, updates, scores = coordinator.publish().model, {}, {}
-    for site in () if config.model.lessons_only else kept:
-        theirs, folder, most = (
-            replace(own.get(site, model), shared=shared),
-            uploads / str(site),
-            coordinator.counts[site],
-        )
-        scores[site] = _held_out_scores(folder, theirs)
-        without = _held_out_scores(folder, replace(theirs, own=None)) if theirs.own else scores[site]
-        updates[site] = Update(without[:most], own_scores=scores[site][:most] if theirs.own else None)
-    coordinator.calibrate(updates)
+    shared = coordinator.publish().model
 
-    published, removed = coordinator.publish(), ", ".join(site_label(str(site), names[site]) for site in sites)
+    def pooled_threshold(with_own_banks: bool) -> Threshold:
+        updates = {}
+        for site in () if config.model.lessons_only else kept:
+            theirs = own.get(site, model)
+            theirs = replace(theirs, shared=shared, own=theirs.own if with_own_banks else None)
+            scores, most = _held_out_scores(uploads / str(site), theirs), coordinator.counts[site]
+            updates[site] = Update(scores.values[:most], groups=scores.groups[:most])
+        coordinator.calibrate(updates)
+        return coordinator.threshold
+
+    for_all = for_sites = pooled_threshold(False)
+    if config.own_bank and not (facts["own_thresholds"] or config.inference.expect_other_sites_parts):
+        for_sites = pooled_threshold(True)  # as the first release did
+    removed = ", ".join(site_label(str(site), names[site]) for site in sites)
     model = replace(model, shared=shared, notes=[*model.notes, f"made again without sites {removed}"])
-    model, notes = model.with_threshold(published.threshold), [n for n in model.notes if n != SHARED_PART_ONLY]
+    model, notes = model.with_threshold(for_all), [n for n in model.notes if n != SHARED_PART_ONLY]
     with claim(target) as scratch:
         staged = scratch / "staged"
         model.save(staged)
         outputs.write_record(staged / "federated_config.json", record)
         for site, theirs in own.items():
-            threshold = published.site_threshold
             if isinstance(theirs.shared, BankWithLessons) and isinstance(shared, SharedLessons):
                 bank = replace(theirs.shared.bank, others=None).beside(shared.normal, site)
                 learner = Learner.load(
@@ -98,9 +112,12 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
                 )
                 again.save(staged / "sites" / names[site])
                 continue
+            after, threshold = replace(theirs, shared=shared, notes=notes), for_sites
             if facts["own_thresholds"]:
-                threshold = at_site(scores[site], config.inference.false_alarm_rate, threshold)
-            replace(theirs, shared=shared, notes=notes).with_threshold(threshold).save(staged / "sites" / names[site])
+                threshold = _own_threshold(
+                    uploads / str(site), theirs, after, config.inference.false_alarm_rate, threshold
+                )
+            after.with_threshold(threshold).save(staged / "sites" / names[site])
         for site in kept:
             shutil.copytree(uploads / str(site), staged / outputs.UPLOADS / str(site))
         publish(staged, target, outputs.OWNED)

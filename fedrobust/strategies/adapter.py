@@ -94,9 +94,8 @@ class SecureSumStrategy(CoordinatorStrategy):
         guarantee, request = self.coordinator.guarantee, next(iter(requests.values()))
         assert guarantee
         nodes, timeout = [self._nodes[site] for site in requests], self.coordinator.config.federated.round_timeout
-        found = secagg.add_up(
-            grid, nodes, arrays, protocol.write_request(request, config), guarantee.secure_sum, timeout
-        )
+        asked, terms = protocol.write_request(request, config), guarantee.secure_sum
+        found = secagg.add_up(grid, nodes, arrays, asked, terms, timeout) if len(nodes) >= guarantee.quorum else None
         if not found:
             raise FedRobustError(
                 f"the secure sum of round {request.round} was abandoned, and nothing of it revealed: more than "

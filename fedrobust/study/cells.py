@@ -45,12 +45,9 @@ class Cell:
 
 
 def _data_digest(category: Category) -> str:
-    tests = [(s.photo.sha256, s.folder, s.truth and s.truth.key) for s in category.test]
-    sites = [
-        (site.name, len(site.test), [(p.key, site.groups.get(p.path), p.path in site.calibration) for p in site.train])
-        for site in category.sites
-    ]
-    return digest(category.name, [photo.sha256 for photo in category.train], tests, sites)
+    tests = [(s.photo.sha256, s.photo.cluster, s.folder, s.truth and s.truth.key) for s in category.test]
+    sites = [(site.name, len(site.train), len(site.test), [p.sha256 for p in site.teaching]) for site in category.sites]
+    return digest(category.name, [(p.key, p.cluster, p.calibration) for p in category.train], tests, sites)
 
 
 def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> list[Cell]:

@@ -26,10 +26,10 @@ class WorkerDied(FedRobustError):
 
 
 class WatchedGrid:
-    """A grid whose waits show progress, end on Ctrl-C and notice dead workers. It counts the bytes sent."""
+    """A grid whose waits show progress, and end on Ctrl-C and, `on_ray`, at a dead worker. It counts the bytes sent."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, grid: Grid, on_ray: bool) -> None:
+        self._grid, self._on_ray = grid, on_ray
         self.label, self.nodes = "", dict[int, int]()  # node ids by site number
         self.bytes_down = self.bytes_up = self.unanswered = 0
 
@@ -52,7 +52,7 @@ class WatchedGrid:
                 elif not arrived:
                     time.sleep(min(max(_POLL_SECONDS, waited / 50), _LONGEST_POLL_SECONDS))
                 arrived = list(self.pull_messages(waiting))
-                for reply in filter(worker_died, arrived):
+                for reply in filter(worker_died, arrived if self._on_ray else ()):
                     raise WorkerDied(
                         "a Ray worker died, most often for lack of memory (try a lower training.ray_workers "
                         f"or preprocessing.size): {error_text(reply)[:200]}"
@@ -75,8 +75,8 @@ def _size(message: Message) -> int:
     return arrays + sum(len(item) for item in strings if isinstance(item, bytes))
 
 
-def convene(flowers: Grid, count: int) -> WatchedGrid:
-    grid, deadline = WatchedGrid(flowers), time.monotonic() + _START_SECONDS
+def convene(flowers: Grid, count: int, on_ray: bool = True) -> WatchedGrid:
+    grid, deadline = WatchedGrid(flowers, on_ray), time.monotonic() + _START_SECONDS
     while len(nodes := list(grid.get_node_ids())) < count:
         require(time.monotonic() < deadline, f"only {len(nodes)} of {count} nodes connected")
         check_cancelled()

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from pydantic import TypeAdapter
 
 from fedrobust.compat.flower import error_text
 from fedrobust.core.errors import FedRobustError, require
@@ -12,10 +13,10 @@ from fedrobust.models.base import ROWS, SCORES, Kind, Model
 from fedrobust.models.threshold import Threshold
 
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
-BANK, OWN_SCORES, RELEASE = "bank", "own_scores", "release"
+BANK, GROUPS, RELEASE = "bank", "groups", "release"
 NUM_EXAMPLES, SITE, JOB, MAX_ROWS = "num-examples", "partition-id", "job", "max-rows"
 STATISTIC, SHARE, ROUND = "statistic", "share", "server-round"
-_THRESHOLDS = ("threshold", "site-threshold")
+_THRESHOLD, _THRESHOLD_FORMAT = "threshold", TypeAdapter(Threshold)
 
 
 def pack(**arrays: np.ndarray | None) -> ArrayRecord:
@@ -45,7 +46,7 @@ def _field(statistic: str, private: bool) -> str:
 
 
 def write_update(update: Update, statistic: str, private: bool) -> RecordDict:
-    content = RecordDict({ARRAYS: pack(**{_field(statistic, private): update.values, OWN_SCORES: update.own_scores})})
+    content = RecordDict({ARRAYS: pack(**{_field(statistic, private): update.values, GROUPS: update.groups})})
     if update.images is not None:
         content[METRICS] = MetricRecord({NUM_EXAMPLES: update.images})
     return content
@@ -71,20 +72,17 @@ def read_update(reply: Message, statistic: str, private: bool, most_values: int)
     arrays, name = reply.content.array_records.get(ARRAYS, ArrayRecord()), _field(statistic, private)
     images: Any = reply.content.metric_records.get(METRICS, MetricRecord()).get(NUM_EXAMPLES)
     try:
-        own = _read_array(arrays, OWN_SCORES, most_values) if name == SCORES and OWN_SCORES in arrays else None
-        return Update(_read_array(arrays, name, most_values), images, own)
+        groups = _read_array(arrays, GROUPS, most_values) if name == SCORES and GROUPS in arrays else None
+        return Update(_read_array(arrays, name, most_values), images, groups)
     except FedRobustError as error:
         return str(error)
 
 
 def write_published(published: Published) -> RecordDict:
-    config = ConfigRecord()
-    for key, threshold in zip(_THRESHOLDS, (published.threshold, published.site_threshold), strict=True):
-        config.update({f"{key}-note": threshold.note} | ({} if threshold.value is None else {key: threshold.value}))
+    config = ConfigRecord({_THRESHOLD: _THRESHOLD_FORMAT.dump_json(published.threshold).decode()})
     return RecordDict({ARRAYS: pack(**published.model.dump()), CONFIG: config})
 
 
 def read_published(content: RecordDict, kind: Kind) -> Published:
-    config: Any = content.config_records[CONFIG]
-    thresholds = (Threshold(float(config[k]) if k in config else None, str(config[f"{k}-note"])) for k in _THRESHOLDS)
-    return Published(_read_model(content.array_records[ARRAYS], kind), *thresholds)
+    threshold = _THRESHOLD_FORMAT.validate_json(str(content.config_records[CONFIG][_THRESHOLD]))
+    return Published(_read_model(content.array_records[ARRAYS], kind), threshold)

@@ -34,17 +34,17 @@ def play(
     To make trials cheap, a sum is rotated so that all of the canary lies in a few values, and only those get noise.
     Gaussian noise is the same in every direction, so the attacker loses nothing by that.
     """
-    guarantee = site.config.differential_privacy.guarantee(site.enrolled)
+    guarantee = site.guarantee
+    assert guarantee
     adding = guarantee.quorum - guarantee.colluders if guarantee.shared else 1  # sites whose noise hides it
     ratios = np.zeros((len(noise_scales), 2, trials))
     for request in (seen.request for seen in transcript):
         if request.statistic != SCORES and (request.statistic == LESSONS) == defective:
             moved = site.exact(request, [canary]) - site.exact(request)
             moved = np.array([np.linalg.norm(block) for block in np.array_split(moved, min(_VALUES, len(moved)))])
-            for world, trial in np.ndindex(2, trials):
-                exact = world * moved
-                noise = sum(site.with_noise(exact, request.share) - exact for _ in range(adding))
-                ratios[:, world, trial] += request.share * (moved @ exact + np.multiply(noise_scales, moved @ noise))
+            exact = np.broadcast_to(np.outer((0, 1), moved)[:, None], (2, trials, len(moved)))
+            noise = sum(guarantee.with_noise(exact, request.share) - exact for _ in range(adding))
+            ratios += request.share * (exact @ moved + np.multiply.outer(noise_scales, noise @ moved))
         advance(1)
     return ratios
 

@@ -92,7 +92,7 @@ def violated(category: dict[str, Any]) -> bool:
 def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbose: bool) -> dict[str, Any]:
     require(runs >= 1 and trials >= 50, "--runs must be 1 or more, and --trials 50 or more")
     require(
-        not config.privacy or config.privacy.unit == "image",
+        not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: the audit plants and traces whole images, which unit 'patch' does not protect",
     )
     require(
