@@ -161,3 +161,8 @@ def _undo_what_a_command_sets():
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(autouse=True)
+def _no_lasting_ledger(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

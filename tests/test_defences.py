@@ -132,7 +132,16 @@ def test_no_defence_for_banks_compares_all_pairs_of_sites(monkeypatch):
     banks = clustered_banks(1000, rows=4)[1]
     assert merge("robust", banks, f=333, size=4000).quorum == 333 and not searches
     merge("quorum", banks, f=333, size=100)
-    assert len(searches) == quorum.PANEL_SITES
+    assert len(searches) == 1000  # of one pool of rows, whose size is the bank's or one for each site
+
+
+@pytest.mark.parametrize("sites", [7, 25, 31, 100])
+def test_a_quorum_keeps_what_f_plus_one_sites_hold_and_no_less_at_any_number_of_sites(sites):
+    rng, f = np.random.default_rng(sites), (sites - 1) // 3
+    kinds, holders = rng.standard_normal((200, 8)).astype(np.float32), np.repeat([sites, f + 1, f], [180, 10, 10])
+    holds = np.array([rng.permutation(sites) < count for count in holders])
+    bank = merge("quorum", [kinds[mine] for mine in holds.T], f=f, size=200 * sites)
+    assert np.array_equal(distances(kinds, bank.rows).min(1) == 0, holders > f)
 
 
 @pytest.mark.parametrize("rule", ["quorum_scoring", "robust"])

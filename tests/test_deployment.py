@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from helpers import SMALL, SMALL_FLAGS, LocalGrid, doc_commands, free_port, survivors, wait_for, write_plants
 
 from fedrobust import FedRobustError, load_model
@@ -124,16 +124,16 @@ def test_flwr_run_simulates_the_same_app(shell, run, parts, tmp_path):
 def deployed(weights, remembered, tmp_path):
     """The deployment's apps over an in-process grid. Returns a function that runs them, and gives all replies."""
 
-    def start(settings, second_node=(), layout="plants", app=node.app):
+    def start(settings, second_node=(), layout="plants", app=node.app, out=tmp_path, run_id=1):
         if not (tmp_path / "plants").exists():
             settings = settings | write_sites(tmp_path / "plants", layout, "ab")
-        keys = SMALL | {"federated.num_clients": 2, "output.dir": str(tmp_path / "server")} | settings
+        keys = SMALL | {"federated.num_clients": 2, "output.dir": str(out / "server")} | settings
         run_config, grid = {"config": json.dumps(overridden({}, keys))}, LocalGrid(app, 2)
         for context, name in zip(grid.contexts.values(), "ab", strict=True):
-            context.run_config = run_config
-            context.node_config |= {"data_root": f"{tmp_path}/plants/{name}", "output_dir": f"{tmp_path}/{name}"}
+            context.run_config, context.run_id = run_config, run_id
+            context.node_config |= {"data_root": f"{tmp_path}/plants/{name}", "output_dir": f"{out}/{name}"}
         context.node_config.update(second_node)
-        server.app(grid, Context(1, 0, {}, RecordDict(), run_config))
+        server.app(grid, Context(run_id, 0, {}, RecordDict(), run_config))
         return grid.replies
 
     return start
@@ -172,13 +172,15 @@ def test_images_that_arrive_during_a_run_change_neither_model_nor_threshold(depl
     assert ours.trained_on == expected.trained_on and ours.threshold == simulated["federated"]["threshold"]
 
 
-def test_a_dropped_site_is_sent_nothing_more_and_the_others_finish(deployed, tmp_path):
+@pytest.mark.parametrize("code", [0, 2])
+def test_a_dropped_site_is_sent_nothing_more_and_the_others_finish(deployed, tmp_path, code):
     sent = []
 
     def second_fails(message, context):
         if context.node_config["partition-id"] == 1:
             sent.append(message.metadata.message_type)
-            assert sent[-1] != "train"
+            if sent[-1] == "train":
+                return Message(Error(code, "Unknown"), reply_to=message)
         return node.app(message, context)
 
     deployed({"federated.min_clients": 1}, app=second_fails)
@@ -194,6 +196,27 @@ def test_private_sites_get_their_verdicts_and_send_nothing_of_them(deployed, tmp
     assert (tmp_path / "b/verdict.txt").read_text().startswith("b: cannot tell") and not (
         tmp_path / "b/.partial"
     ).exists()
+
+
+def test_a_sites_ledger_outlasts_its_output_folder_and_takes_over_the_first_releases(deployed, tmp_path):
+    private, lasting = {"differential_privacy.epsilon": 50}, Path(os.environ["XDG_STATE_HOME"]) / "fedrobust/ledger"
+    deployed(private)
+    with pytest.raises(FedRobustError, match="not every site is ready"):
+        deployed(private, out=tmp_path / "second", run_id=2)
+    shutil.move(lasting, tmp_path / "third/b/ledger")  # where the first release would have left it
+    for out in ("third", "fourth"):
+        with pytest.raises(FedRobustError, match=r"not every site is ready: .*site 1"):
+            deployed(private, out=tmp_path / out, run_id=3)
+    shutil.rmtree(lasting)
+    deployed(private, out=tmp_path / "fifth", run_id=4)
+
+
+def test_only_a_site_that_chose_to_sends_the_counts_of_its_verdict(deployed, tmp_path):
+    deployed({}, {"share_verdict": True})
+    together, own = (json.loads((tmp_path / name / "verdict.json").read_text()) for name in ("server", "b"))
+    assert together["sites"] == [1] and together["verdict"] == own["verdict"]
+    with pytest.raises(FedRobustError, match="ready: site 1"):
+        deployed({"differential_privacy.epsilon": 5}, {"share_verdict": True}, out=tmp_path / "private")
 
 
 def test_a_site_keeps_its_own_privacy_and_its_errors(deployed, tmp_path, capsys):
@@ -231,8 +254,10 @@ def test_a_dishonest_server_gets_no_old_job_no_second_budget_and_no_probe(weight
     assert not prepare(3, differential_privacy={"epsilon": 1}).has_error()
     answers = [send("train", job=f"run_{n}", statistic="count", share=1.0, **ROUND) for n in (2, 3)]
     assert not answers[0].has_error() and "lifetime budget" in answers[1].error.reason
+    assert prepare(2, differential_privacy={"epsilon": 1}).has_error()
+    context.run_id = 3
 
-    probe = protocol.write_published(Published(Whitening(np.full((384, 8), 1e12, np.float32)), *[NO_THRESHOLD] * 2))
+    probe = protocol.write_published(Published(Whitening(np.full((384, 8), 1e12, np.float32)), NO_THRESHOLD))
     assert not send("query.finish", probe["arrays"], **probe["config"]).has_error()  # as if it had been installed
     assert not (tmp_path / "out/model.json").exists() and "refuses" in (tmp_path / "out/verdict.txt").read_text()
     assert send("query.finish", probe["arrays"], **probe["config"]).has_error()

@@ -13,13 +13,14 @@ from PIL import Image
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
+from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.detector.scoring import Scoring
 from fedrobust.federation.messages import Request
 from fedrobust.models.gaussian import Whitening
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
-from fedrobust.privacy import statistics
+from fedrobust.privacy import noise as privacy_noise
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.robustness.lesson_rules import pooled
 
@@ -29,7 +30,7 @@ RELEASED = SharedLessons(Whitening(np.random.default_rng(0).standard_normal((384
 
 @pytest.fixture(autouse=True)
 def _repeatable_noise(monkeypatch):
-    monkeypatch.setattr(statistics, "secret_noise", np.random.default_rng(0).standard_normal)
+    monkeypatch.setattr(privacy_noise, "secret_bytes", np.random.default_rng(0).bytes)
 
 
 def cosine(a, b):
@@ -114,7 +115,9 @@ def test_one_image_moves_only_its_own_groups_releases_and_by_at_most_one(private
     @given(arrays("u1", (20, 20, 3)), st.sampled_from(["photos", "defects", "held_out"]))
     def check(pixels, group):
         Image.fromarray(pixels).save(tmp_path / "extra.png")
-        more = replace(private_site, **{group: [Photo.checked(tmp_path / "extra.png"), *getattr(private_site, group)]})
+        extra = replace(Photo.checked(tmp_path / "extra.png"), calibration=group == "held_out")
+        more = replace(private_site, **{group: [extra, *getattr(private_site, group)]})
+        group = "held_out" if group == "photos" and held_out_privately(extra, private_site.config.seed) else group
         for name, before in exact.items():
             moved = np.linalg.norm(more.exact(Request(name, 1, RELEASED)) - before)
             assert moved == pytest.approx(float(groups[name] == group), abs=1e-6)
@@ -166,3 +169,9 @@ def test_the_privacy_audit_plants_a_defective_image_too(parts, in_process, remem
     main(["audit", "privacy", "--config", "fedavg_dp_config", *flags])
     found = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]["defective_canary"]
     assert not found["violation"] and found["tenth_of_the_noise"]["epsilon"] > 1
+
+
+def test_attackers_get_no_image_that_a_private_site_teaches_from(run, tmp_path):
+    lying = {"model__detector": "lessons", "attack__type": "poison_covariance", "differential_privacy": {"epsilon": 5}}
+    with pytest.raises(FedRobustError, match="those that teach cannot be used"):
+        run(**lying, data__root=write_plants(tmp_path / "plants"))

@@ -10,7 +10,6 @@ from fedrobust.evaluation import evaluate_maps, sorting
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
-from fedrobust.models.threshold import calibrate, conformal_quantile
 from fedrobust.results.figures import error_rates
 
 
@@ -109,37 +108,6 @@ def test_a_heat_map_is_resize_then_blur_and_keeps_the_scale():
     np.testing.assert_allclose(
         heat_map(np.full((6, 9), 7, np.float32), (72, 48), (301, 13)), np.full((13, 301), 7), 1e-5
     )
-
-
-@pytest.mark.parametrize(
-    ("n", "rate", "rank"), [(19, 0.05, 19), (39, 0.05, 38), (40, 0.05, 39), (9, 0.1, 9), (5, 0.05, 5)]
-)
-def test_the_conformal_quantile_has_the_textbook_rank(n, rate, rank):
-    assert conformal_quantile(np.arange(1.0, n + 1), rate) == rank
-
-
-def test_too_few_images_are_said_to_be_too_few():
-    assert "needs 19" in calibrate([np.arange(18.0)], 0.05).note
-    assert calibrate([np.arange(19.0)], 0.05).note == ""
-    assert calibrate([np.empty(0)], 0.05).value is None
-
-
-@pytest.mark.parametrize("f", [0, 3])
-def test_false_alarms_are_near_the_rate_asked(f):
-    from scipy.stats import norm
-
-    rng = np.random.default_rng(0)
-    rates = [norm.sf(calibrate(list(rng.standard_normal((10, 6))), 0.05, f).value) for _ in range(1500)]
-    assert 0.045 < np.mean(rates) < (0.08 if f else 0.052)  # the price of a bound built on six scores a site
-
-
-@given(st.integers(0, 10**6), st.sampled_from([0.0, 1e9]), st.integers(1, 500))
-def test_lying_sites_cannot_move_a_defended_threshold_far(seed, lie, count):
-    honest = list(10 + np.random.default_rng(seed).standard_normal((7, 5)))
-    own = [conformal_quantile(scores, 0.05) for scores in honest]
-    everyone = [np.full(count, lie)] * 3 + honest
-    assert min(own) <= calibrate(everyone, 0.05, f=3).value <= max(own)
-    assert not lie or calibrate(everyone, 0.05).value == lie
 
 
 def test_a_score_at_the_threshold_passes_as_it_does_on_the_line():

@@ -16,15 +16,17 @@ from scipy import integrate, stats
 from fedrobust import FedRobustError, load_model
 from fedrobust.audit.privacy.canary import lower_bounds
 from fedrobust.cli import main
+from fedrobust.compat import secagg
+from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.messages import Request
 from fedrobust.federation.private_site import PrivateSite
 from fedrobust.models import Step, threshold
 from fedrobust.models.gaussian import Gaussian, Whitening, moment_matrix
-from fedrobust.privacy import statistics
+from fedrobust.privacy import guarantee, noise, statistics
 from fedrobust.privacy.accountant import noise_multiplier
-from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multiplier, secret_noise
+from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multiplier
 from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
 from fedrobust.simulation.launch import simulated_sites
 from fedrobust.strategies.adapter import SecureSumStrategy
@@ -42,7 +44,7 @@ def moments(patches, matrix):
 def _repeatable_noise(request, monkeypatch):
     """So that no test of accuracy can fail by chance. Those about the noise's source keep the real one."""
     if "seed" not in request.node.name:
-        monkeypatch.setattr(statistics, "secret_noise", np.random.default_rng(0).standard_normal)
+        monkeypatch.setattr(noise, "secret_bytes", np.random.default_rng(0).bytes)
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 1, 5, 100])
@@ -57,17 +59,6 @@ def test_the_exact_curve_is_the_integral_that_defines_it():
         return max(0, stats.norm.pdf(x, 1, 0.8) - math.exp(2) * stats.norm.pdf(x, 0, 0.8))
 
     assert exact_delta(2, 0.8) == pytest.approx(integrate.quad(excess, 0, 12, points=[1.78])[0], rel=1e-7)
-
-
-def test_the_noise_is_normal_and_no_seed_repeats_it():
-    import torch
-
-    draws = []
-    for _ in range(2):
-        np.random.seed(0)  # noqa: NPY002
-        torch.manual_seed(0)
-        draws.append(secret_noise((300_000,)))
-    assert stats.kstest(draws[0], "norm").pvalue > 1e-9 and abs(np.corrcoef(draws)[0, 1]) < 0.02
 
 
 @given(arrays("f4", (5, 3), elements=st.floats(width=32)), arrays("f8", 4, elements=st.floats()), st.floats())
@@ -110,8 +101,8 @@ def test_one_arbitrary_image_moves_each_release_by_at_most_one(sites, tmp_path):
     @given(arrays("u1", st.tuples(st.integers(1, 40), st.integers(1, 40), st.just(3))), st.booleans())
     def check(pixels, held_out):
         Image.fromarray(pixels).save(tmp_path / "extra.png")
-        part = "held_out" if held_out else "photos"
-        neighbour = replace(site, **{part: [Photo.checked(tmp_path / "extra.png"), *getattr(site, part)]})
+        extra = replace(Photo.checked(tmp_path / "extra.png"), calibration=held_out)
+        neighbour, held_out = replace(site, photos=[extra, *site.photos]), held_out_privately(extra, site.config.seed)
         for name, before in exact.items():
             moved = np.linalg.norm(neighbour.exact(Request(name, 1, model)) - before)
             assert moved == pytest.approx(1 if (name == "scores") == held_out else 0, abs=1e-9)
@@ -123,8 +114,7 @@ def test_a_site_adds_the_noise_that_its_share_calls_for(sites):
     made, grid = sites()
     wide = np.eye(384, 128, dtype=np.float32)
     sent = ask(grid, matrix=wide, statistic="moments", share=0.25).content["arrays"]["release"].numpy()
-    noise = sent - made[0].exact(Request("moments", 1, Whitening(wide)))
-    assert noise.std() == pytest.approx(2 * 0.892, rel=0.05)
+    assert (sent - made[0].exact(Request("moments", 1, Whitening(wide)))).std() == pytest.approx(2 * 0.892, rel=0.05)
 
 
 def test_the_steps_spend_one_budget_on_each_image():
@@ -256,18 +246,72 @@ def secure_round(made, grid, **privacy):
 def test_the_secure_sum_holds_the_noise_of_one_release_and_survives_a_planned_dropout(sites):
     made, grid = sites(noise="shared", dropouts=1, colluders=1)
     made[4].leave()
-    coordinator, noise = secure_round(made[:4], grid)
+    coordinator, added = secure_round(made[:4], grid)
     assert list(coordinator.roster.dropped) == [4]
-    assert noise.std() == pytest.approx(0.892 * math.sqrt(8 / 0.97) * math.sqrt(4 / 3), rel=0.13)
+    assert added.std() == pytest.approx(0.892 * math.sqrt(8 / 0.97) * math.sqrt(4 / 3), rel=0.13)
     made[3].leave()
     with pytest.raises(FedRobustError, match="abandoned"):
         secure_round(made, grid)
 
 
 def test_the_secure_sum_is_exact_but_for_its_rounding(sites, monkeypatch):
-    monkeypatch.setattr(statistics, "with_noise", lambda exact, std: exact)
+    monkeypatch.setattr(noise, "discrete_gaussian", lambda scale, count, entropy: np.zeros(count, int))
     _, error = secure_round(*sites(noise="shared"))
-    assert 0 < np.abs(error).max() < 5 * 2**15 / 2**29
+    assert 0 < np.abs(error).max() <= 5 / 2 * 2**15 / 2**29
+
+
+@pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])
+def test_the_secure_sum_survives_two_dropouts_at_any_stage_and_asks_them_no_more(sites, monkeypatch, stage):
+    monkeypatch.setattr(noise, "discrete_gaussian", lambda scale, count, entropy: np.zeros(count, int))
+    (made, grid), missed = sites(noise="shared", dropouts=2), []
+    deliver = grid.app
+
+    def offline(message, context):
+        site, now = grid.nodes[context.node_id], message.content["secaggplus_configs"]["stage"]
+        if site > 2 and (site in missed or now == stage):
+            return missed.append(site)
+        return deliver(message, context)
+
+    grid.app = offline
+    coordinator, error = secure_round(made[:3], grid)
+    assert sorted(coordinator.roster.dropped) == [3, 4] and np.abs(error).max() < 1e-3
+    assert len(missed) == (4 if stage == "unmask" else 2)  # the sum that they were in stands, and the next misses them
+
+
+@pytest.mark.parametrize(
+    ("stage", "forge"),
+    [
+        ("unmask", lambda asked, node: {"dead_nids": asked["active_nids"][:1]}),
+        ("unmask", lambda asked, node: {"active_nids": [node] * 5}),
+        ("unmask", lambda asked, node: {"active_nids": list({*asked["active_nids"]} - {node}), "dead_nids": [node]}),
+        ("collect_masked_vectors", lambda asked, node: {key: asked[key][:1] * 4 for key in ("srcs", "ctxts")}),
+    ],
+)
+def test_a_site_refuses_lists_that_would_unmask_one_node(sites, stage, forge):
+    made, grid = sites(noise="shared", dropouts=1)
+    deliver = grid.app
+
+    def forging(message, context):
+        if (asked := message.content["secaggplus_configs"])["stage"] == stage:
+            asked.update(forge(asked, context.node_id))
+        return deliver(message, context)
+
+    grid.app = forging
+    with pytest.raises(FedRobustError, match="abandoned"):
+        secure_round(made, grid)
+    assert all("refuses a secure sum" in reply.error.reason for reply in grid.replies[-5:])
+
+
+def test_masks_take_the_whole_key_on_both_sides(sites, monkeypatch):
+    first, second = (secagg.masks(key, 2**32, [(), (3, 4)]) for key in (bytes(32), b"ab" * 16))  # both fold to 0
+    assert [mask.shape for mask in first] == [(), (3, 4)] and not (first[1] == second[1]).any()
+    monkeypatch.setattr("flwr.common.secure_aggregation.secaggplus_utils.np", None)  # which Flower's own masks need
+    assert secure_round(*sites(noise="shared"))[1].std() < 4
+
+
+def test_the_report_gives_the_epsilon_that_is_left_against_a_dishonest_server():
+    sized = guarantee.PrivacyGuarantee(5, 1e-5, 10, shared=True, dropouts=1)
+    assert exact_delta(sized.epsilon_of_one_site, 0.892 / 3) == pytest.approx(1e-5, rel=0.1)
 
 
 def test_a_site_with_a_share_of_the_noise_answers_only_the_agreed_secure_sum(sites):
@@ -362,8 +406,7 @@ def test_the_audit_sees_plain_banks_leak_and_notices_too_little_noise(
     found = audit()
     assert found["membership"]["plain"]["auc"] > 0.9 > found["membership"]["private"]["auc"]
     assert found["canary"]["as_run"]["epsilon"] < 1 < found["canary"]["tenth_of_the_noise"]["epsilon"]
-    honest = statistics.with_noise
-    monkeypatch.setattr(statistics, "with_noise", lambda exact, std: honest(exact, std / 1000))
+    monkeypatch.setattr(guarantee, "with_noise", lambda exact, std, step: noise.with_noise(exact, std / 1000, step))
     with pytest.raises(SystemExit, match="above the claimed epsilon"):
         audit()
     leaky = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]["membership"]
@@ -375,9 +418,12 @@ def test_deltas_add_up_over_runs_as_epsilons_do(tmp_path):
     entries = [LedgerEntry(run=run, site=0, epsilon=1, delta=1e-5, images=["x", run]) for run in "abc"]
     for entry in entries[:2]:
         ledger.enter(entry, Release(statistic="count", group="bank", share=0.5))
+    for other in ({"site": 1}, {"images": ["x", "new"]}, {"epsilon": 2}):
+        with pytest.raises(Refusal, match=r"spend twice|began on other images"):
+            ledger.enter(entries[0].model_copy(update=other), Release(statistic="count", group="bank", share=0.1))
     assert ledger.spent(["x"]) == (2, 2e-5) and ledger.spent(["a"]) == (1, 1e-5) and not ledger.allows(entries[2])
 
 
 def test_a_histogram_whose_image_is_changed_and_not_added_gets_root_two_the_noise(sites):
     (site, *_), _ = sites(unit="patch")
-    assert site.with_noise(np.zeros(20_000), 1.0).std() == pytest.approx(2**0.5 * 0.892, rel=0.03)
+    assert site.guarantee.with_noise(np.zeros(20_000), 1.0).std() == pytest.approx(2**0.5 * 0.892, rel=0.03)

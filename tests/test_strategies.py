@@ -88,7 +88,6 @@ BAD_REPLIES = {
     "impossible number ": upload(GOOD, 2.5),
     "impossible number  ": upload(GOOD, 10**12),
     "more than its 60 rows": upload(GOOD, 50),
-    "100 times the median": upload(np.resize(GOOD, (200, 16)), 5000),
     "failed: out of disk": RuntimeError("out of disk"),
     "did not answer": None,
 }
@@ -113,8 +112,17 @@ def test_a_rule_checks_the_sites_it_needs():
         merged("bulyan", [upload(GOOD)] * 10)
 
 
-def test_dropped_sites_count_among_the_f():
+def test_dropped_sites_count_among_the_f_and_that_is_said(caplog):
     assert len(merged("krum", [None] * 3 + [upload(GOOD)] * 7).bank.rows) == 100
+    assert "among the f = 3, so krum withstands 2 more" in caplog.text and "threshold withstands 0 more" in caplog.text
+
+
+def test_a_false_count_drops_nobody_and_weighs_at_most_a_hundred_times_the_median():
+    assert not merged(
+        "robust", [upload(GOOD, count) for count in (1, 6, 8, 600, 900)], false_alarm_rate=None
+    ).roster.dropped
+    contents = [upload(np.full((1, 2), value), count) for value, count in ((0.0, 10), (0.0, 10), (1.0, 50_000))]
+    assert merged("fedavg", contents).bank.rows[0, 0] == pytest.approx(1000 / 1020)
 
 
 @pytest.mark.parametrize("rule", ["fedavg", "federated_coreset"])

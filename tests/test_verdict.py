@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binomtest
 
 from fedrobust.evaluation.intervals import interval
-from fedrobust.results.verdict import PairedCounts, decide, judge
+from fedrobust.results.verdict import Evidence, PairedCounts, decide
 
 
 def test_intervals_are_clopper_and_pearsons():
@@ -33,8 +33,11 @@ def test_a_duel_is_clear_exactly_when_the_two_sided_sign_test_is():
     ("defects", "good", "verdict"),
     [
         ((5, 0, 5), (0, 0, 20), "cannot tell"),
-        ((6, 0, 9), (1, 1, 20), "federate"),
-        ((0, 0, 5), (9, 0, 20), "federate"),
+        ((6, 0, 9), (1, 1, 20), "cannot tell"),
+        ((6, 0, 9), (1, 1, 60), "federate"),
+        ((0, 0, 1), (20, 0, 20), "cannot tell"),
+        ((0, 0, 36), (9, 0, 20), "federate"),
+        ((6, 0, 9), (6, 0, 9), "federate"),
         ((0, 1, 5), (9, 0, 20), "cannot tell"),
         ((9, 0, 20), (0, 9, 20), "cannot tell"),
         ((0, 7, 20), (0, 0, 20), "don't"),
@@ -48,10 +51,25 @@ def test_verdicts(defects, good, verdict):
 
 
 def test_equal_models_are_rarely_told_to_federate_and_a_better_one_usually():
-    rng, defective = np.random.default_rng(0), np.arange(120) < 60
+    rng, defective = np.random.default_rng(0), np.arange(360) < 60
 
     def share(catch_rate):
-        draws = (rng.random((2, 120)) < np.where(defective, [[catch_rate], [0.6]], 0.05) for _ in range(200))
-        return np.mean([judge(defective, *rejected)["verdict"] == "federate" for rejected in draws])
+        draws = (rng.random((2, 360)) < np.where(defective, [[catch_rate], [0.6]], 0.05) for _ in range(200))
+        return np.mean(
+            [Evidence.of(defective, *rejected, np.arange(360)).verdict()["verdict"] == "federate" for rejected in draws]
+        )
 
     assert share(0.6) <= 0.05 and share(0.95) > 0.5
+
+
+def test_more_photos_of_the_same_parts_are_no_more_evidence():
+    images = np.arange(43) < 3, np.arange(43) < 3, np.zeros(43, bool), np.arange(43)
+    once, often = (Evidence.of(*(np.repeat(column, times) for column in images)).verdict() for times in (1, 10))
+    assert once["verdict"] == often["verdict"] == "cannot tell" and often["caught"]["federated"]["count"] == 30
+    assert once["caught"]["federated"]["interval"] == pytest.approx(often["caught"]["federated"]["interval"])
+    assert often["caught"]["more_groups_needed"] == 3 and often["caught"]["more_images_needed"] == 30
+
+
+def test_sites_together_have_the_evidence_that_each_lacks():
+    site = Evidence.of(np.arange(17) < 2, np.arange(17) < 2, np.zeros(17, bool), np.arange(17))
+    assert (site.verdict()["verdict"], Evidence.joined([site] * 3).verdict()["verdict"]) == ("cannot tell", "federate")

@@ -65,21 +65,22 @@ class GoodScores:
             expected = self._expected_above(int(above.sum()))
         return FalseAlarms(expected, max(limit, expected), count, max(0, images_needed(asked) - count))
 
-    def _correlation(self) -> float:
-        """Within groups, of the scores' normal ranks: the estimate of a one-way analysis of variance."""
-        from scipy.stats import rankdata
-
-        sizes, count = self.sizes, len(self.values)
-        normal = ndtri((rankdata(self.values) - 0.5) / count)
-        means = np.bincount(self.groups, normal) / sizes
-        between = sizes @ np.square(means - normal.mean()) / (len(sizes) - 1)
-        within = np.square(normal - means[self.groups]).sum() / (count - len(sizes))
+    def _correlation(self, values: np.ndarray) -> float:
+        """Within groups: the estimate of a one-way analysis of variance."""
+        sizes, count = self.sizes, len(values)
+        means = np.bincount(self.groups, values) / sizes
+        between = sizes @ np.square(means - values.mean()) / (len(sizes) - 1)
+        within = np.square(values - means[self.groups]).sum() / (count - len(sizes))
         typical = (count - sizes @ sizes / count) / (len(sizes) - 1)
         return max(0.0, (between - within) / (between + (typical - 1) * within)) if between + within else 1.0
 
     def _expected_above(self, higher: int) -> float:
         """The share of new images above the score that has `higher` above it, in groups as alike as these."""
-        rng, shared = np.random.default_rng(0), self._correlation()
+        from scipy.stats import rankdata
+
+        # Ranks hide how far apart the groups lie, and one wild score hides it in the logarithms.
+        scales = ndtri((rankdata(self.values) - 0.5) / len(self.values)), np.log(self.values.astype(float).clip(1e-30))
+        rng, shared = np.random.default_rng(0), max(map(self._correlation, scales))
         trials = min(_MOST_TRIALS, math.ceil(_MOST_DRAWS / len(self.values)))
         drawn = math.sqrt(shared) * rng.standard_normal((trials, len(self.sizes)))[:, self.groups]
         drawn += math.sqrt(1 - shared) * rng.standard_normal(drawn.shape)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
+from scipy.special import ndtri
 
 from fedrobust.models.false_alarms import FalseAlarms, GoodScores
 
@@ -40,17 +40,20 @@ def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Seq
 
 
 def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
-    """Whatever f sites send, it is near the median site's quantile, and as a rule between two honest sites'."""
+    """Whatever f sites send, it is near the median site's quantile, and as a rule among the honest sites'."""
     quantiles = np.array([site.quantile(rate) for site in sites])
     offsets, spreads = quantiles - np.median(quantiles), [s.values.std(ddof=1) for s in sites if len(s.values) > 1]
     # The larger of the two, as each is rough with few images. A majority of honest sites bounds both.
     within = np.median(spreads) if len(spreads) > 2 * f else 0
-    far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / NormalDist().inv_cdf(0.75))
+    far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / ndtri(0.75))
     pooled = GoodScores.joined([site for site, out in zip(sites, far, strict=True) if not out])
     # An honest site with another camera scores high, so only those that are far too low count among the liars.
     kept, liars = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
     liars, value = min(liars, (len(kept) - 1) // 2), pooled.quantile(rate)
-    bounded = float(np.clip(value, kept[liars], kept[-liars - 1])) if liars else value
+    # The highest of a few scores falls short of the quantile, by as much as it would for normal scores (Blom's rule).
+    counts, normal = np.array([len(site.sizes) for site in sites]), ndtri(1 - rate)
+    short = within * (normal - ndtri((counts - 0.375) / (counts + 0.25))).clip(0)
+    bounded = float(np.clip(value, kept[liars], np.sort((quantiles + short)[~far])[-liars - 1])) if liars else value
     notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
     if bounded != value:
         notes.append(f"the threshold was moved from {value:.4g} to {bounded:.4g}, to withstand {f} lying sites")
@@ -98,4 +101,4 @@ def from_histogram(histogram: np.ndarray, noise_std: float, false_alarm_rate: fl
     note = "the threshold is a log-normal fit to a noisy histogram, so its false alarm rate has no upper limit"
     if strength < _CLEAR_PEAK * noise_std:
         note = "the held-out scores are lost in the noise, so the threshold is a guess: set one at each site"
-    return Threshold(math.exp(centre - spread * NormalDist().inv_cdf(false_alarm_rate)), note)
+    return Threshold(math.exp(centre - spread * ndtri(false_alarm_rate)), note)

@@ -13,10 +13,12 @@ from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import data_notes
 from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
-from fedrobust.planning.privacy import check_guarantee, check_lifetime, check_spent_once
+from fedrobust.planning.privacy import check_guarantee, check_lifetime, shared_between
 from fedrobust.planning.sources import load_categories, variants
 from fedrobust.planning.teaching import check_learning, draw_teaching
 from fedrobust.robustness.attacks import attacker_count, find_attack
+
+_BURSTS = 0.9  # with fewer parts than this for each image, the repeats are more than chance likenesses
 
 
 def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
@@ -54,6 +56,9 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
         return partition.by_variant(variants(parts, images), sites, parts.sites_per_variant, rng)
     if federated.partitioning == "quantity":
         return partition.by_quantity(images, sites, federated.dirichlet_alpha, rng)
+    clusters = [photo.cluster for photo in category.train]
+    if sites <= len(set(clusters)) < _BURSTS * images:
+        return partition.by_group(clusters, sites, rng)
     return partition.iid(images, sites, rng)
 
 
@@ -147,7 +152,6 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
 def make_plans(config: Config, scratch: Path) -> list[Plan]:
     """One for each category, all checked before any is run."""
     plans = [make_plan(config, category) for category in load_categories(config, scratch)]
-    check_spent_once(plans)
     for plan in plans:
         check_lifetime(plan)
-    return plans
+    return [replace(p, notes=[*p.notes, *more]) for p, more in zip(plans, shared_between(plans), strict=True)]

@@ -1,5 +1,6 @@
 """What a private run may be combined with."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from fedrobust.core.errors import require
@@ -16,26 +17,34 @@ from fedrobust.robustness.defences import sum_rule
 _UNIT = "differential_privacy.unit"
 
 
-def check_spent_once(plans: Sequence[Plan]) -> None:
-    """Each category and site has the whole budget, so no file and no protected group may lie in two."""
-    seen, owners = dict[str, Photo](), dict[str, str]()
-    for plan in (plan for plan in plans if plan.config.privacy):
-        for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
-            twin = seen.setdefault(photo.sha256, photo)
-            require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
-        for site in plan.sites if plan.config.differential_privacy.unit == "group" else ():
-            here = f"site {site.name} of {plan.category.name}"
-            for photo in (*site.photos, *site.held_out, *site.teaching):
-                require(photo.group, f"{_UNIT}: {photo.path} is in no group; give a group column or data.group_pattern")
-                first = owners.setdefault(photo.group, here)
-                require(first == here, f"{_UNIT}: the group {photo.group!r} lies at both {first} and {here}")
+def _check_spent_once(plan: Plan) -> None:
+    """Each site and each side of the hold-out has the whole budget, so no file or protected group may lie in two."""
+    seen, sites, sides = dict[str, Photo](), dict[str, str](), dict[str, bool]()
+    for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
+        twin = seen.setdefault(photo.sha256, photo)
+        require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
+    for site in plan.sites if plan.config.differential_privacy.unit == "group" else ():
+        for photo in (*site.photos, *site.held_out, *site.teaching):
+            require(photo.group, f"{_UNIT}: {photo.path} is in no group; give a group column or data.group_pattern")
+            first = sites.setdefault(photo.group, site.name)
+            require(first == site.name, f"{_UNIT}: the group {photo.group!r} lies at the sites {first} and {site.name}")
+        for photo in (*site.photos, *site.held_out):
+            side = held_out_privately(photo, plan.config.seed)
+            require(sides.setdefault(photo.group, side) == side, f"{_UNIT}: the group {photo.group!r} has two splits")
 
 
-def _check_sides(plan: Plan) -> None:
-    sides: dict[str, bool] = {}
-    for photo in (photo for site in plan.sites for photo in (*site.photos, *site.held_out)):
-        side = held_out_privately(photo, plan.config.seed)
-        require(sides.setdefault(photo.group, side) == side, f"{_UNIT}: the group {photo.group!r} lies in two splits")
+def _booked(plan: Plan) -> list[str]:
+    photos = [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
+    return booked(photos, plan.config.differential_privacy.unit == "group")
+
+
+def shared_between(plans: Sequence[Plan]) -> list[list[str]]:
+    """Each plan's note, if another category spends on its files or groups too."""
+    listed = [set(_booked(plan)) if plan.config.privacy else set() for plan in plans]
+    times = Counter(name for names in listed for name in names)
+    most = [max((times[name] for name in names), default=0) for names in listed]
+    note = "some of its images or groups are in {0} categories, whose models together spend {0} times this epsilon"
+    return [[note.format(count)] * (count > 1) for count in most]
 
 
 def check_guarantee(plan: Plan) -> None:
@@ -57,9 +66,7 @@ def check_guarantee(plan: Plan) -> None:
         attack == "none" or not find_attack(attack).on_scores,
         f"attack.type: {attack} falsifies calibration scores, which a private site does not send",
     )
-    check_spent_once([plan])
-    if privacy.unit == "group":
-        _check_sides(plan)
+    _check_spent_once(plan)
     taught = {photo.sha256 for site in plan.honest for photo in site.teaching}
     require(
         not any(sample.photo.sha256 in taught for site in plan.sites for sample in site.defects),
@@ -95,8 +102,7 @@ def check_lifetime(plan: Plan) -> None:
     """Each site would refuse for itself; asking first keeps the others from spending on a run that must fail."""
     privacy = plan.config.privacy
     if privacy and privacy.ledger_dir:
-        photos = [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
-        images = booked(photos, privacy.unit == "group")
+        images = _booked(plan)
         ledger = privacy.ledger(privacy.ledger_dir)
         epsilon, delta = ledger.spent(images)
         require(

@@ -1,5 +1,6 @@
 """Runs a config with and without privacy, and attacks what the server saw."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +34,16 @@ _CANARIES = {"canary": "", "defective_canary": "a defective image, "}
 
 
 def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Plan | None]]:
-    """For each seed, the plan without privacy and the one with it. An audit spends from no lasting ledger."""
+    """For each seed, one split without privacy and with it. An audit spends from no lasting ledger."""
     lasting = dict.fromkeys(("ledger_dir", "lifetime_epsilon", "lifetime_delta"))
     privacy = config.privacy and config.privacy.model_copy(update=lasting)
 
-    def plan(seed: int, setting: Privacy) -> Plan:
-        changes = {"seed": seed, "differential_privacy": setting, "attack": Attack()}
-        return make_plan(config.model_copy(update=changes), category)
+    def pair(seed: int) -> tuple[Plan, Plan | None]:
+        changes = {"seed": seed, "differential_privacy": privacy or Privacy(enabled=False), "attack": Attack()}
+        plan = make_plan(config.model_copy(update=changes), category)
+        return replace(plan, config=plan.config.without("differential_privacy")), plan if privacy else None
 
-    seeds = range(config.seed, config.seed + runs)
-    plans = [(plan(seed, Privacy(enabled=False)), plan(seed, privacy) if privacy else None) for seed in seeds]
+    plans = list(map(pair, range(config.seed, config.seed + runs)))
     require(
         any(site.held_out for site in plans[0][0].sites), f"{category.name}: no site holds an image out to attack with"
     )
