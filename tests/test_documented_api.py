@@ -49,7 +49,7 @@ def test_sigma_is_the_exact_one(epsilon, sigma):
 def test_rows_are_clipped_before_the_noise_and_left_alone_when_off():
     rows, sanitizer = np.array([[6.0, 8.0], [0.3, 0.4], [0, 0]]), EmbeddingSanitizer(DPConfig(clipping_norm=2))
     signal = sanitizer.sanitize(rows, seed=1) - sanitizer.sanitize(0 * rows, seed=1)
-    np.testing.assert_allclose(signal, [[1.2, 1.6], [0.3, 0.4], [0, 0]], atol=1e-12)
+    np.testing.assert_allclose(signal, [[1.2, 1.6], [0.3, 0.4], [0, 0]], atol=1e-6)  # the step of the noise
     off = EmbeddingSanitizer(DPConfig(enabled=False))
     assert np.array_equal(off.sanitize(rows), rows) and off.get_privacy_spent() == (0.0, 0.0)
 

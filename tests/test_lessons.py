@@ -92,7 +92,9 @@ def test_a_box_lies_on_the_defect_whichever_score_rejects(run, parts, tmp_path):
         assert heat[mask].max() > 0.8 * heat.max() > 2 * np.median(heat)
 
 
-@pytest.mark.parametrize("strategy", ["robust", "fedavg", "coordinate_median"])
+@pytest.mark.parametrize(
+    "strategy", ["robust", *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("fedavg", "coordinate_median"))]
+)
 def test_an_estimate_is_the_score_of_a_run_in_which_that_part_taught_nobody(run, tmp_path, strategy):
     plants = write_plants(tmp_path / "plants")
     for site, name in (("a", "n0"), ("a", "n1"), ("b", "n0")):  # one part, photographed at two plants
@@ -120,6 +122,7 @@ def test_going_alone_is_the_run_of_that_site_only(run, lesson_run):
     assert gains == pytest.approx(together["federated"]["image_auroc"] - together["local_no_lessons"]["image_auroc"])
 
 
+@pytest.mark.slow
 def test_test_images_change_no_model_and_those_that_teach_are_not_tested(run, own_parts, tmp_path):
     settings = LESSONS | {"data__root": own_parts, "data__defects_per_site": 2, "federated__num_clients": 2}
     found, before = run(**settings), load_model(tmp_path / "out/plate/sites/1")
@@ -177,6 +180,7 @@ def test_a_site_with_too_few_images_takes_the_shared_model(run, tmp_path):
         run(**LESSONS, data__root=plants, model__lessons_only=True)
 
 
+@pytest.mark.slow
 def test_the_line_exports_calibrates_and_audits_it(lesson_run, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     folder, image = lesson_run / "out/default/sites/a", lesson_run / "plants/b/NG/n0.png"
@@ -201,6 +205,7 @@ def test_the_line_exports_calibrates_and_audits_it(lesson_run, tmp_path):
     assert [row["accuracy"] for row in table(tmp_path / "a/adversarial.csv") if "alarm" in row["aim"]][-1] == "0.0"
 
 
+@pytest.mark.slow
 def test_excluding_a_site_gives_the_model_of_a_run_without_its_lesson(run, tmp_path):
     plants = write_plants(tmp_path / "plants")
     run(**LESSONS, model__lessons_only=True, data__root=plants)
@@ -213,6 +218,7 @@ def test_excluding_a_site_gives_the_model_of_a_run_without_its_lesson(run, tmp_p
         np.testing.assert_allclose(ours[name], array, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_study_compares_it_with_patchcore_on_the_same_test_images(in_process, remembered, parts, tmp_path):
     settings = SMALL | {"data.defects_per_site": 1, "federated.num_clients": 2}
     grid = {"detector": ["patchcore", "lessons"]}
@@ -251,6 +257,7 @@ def test_escapes_at_a_false_alarm_rate_are_the_fewest_of_any_threshold_that_keep
         )
 
 
+@pytest.mark.slow
 def test_elpv_is_laid_out_as_eight_plants_of_whole_modules(monkeypatch, in_process, tmp_path, capsys):
     pytest.importorskip("elpv_dataset")
     cells = elpv.cells()

@@ -48,6 +48,7 @@ def test_a_defence_keeps_the_honest_direction_and_a_sum_does_not(strategy):
         assert cosine(pooled(lessons, "fedavg", 2, {}, False), true) < 0.2
 
 
+@pytest.mark.slow
 def test_sites_decline_a_reversed_lesson_and_z_scores_flag_it(run, tmp_path):
     write_plants(tmp_path / "plants")
     lying = {"attack__type": "reverse_lesson", "data__root": tmp_path / "plants"}
@@ -62,6 +63,7 @@ def test_sites_decline_a_reversed_lesson_and_z_scores_flag_it(run, tmp_path):
     assert found["flagged_clients"] == [0] and "its lesson" in found["clients"]["0"]["left_out_because"]
 
 
+@pytest.mark.slow
 def test_each_attack_sends_what_it_says(run, tmp_path):
     def published(attack, **params):
         lying = {"type": attack, "params": params, "set_aside": True, "planted_share": 0.5}
@@ -85,6 +87,7 @@ def test_a_poisoned_covariance_blinds_a_sum_and_not_a_defence(run):
     assert summed < clean - 0.03 < defended
 
 
+@pytest.mark.slow
 def test_what_is_certified_is_caught_whatever_the_lessons_and_one_sites_rows(run, make_config, tmp_path):
     found, rng = run(**LESSONS), np.random.default_rng(0)
     rows = [row for row in table(tmp_path / "out/plate/test_scores.csv") if row["site"] == "0"]
@@ -163,6 +166,7 @@ def test_lessons_that_are_mostly_noise_are_declined(run):
     assert found["federated"]["image_auroc"] == found["local"]["image_auroc"]
 
 
+@pytest.mark.slow
 def test_the_privacy_audit_plants_a_defective_image_too(parts, in_process, remembered, tmp_path):
     flags = ["--data_root", str(parts), "--output_dir", str(tmp_path), "--runs", "1", "--trials", "300", *SMALL_FLAGS]
     flags += ["model.detector=lessons", "data.defects_per_site=1", "federated.num_clients=2"]

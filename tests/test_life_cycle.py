@@ -57,10 +57,10 @@ def test_a_site_is_tested_on_the_model_that_it_installed(run, monkeypatch):
     assert first["image_auroc"] > 0.9 and (second["image_auroc"], second["escape_rate"]) == (0.5, 1)
 
 
-def test_a_false_count_behind_a_sum_drops_its_site(make_config, remembered, tmp_path):
+def test_a_false_count_behind_a_sum_changes_nothing(make_config, remembered, tmp_path):
     sites = joined_sites(config := make_config(model__detector="gaussian"), tmp_path)
     coordinator = Coordinator(config, sites[0].store.shape, sites[0].store.search)
     coordinator.admit(range(5))
     replies = {number: sites[number].answer(asked) for number, asked in coordinator.ask(1).items()}
     coordinator.combine(1, replies | {0: replace(replies[0], images=10**6)})
-    assert "100 times the median" in coordinator.roster.dropped[0] and coordinator.transcript[0].total == 32
+    assert not coordinator.roster.dropped and coordinator.transcript[0].total == 40

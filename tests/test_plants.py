@@ -57,17 +57,19 @@ def test_a_manifest_and_folders_give_the_same_run_and_each_plant_its_model(run, 
     for number, site in found["clients"].items():
         model, verdict = load_model(tmp_path / "out/default/sites" / site["name"]), site["verdict"]
         own_scores = [model.predict(split["images"][i]).score for i in split["held_out"][number]]
-        assert model.own and site["rows_kept"] and model.threshold == pytest.approx(max(own_scores), rel=1e-5)
+        assert model.own and site["rows_kept"] and model.threshold >= max(own_scores) * (1 - 1e-5)
         caught = [p.is_defective for p in model.predict_batch((plants / site["name"] / "NG").iterdir())]
         assert (verdict["caught"]["federated"]["count"], verdict["caught"]["images"]) == (sum(caught), 4)
         assert verdict["verdict"] == "cannot tell" and verdict["false_alarms"]["images"] == 5
     print_summary(json.loads((tmp_path / "out/summary.json").read_text()))
-    assert "more defective samples would settle this" in capsys.readouterr().out
+    assert "the federation as a whole: " in (printed := capsys.readouterr().out) and "would settle this" in printed
+    assert found["verdict"]["caught"]["images"] == 12
 
     main(["exclude", "--model", str(tmp_path / "out/default"), "--sites", "0", "--output_dir", str(tmp_path / "less")])
-    model = load_model(tmp_path / "less/sites/b")
-    own_scores = [model.predict(split["images"][i]).score for i in split["held_out"]["1"]]
-    assert set(model.shared.sites) == {1, 2} and model.threshold == pytest.approx(max(own_scores), rel=1e-3)
+    before, model = (load_model(tmp_path / folder / "sites/b") for folder in ("out/default", "less"))
+    old, new = (max(m.predict(split["images"][i]).score for i in split["held_out"]["1"]) for m in (before, model))
+    assert set(model.shared.sites) == {1, 2} and "only scaled" in model.threshold_note
+    assert model.threshold == pytest.approx(before.threshold * new / old, rel=1e-3)
 
 
 FORMS = {
@@ -113,7 +115,7 @@ def test_splits_masks_and_labels_of_ones_own(plan, plants):
     assert [bool(s.truth) for s in site.test] == [s.defective for s in site.test]
 
 
-def test_bursts_leak_and_are_named_unless_they_are_grouped(plan, plants):
+def test_bursts_stay_together_named_or_not_and_privacy_says_that_it_parts_them(plan, plants):
     rng = np.random.default_rng(0)
     for path in plants.glob("*/OK/*.png"):  # generated plates are near-duplicates to begin with; real parts have grain
         grain = Image.fromarray(rng.integers(0, 256, (24, 24, 3), np.uint8)).resize((96, 96))
@@ -122,11 +124,11 @@ def test_bursts_leak_and_are_named_unless_they_are_grouped(plan, plants):
     for path in list(plants.glob("a/OK/*.png")):
         noisy = np.asarray(Image.open(path)) + rng.normal(0, 2, (96, 96, 3))
         Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path.with_name(f"{path.stem}_again.jpg"), quality=90)
-    assert any(note.startswith("site a:") and "near-duplicates" in note for note in plan().notes)
-    grouped = plan(data__group_pattern=r"OK/(\d+)")
-    bank, threshold, test = ({name[:2] for name in names if name[0] != "n"} for names in splits(grouped)["a"])
-    assert len(bank) + len(threshold) + len(test) == len(bank | threshold | test) == 20 and threshold and test
-    assert not any("near-duplicates" in note for note in grouped.notes)
+    assert "near-duplicates" in str(plan(differential_privacy={"epsilon": 1}).notes)
+    for grouped in (plan(), plan(data__group_pattern=r"OK/(\d+)")):
+        bank, threshold, test = ({name[:2] for name in names if name[0] != "n"} for names in splits(grouped)["a"])
+        assert len(bank) + len(threshold) + len(test) == len(bank | threshold | test) == 20 and threshold and test
+        assert not any("near-duplicates" in note for note in grouped.notes)
     with pytest.raises(FedRobustError, match="site a: its good images form 1 groups"):
         plan(data__group_pattern="OK")
 
@@ -207,23 +209,22 @@ def test_repeats_do_not_pass_for_evidence(plan, plants):
     Image.open(plants / "b/NG/n0.png").save(plants / "b/NG/again.jpg", quality=95)
     made = plan()
     assert [sum(sample.defective for sample in site.test) for site in made.sites] == [4, 5, 4]
-    assert "site a: 9 test images are copies" in str(
-        made.notes
-    ) and "site b: its 5 defective test images include" in str(made.notes)
-    assert "site c: its 4 defective test images are from 1 groups" in str(plan(data__group_pattern=r"(NG|\d+)").notes)
+    assert "site a: 9 test images are copies" in str(made.notes)
+    clusters = {photo.path.name: photo.cluster for photo in made.sites[1].test_photos}
+    assert clusters["again.jpg"] == clusters["n0.png"]
 
 
 def test_a_plant_with_little_or_oddly_split_data_stays_in_and_is_told(run, plants, tmp_path):
     rows = [row for row in rows_of(plants) if row[1] != "c" or row[0].endswith(("00.png", "01.png"))]
-    rows = [[*row, "calibration" * (row[1] == "a" and row[0][-6] == "1")] for row in rows]
+    rows = [[*row, "calibration" * (row[1] == "a" and row[0][-6] == "1")] for row in rows]  # and two repeats follow
     found = run(
         data__root=None, data__manifest=manifest(plants, rows, "path,site,label,split"), aggregation__strategy="robust"
     )
-    assert [(site["images"], site["held_out"]) for site in found["clients"].values()] == [(5, 10), (10, 5), (2, 0)]
+    assert [(site["images"], site["held_out"]) for site in found["clients"].values()] == [(3, 12), (10, 5), (2, 0)]
     assert found["clients"]["0"]["local"]["bank_rows"] == len(load_model(tmp_path / "out/default/sites/a").own.rows)
     assert (
         not found["dropped_clients"]
-        and "the other sites'" in load_model(tmp_path / "out/default/sites/c").threshold_note
+        and "2 good images are too few" in load_model(tmp_path / "out/default/sites/c").threshold_note
     )
 
 

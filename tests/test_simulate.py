@@ -37,7 +37,7 @@ def test_a_run_its_files_and_its_maps_agree(run, parts, tmp_path):
     assert {found[arm]["bank_rows"] for arm in ("federated", "centralized", "local")} == {400}
     assert (found["attackers"], found["flagged_clients"], found["privacy"]) == ([], [], None)
     assert "trivially 1" in read(out / "summary.json")["fairness"]["client"]["plate"]["note"]
-    assert any("10 held-out images are too few" in note for note in found["notes"])
+    assert any("10 good images are too few" in note for note in found["notes"])
 
     evaluated = evaluate_folder(parts, "plate", out / "anomaly_maps")
     assert evaluated["localization"]["auc_spro"] == pytest.approx(found["federated"]["auc_spro"], abs=1e-12)
@@ -196,7 +196,7 @@ def test_excluding_a_site_gives_the_run_in_which_it_never_answered(run, tmp_path
     for inner in (".", "sites/1")[: 1 + (strategy == "robust")]:
         ours, expected = load_model(tmp_path / "new" / inner), load_model(tmp_path / "without/plate" / inner)
         assert np.array_equal(ours.shared.rows, expected.shared.rows)
-        assert ours.threshold == pytest.approx(expected.threshold, rel=1e-3)
+        assert ours.threshold == pytest.approx(expected.threshold, rel=1e-3 if inner == "." else 0.05)  # only scaled
     with pytest.raises(SystemExit, match="0 is not in this model"):
         main(["exclude", "--model", str(tmp_path / "new"), "--sites", "0", "--output_dir", str(tmp_path / "again")])
 

@@ -85,13 +85,16 @@ def test_liars_cannot_hand_the_threshold_to_an_odd_honest_site_or_outnumber_too_
     assert by_site(scores[1:3], 1).value is None and "it takes 3 to withstand 1" in by_site(scores[1:3], 1).note
 
 
-@pytest.mark.parametrize("strategy", ["robust", "quorum_scoring", "quorum"])
+@pytest.mark.parametrize(
+    "strategy", ["robust", *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("quorum_scoring", "quorum"))]
+)
 def test_under_a_quorum_no_score_of_another_site_moves_a_decision(run, strategy):
     lying = {"type": "inflate_scores", "params": {"scale_factor": 1.3}, "malicious_fraction": 0.4}
     clean, attacked = (run(aggregation__strategy=strategy, attack=attack)["clients"]["4"] for attack in ({}, lying))
-    assert attacked["federated"] == clean["federated"] and clean["federated"]["expected_false_alarm_rate"] < 0.11
+    assert attacked["federated"] == clean["federated"] and clean["federated"]["expected_false_alarm_rate"] == 1 / 11
 
 
+@pytest.mark.slow
 def test_each_of_a_small_sites_images_is_scored_by_banks_that_lack_it(run, make_config, tmp_path):
     settings = {"aggregation__strategy": "robust", "aggregation__global_bank_size": 10_000, "model__coreset_ratio": 1.0}
     run(**settings)  # banks so large that they hold every patch

@@ -65,8 +65,9 @@ class Unpooled(Assessment):
 def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
     """The keys with no dot are this script's own."""
     if table == "main":
-        yield from {"PatchCore": {"config": "plants"}, "recommended": {"pooled": True}}.items()
-        yield "lessons only", ONLY
+        yield "PatchCore", {"config": "plants"}
+        yield "recommended", {} if data == "elpv_by_cell" else {"pooled": True}
+        yield from [("lessons only", ONLY)] * (data != "elpv_by_cell")
     elif table == "good_only":
         yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
         yield "recommended", {"defects": 0, "masks": True}
@@ -81,10 +82,7 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
         undefended = ONLY | {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
         yield "reverse_lesson, undefended", LIARS | undefended
     elif table == "private":
-        private = {"differential_privacy.epsilon": 5}
-        yield "none", {}
-        yield "site noise", private
-        yield "shared noise", private | {"differential_privacy.noise": "shared", "aggregation.strategy": "fedavg"}
+        yield "epsilon 5", {"differential_privacy.epsilon": 5}
 
 
 TABLES = {
@@ -175,6 +173,7 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
                 detector = assessment.installed[site.number]
                 wrong = assessment.scoring.image_scores(detector.model, wrong_frames(data))
                 row["wrong frames passed"] = float(np.mean(wrong <= detector.threshold))
+            row["stated false alarms"] = figures["expected_false_alarm_rate"]
             rows.append({"site": site.number, "arm": arm, "spro": figures["auc_spro"]["0.3"]} | row)
     return rows
 

@@ -3,9 +3,7 @@
 A site's own images and the seed decide, so it draws the same in a simulation and in a deployment.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -32,13 +30,6 @@ def draw_clusters(photos: Sequence[Photo], count: int, leave: int, salt: object)
         if len(drawn) < count and (len(drawn) + len(cluster) / 2 <= count or (not drawn and left == leave)):
             drawn += cluster
     return set(drawn)
-
-
-def _first_with_repeats(photos: Sequence[Photo], count: int) -> set[Photo]:
-    sizes = Counter(photo.cluster for photo in photos)
-    before = accumulate(sizes.values(), initial=0)
-    drawn = {cluster for cluster, images in zip(list(sizes)[:-1], before, strict=False) if images < count}
-    return {photo for photo in photos if photo.cluster in drawn}
 
 
 def drawn_by_hash(photo: Photo, share: float, salt: object) -> bool:
@@ -68,10 +59,9 @@ def draw(
         chosen = {photo for photo in photos if photo.calibration} or draw_clusters(photos, most, 1, seed)
     else:
         order = np.random.default_rng(seed).permutation(order).tolist() if site else order
-        if any(photo.group for photo in photos):
-            chosen = draw_clusters(photos, count, 1, seed)
-        else:
-            chosen = _first_with_repeats([photos[i] for i in order], count)
+        if not any(photo.group or photo.repeat_of for photo in photos):
+            return order, count
+        chosen = draw_clusters(photos, count, 1, seed)
     return sorted(order, key=lambda i: photos[i] not in chosen), len(chosen)
 
 

@@ -19,6 +19,9 @@ from fedrobust.data.truth import GOOD, GroundTruth
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
 AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")
 
+# A benchmark keeps its plain split unless it has this few parts for each image, which chance likenesses do not give.
+_BURSTS = 2 / 3
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -108,9 +111,10 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     return Sample(photo, kind, truth if truth.defects else None)
 
 
-def marking_repeats(samples: Sequence[Sample], sketches: Sketches) -> list[Sample]:
-    good, defective = ([sample.photo for sample in samples if sample.defective == label] for label in (False, True))
-    marked = with_repeats(good, defective, sketches)
+def marking_repeats(samples: Sequence[Sample], good: Sequence[Photo], sketches: Sketches) -> list[Sample]:
+    """A defective part can look much like a good one, so each label is searched apart."""
+    by_label = ([sample.photo for sample in samples if sample.defective == label] for label in (False, True))
+    marked = {photo.path: photo for photos in by_label for photo in with_repeats(photos, good, sketches)}
     return [replace(sample, photo=marked[sample.photo.path]) for sample in samples]
 
 
@@ -123,7 +127,8 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
 
     def check(entry: tuple[Path, str, Path | None]) -> Sample:
         path, kind, mask = entry
-        photo = Photo(path.absolute(), file_digest(path), (image := read_image(path)).size)
+        image = read_image(path)
+        photo = Photo(path.absolute(), file_digest(path), image.size)
         sketches[photo.path] = sketch(image)
         return with_truth(photo, kind, mask, annotations)
 
@@ -133,8 +138,10 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
         for sample in read_ahead(check, entries, min(cores(), 8)):
             samples.append(sample)
             advance(1)
-    samples = samples if synthetic else marking_repeats(samples, sketches)
     train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
+    marked = train if synthetic else with_repeats(train, train, sketches)
+    if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
+        return Category(name, marked, marking_repeats(test, train, sketches), synthetic)
     return Category(name, train, test, synthetic)
 
 

@@ -72,7 +72,8 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
     """Every defective image is tested. Good ones are held out as `split` says, or else by cluster."""
     images = sorted(images, key=lambda image: image.sample.photo.sha256)
     sketches = {image.sample.photo.path: image.sketch for image in images}
-    marked = marking_repeats([image.sample for image in images], sketches)
+    usual = [image.sample.photo for image in images if not image.entry.defective]
+    marked = marking_repeats([image.sample for image in images], usual, sketches)
     images = [replace(image, sample=sample) for image, sample in zip(images, marked, strict=True)]
     first: dict[str, Entry] = {}
     for image in images:
@@ -96,7 +97,7 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
     if repeats := [photo for photo in good if photo.repeat_of]:
         notes.append(
             f"site {name}: {len(repeats)} good images, such as {repeats[0].path.name}, nearly repeat each other, and "
-            f"count as {len({photo.cluster for photo in repeats})} parts"
+            f"count as {len({photo.cluster for photo in repeats})}"
         )
     test = [image.sample for image in images if image.entry.defective or split[image.sample.photo] == TEST]
     once = list({sample.photo.sha256: sample for sample in test}.values())

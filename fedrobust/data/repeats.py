@@ -41,19 +41,16 @@ def _limit(good: Sequence[Photo], sketches: Sketches) -> float:
     return _NEAR * float(np.median(_distances(typical, typical)[np.triu_indices(len(typical), 1)]))
 
 
-def with_repeats(good: Sequence[Photo], defective: Sequence[Photo], sketches: Sketches) -> dict[Path, Photo]:
-    """By path, with `repeat_of` set. Each joins the first photo that it is near, so that no chain of them forms."""
-    limit, found = _limit(good, sketches), {photo.path: photo for photo in (*good, *defective)}
-    for alike in (good, defective):
-        photos = sorted((photo for photo in alike if not photo.group), key=lambda photo: photo.sha256)
-        stack, firsts = _stack(photos, sketches), np.full(len(photos), -1)
-        for start in range(0, len(photos), _AT_ONCE):
-            for at, near in enumerate(_distances(stack[start : start + _AT_ONCE], stack) <= limit, start):
-                if firsts[at] < 0:
-                    firsts[near & (firsts < 0)] = firsts[at] = at
-        for at in np.flatnonzero(np.bincount(firsts)[firsts] > 1).tolist():
-            found[photos[at].path] = replace(photos[at], repeat_of=photos[firsts[at]].sha256)
-    return found
+def with_repeats(photos: Sequence[Photo], good: Sequence[Photo], sketches: Sketches) -> list[Photo]:
+    """With `repeat_of` set. Each joins the first photo that it is near, so that no chain of them forms."""
+    unnamed = sorted((photo for photo in photos if not photo.group), key=lambda photo: photo.sha256)
+    limit, stack, firsts = _limit(good, sketches), _stack(unnamed, sketches), np.full(len(unnamed), -1)
+    for start in range(0, len(unnamed), _AT_ONCE):
+        for at, near in enumerate(_distances(stack[start : start + _AT_ONCE], stack) <= limit, start):
+            if firsts[at] < 0:
+                firsts[near & (firsts < 0)] = firsts[at] = at
+    repeats = {unnamed[at]: unnamed[firsts[at]].sha256 for at in np.flatnonzero(np.bincount(firsts)[firsts] > 1)}
+    return [replace(photo, repeat_of=repeats.get(photo, "")) for photo in photos]
 
 
 def near_duplicates(

@@ -94,7 +94,6 @@ def with_new_threshold(
             scores.append(model.predict(photo.path).score)
             sketches[photo.path] = sketch(blanked(photo.read(), model.ignore))
             advance(1)
-    marked = with_repeats(photos, [], sketches)
-    good = GoodScores(np.array(scores), cluster_numbers([marked[photo.path] for photo in photos]))
+    good = GoodScores(np.array(scores), cluster_numbers(with_repeats(photos, photos, sketches)))
     found = model.holding_site_data().with_threshold(calibrate([good], false_alarm_rate))
     return found, len(photos), sum(model.threshold is not None and score > model.threshold for score in scores)

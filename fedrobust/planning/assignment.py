@@ -18,8 +18,6 @@ from fedrobust.planning.sources import load_categories, variants
 from fedrobust.planning.teaching import check_learning, draw_teaching
 from fedrobust.robustness.attacks import attacker_count, find_attack
 
-_BURSTS = 0.9  # with fewer parts than this for each image, the repeats are more than chance likenesses
-
 
 def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
     federated, images = config.federated, len(category.train)
@@ -57,7 +55,7 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
     if federated.partitioning == "quantity":
         return partition.by_quantity(images, sites, federated.dirichlet_alpha, rng)
     clusters = [photo.cluster for photo in category.train]
-    if sites <= len(set(clusters)) < _BURSTS * images:
+    if any(photo.repeat_of for photo in category.train) and sites <= len(set(clusters)):
         return partition.by_group(clusters, sites, rng)
     return partition.iid(images, sites, rng)
 
