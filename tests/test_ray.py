@@ -144,9 +144,10 @@ def test_an_address_where_no_ray_answers_is_named(make_config):
 def test_a_secure_sum_runs_on_ray(start, tmp_path):
     process = start("differential_privacy={epsilon: 100, noise: shared}")
     assert process.wait(400) == 0, process.stderr.read()
-    assert json.loads((tmp_path / "out/plate/privacy_report.json").read_text())["noisy_count"] == pytest.approx(
-        40, abs=4
+    report, sites = (
+        json.loads((tmp_path / f"out/plate/{n}.json").read_text()) for n in ("privacy_report", "client_stats")
     )
+    assert report["noisy_count"] == pytest.approx(sum(site["images"] for site in sites["clients"].values()), abs=4)
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ LIARS = {"attack.malicious_fraction": 0.25, "attack.set_aside": True, "attack.pl
 ONLY = {"model.lessons_only": True}
 FIGURES = {"image_auroc": "auroc", "escapes_at_false_alarm_rate": "escapes at 5%", "false_alarm_rate": "false alarms"}
 FIGURES |= {"escape_rate": "escapes"}
-COLUMNS = ["auroc", "escapes at 5%"]
+COLUMNS = ["auroc", "escapes at 5%", "escapes"]
 COMPARISONS = {
     "over going alone": ("federated", "local"),
     "for a site with no defect": ("others_lessons", "no_lessons"),
@@ -189,7 +189,11 @@ def results(table: str, data: str) -> pd.DataFrame:
                 with silently():
                     write_json(path, {"rows": measure(data, seed, variant)})
             rows += [{"variant": name, "seed": seed} | row for row in json.loads(path.read_text())["rows"]]
-    return pd.DataFrame(rows)
+    frame = pd.DataFrame(rows)
+    # Variants are compared on the sites that all of them measure: the honest ones, or those of the smallest federation.
+    family = frame.variant.str.startswith("sites")
+    present = frame.groupby([family, "site"]).variant.transform("nunique")
+    return frame[present == frame.groupby(family).variant.transform("nunique")]
 
 
 def half_width(values: pd.Series) -> float:

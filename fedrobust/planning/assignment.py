@@ -115,7 +115,8 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
         camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
         needed, own = images_needed(config.inference.false_alarm_rate), [category.train[i] for i in indices]
-        order, kept_out = holdout.draw(own, real, needed, config.seed, bool(config.privacy))
+        # With lessons a site scores by its own bank alone, so only what it releases has to go by hash.
+        order, kept_out = holdout.draw(own, real, needed, config.seed, bool(config.privacy) and not config.lessons)
         indices = [indices[i] for i in order]
         photos = [replace(category.train[i], camera=camera) for i in indices]
         own_test = bool(real and (real.test or real.listed))

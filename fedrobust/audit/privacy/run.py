@@ -14,13 +14,14 @@ from fedrobust.core.files import write_json
 from fedrobust.core.folder import claim, refuse_finished
 from fedrobust.core.progress import stage
 from fedrobust.core.text import print_table, say, shown
+from fedrobust.data import holdout
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.opening import site_of
 from fedrobust.federation.private_site import PrivateSite
 from fedrobust.planning.assignment import make_plan
-from fedrobust.planning.plan import Plan
+from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.planning.sources import load_categories
 from fedrobust.results.privacy import guarantee
 from fedrobust.simulation.federate import federate
@@ -33,6 +34,13 @@ CONTROL_NOISE = 0.1
 _CANARIES = {"canary": "", "defective_canary": "a defective image, "}
 
 
+def _as_released(site: SitePlan, seed: int) -> SitePlan:
+    """With the split that its releases have, which tells members from non-members."""
+    good = [*site.photos, *site.held_out]
+    order, held_out = holdout.draw(good, None, 0, seed, private=True)
+    return replace(site, photos=[good[i] for i in order[held_out:]], held_out=[good[i] for i in order[:held_out]])
+
+
 def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Plan | None]]:
     """For each seed, one split without privacy and with it. An audit spends from no lasting ledger."""
     lasting = dict.fromkeys(("ledger_dir", "lifetime_epsilon", "lifetime_delta"))
@@ -41,6 +49,7 @@ def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Pl
     def pair(seed: int) -> tuple[Plan, Plan | None]:
         changes = {"seed": seed, "differential_privacy": privacy or Privacy(enabled=False), "attack": Attack()}
         plan = make_plan(config.model_copy(update=changes), category)
+        plan = replace(plan, sites=[_as_released(site, seed) for site in plan.sites]) if privacy else plan
         return replace(plan, config=plan.config.without("differential_privacy")), plan if privacy else None
 
     plans = list(map(pair, range(config.seed, config.seed + runs)))
