@@ -221,6 +221,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(folders, tmp_path, 
         train(folders, tmp_path / "whole", "--architecture", "mlp")
 
 
+@pytest.mark.slow
 def test_every_recipe_and_architecture_learns_and_is_audited(folders, tmp_path):
     for recipe, architecture in zip(recipes.RECIPES, [*ARCHITECTURES, "convnet"][::-1], strict=True):
         train(folders, tmp_path / recipe, "--recipe", recipe, "--architecture", architecture, "--epochs", 12)

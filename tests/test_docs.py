@@ -63,6 +63,7 @@ def smaller(words):
     return [*words[1:], *extra.get(" ".join(words[1:3]), extra.get(words[1], []))]
 
 
+@pytest.mark.slow
 def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(

@@ -86,6 +86,7 @@ def start(parts, weights, tmp_path):
     assert not survivors(mark, 10)
 
 
+@pytest.mark.slow
 def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path):
     isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.run([*isolate, "true"]).returncode:

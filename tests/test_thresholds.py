@@ -45,6 +45,7 @@ def test_a_threshold_states_its_rate_its_limit_and_the_parts_that_it_lacks():
     ("lots", "size", "shared"),
     [(10, 1, 0), (60, 1, 0), (5, 10, 0), (5, 10, 0.5), (5, 10, 0.9), (10, 6, 0.7), (25, 4, 0.5), (60, 3, 0.9)],
 )
+@pytest.mark.slow
 def test_the_stated_rate_and_limit_hold_on_new_lots(lots, size, shared):
     rng, groups, found = np.random.default_rng(0), np.arange(lots * size) // size, []
     for _ in range(200):
