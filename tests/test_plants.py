@@ -60,7 +60,9 @@ def test_a_manifest_and_folders_give_the_same_run_and_each_plant_its_model(run, 
         assert model.own and site["rows_kept"] and model.threshold >= max(own_scores) * (1 - 1e-5)
         caught = [p.is_defective for p in model.predict_batch((plants / site["name"] / "NG").iterdir())]
         assert (verdict["caught"]["federated"]["count"], verdict["caught"]["images"]) == (sum(caught), 4)
-        assert verdict["verdict"] == "cannot tell" and verdict["false_alarms"]["images"] in (5, 6)
+        assert verdict["verdict"] == "cannot tell" and verdict["false_alarms"]["images"] == 20 - len(
+            split["partition"][number]
+        )
     print_summary(json.loads((tmp_path / "out/summary.json").read_text()))
     assert "the federation as a whole: " in (printed := capsys.readouterr().out) and "would settle this" in printed
     assert found["verdict"]["caught"]["images"] == 12

@@ -84,6 +84,7 @@ def test_liars_cannot_hand_the_threshold_to_an_odd_honest_site_or_outnumber_too_
     scores = np.random.default_rng(0).normal(10, 1, (7, 20)) * [[100], [100], [1], [1], [1], [1], [1.5]]
     assert 11 < by_site(scores, 2).value < 13
     assert by_site(scores[1:3], 1).value is None and "it takes 3 to withstand 1" in by_site(scores[1:3], 1).note
+    assert "among the other 3, the threshold withstands 1 that lie, and not 2" in by_site(scores[:5], 2).note
 
 
 @pytest.mark.parametrize(

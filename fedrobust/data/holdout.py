@@ -15,6 +15,8 @@ _FOLDS = 5
 _PRIVATE_SHARE = 0.25
 LEAST_SCORES, _ENOUGH_CLUSTERS = 4, 150
 
+Drawn = tuple[list[int], int]  # a site's images by position, with the held-out ones in front, and how many those are
+
 
 def _shuffled_clusters(photos: Sequence[Photo], salt: object) -> list[list[Photo]]:
     members: dict[str, list[Photo]] = {}
@@ -41,20 +43,24 @@ def held_out_privately(photo: Photo, seed: int) -> bool:
     return photo.calibration or drawn_by_hash(photo, _PRIVATE_SHARE, seed)
 
 
-def draw(
-    photos: Sequence[Photo], site: Category | None, needed: int, seed: int, private: bool
-) -> tuple[list[int], int]:
-    """A site's images by position, with those for its threshold in front, and how many those are: a fifth.
+def _in_front(photos: Sequence[Photo], order: Sequence[int], chosen: set[Photo]) -> Drawn:
+    return sorted(order, key=lambda i: photos[i] not in chosen), len(chosen)
+
+
+def draw_privately(photos: Sequence[Photo], seed: int) -> Drawn:
+    chosen = {photo for photo in photos if held_out_privately(photo, seed)}
+    # What the site keeps for itself needs a bank. `PrivateSite` still releases these as held out.
+    return _in_front(photos, range(len(photos)), chosen if len(chosen) < len(photos) else set())
+
+
+def draw(photos: Sequence[Photo], site: Category | None, needed: int, seed: int) -> Drawn:
+    """Holds out a fifth.
 
     `site` is None for one that was dealt its images in a random order. A plant's go by cluster and by content, and up
     to a third of them if the false alarm rate has `needed` more.
     """
     order, count = list(range(len(photos))), (len(photos) + 2) // 5
-    if private:
-        chosen = {photo for photo in photos if held_out_privately(photo, seed)}
-        # What the site keeps for itself needs a bank. `PrivateSite` still releases these as held out.
-        chosen = chosen if len(chosen) < len(photos) else set()
-    elif site and site.listed:
+    if site and site.listed:
         most = max(count, min(needed, len(photos) // 3))
         chosen = {photo for photo in photos if photo.calibration} or draw_clusters(photos, most, 1, seed)
     else:
@@ -62,7 +68,7 @@ def draw(
         if not any(photo.group or photo.repeat_of for photo in photos):
             return order, count
         chosen = draw_clusters(photos, count, 1, seed)
-    return sorted(order, key=lambda i: photos[i] not in chosen), len(chosen)
+    return _in_front(photos, order, chosen)
 
 
 def folds_of(photos: Sequence[Photo], held_out: Sequence[Photo], seed: int) -> list[list[Photo]]:

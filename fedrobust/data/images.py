@@ -1,5 +1,6 @@
 """The one place where image files are listed and decoded."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
@@ -50,10 +51,10 @@ def by_id(paths: list[Path]) -> dict[str, Path]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    """The decoded, upright image, in the mode it was stored in."""
+def opened(path: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """The decoded, upright image, in the mode it was stored in. With `content`, the path only names it."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path if content is None else io.BytesIO(content), formats=_FORMATS) as image:
             require(
                 image.width * image.height <= MAX_IMAGE_PIXELS,
                 f"{image.width} x {image.height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels",
@@ -61,7 +62,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
             ImageOps.exif_transpose(image, in_place=True)
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
+        unknown = isinstance(error, UnidentifiedImageError) and f"it is none of {', '.join(_FORMATS)}"
+        cause = unknown or getattr(error, "strerror", None) or error
         raise FedRobustError(f"{path}: cannot be read as an image: {cause}") from error
 
 
@@ -75,8 +77,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 
 
-def read_image(path: Path) -> Image.Image:
-    with opened(path) as image:
+def read_image(path: Path | str, content: bytes | None = None) -> Image.Image:
+    with opened(path, content) as image:
         return to_rgb(image)
 
 
@@ -158,9 +160,12 @@ class Photo:
     calibration: bool = False  # the user set it apart for the threshold
 
     @classmethod
+    def of(cls, path: Path, image: Image.Image) -> "Photo":
+        return cls(path.absolute(), file_digest(path), image.size)
+
+    @classmethod
     def checked(cls, path: Path) -> "Photo":
-        size = read_image(path).size
-        return cls(path.absolute(), file_digest(path), size)
+        return cls.of(path, read_image(path))
 
     @property
     def key(self) -> tuple[object, ...]:

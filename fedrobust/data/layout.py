@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.core.errors import require, unknown
-from fedrobust.core.hashing import file_digest
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import log, stage
 from fedrobust.data.images import Photo, by_id, images_below, list_images, read_image, subfolders
@@ -128,7 +127,7 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
     def check(entry: tuple[Path, str, Path | None]) -> Sample:
         path, kind, mask = entry
         image = read_image(path)
-        photo = Photo(path.absolute(), file_digest(path), image.size)
+        photo = Photo.of(path, image)
         sketches[photo.path] = sketch(image)
         return with_truth(photo, kind, mask, annotations)
 

@@ -34,7 +34,7 @@ class _Checked:
 
 def _check(entry: Entry, kind: str, ignore: IgnoreFile | None) -> _Checked:
     image = read_image(entry.path)
-    photo = Photo(entry.path.absolute(), file_digest(entry.path), image.size, ignore_file=ignore, group=entry.group)
+    photo = replace(Photo.of(entry.path, image), ignore_file=ignore, group=entry.group)
     if ignore and (mask := photo.ignore) is not None:
         require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
         require(

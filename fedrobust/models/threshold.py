@@ -48,13 +48,15 @@ def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
     far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / ndtri(0.75))
     pooled = GoodScores.joined([site for site, out in zip(sites, far, strict=True) if not out])
     # An honest site with another camera scores high, so only those that are far too low count among the liars.
-    kept, liars = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
-    liars, value = min(liars, (len(kept) - 1) // 2), pooled.quantile(rate)
+    kept, possible = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
+    liars, value = min(possible, (len(kept) - 1) // 2), pooled.quantile(rate)
     # The highest of a few scores falls short of the quantile, by as much as it would for normal scores (Blom's rule).
     counts, normal = np.array([len(site.sizes) for site in sites]), ndtri(1 - rate)
     short = within * (normal - ndtri((counts - 0.375) / (counts + 0.25))).clip(0)
     bounded = float(np.clip(value, kept[liars], np.sort((quantiles + short)[~far])[-liars - 1])) if liars else value
     notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
+    if liars < possible:
+        notes.append(f"among the other {len(kept)}, the threshold withstands {liars} that lie, and not {possible}")
     if bounded != value:
         notes.append(f"the threshold was moved from {value:.4g} to {bounded:.4g}, to withstand {f} lying sites")
     return judged(bounded, pooled, rate, notes)

@@ -8,6 +8,7 @@ import numpy as np
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.data import holdout, partition
+from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category, Sample
 from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import data_notes
@@ -97,6 +98,15 @@ def _test_part(category: Category, part: str) -> Category:
     return replace(category, test=[s for s in category.test if (s.photo.path in tuning) == (part == "tuning")])
 
 
+def _hold_out(config: Config, photos: list[Photo], real: Category | None) -> holdout.Drawn:
+    order, count = holdout.draw(photos, real, images_needed(config.inference.false_alarm_rate), config.seed)
+    # A site that uses lessons scores by its own bank alone, so only what it releases has to go by hash.
+    ordered = [photos[i] for i in order]
+    if not config.privacy or (config.lessons and holdout.can_standardise(ordered[count:], ordered[:count])):
+        return order, count
+    return holdout.draw_privately(photos, config.seed)
+
+
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
     """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
     check_kind(config)
@@ -114,9 +124,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     for number, indices in shares.items():
         camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
-        needed, own = images_needed(config.inference.false_alarm_rate), [category.train[i] for i in indices]
-        # With lessons a site scores by its own bank alone, so only what it releases has to go by hash.
-        order, kept_out = holdout.draw(own, real, needed, config.seed, bool(config.privacy) and not config.lessons)
+        order, kept_out = _hold_out(config, [category.train[i] for i in indices], real)
         indices = [indices[i] for i in order]
         photos = [replace(category.train[i], camera=camera) for i in indices]
         own_test = bool(real and (real.test or real.listed))

@@ -48,6 +48,11 @@ class PrivacyGuarantee:
         return self.sites - self.dropouts
 
     @property
+    def adding(self) -> int:
+        """The sites whose noise is sure to hide a release."""
+        return self.quorum - self.colluders if self.shared else 1
+
+    @property
     def levels(self) -> int:
         """Quantisation levels, as many as cannot overflow when all sites are added."""
         return SECURE_MODULUS >> self.sites.bit_length()
@@ -66,13 +71,12 @@ class PrivacyGuarantee:
     @property
     def epsilon_of_one_site(self) -> float:
         """Of a site's releases on their own, which is all that is left against a server that breaks the secure sum."""
-        adding = self.quorum - self.colluders if self.shared else 1
-        return exact_epsilon(noise_multiplier(self.epsilon, self.delta) / math.sqrt(adding), self.delta)
+        return exact_epsilon(noise_multiplier(self.epsilon, self.delta) / math.sqrt(self.adding), self.delta)
 
     def site_std(self, share: float, length: int) -> float:
         """The noise that one site adds to each of `length` values, in a release that takes `share` of the budget."""
         std = self._std(share) * (1 + self._step(share) * math.sqrt(length))
-        return std / math.sqrt(self.quorum - self.colluders) if self.shared else std
+        return std / math.sqrt(self.adding)
 
     def with_noise(self, exact: np.ndarray, share: float) -> np.ndarray:
         """A site's release of that sum, or one for each row of a stack of sums."""

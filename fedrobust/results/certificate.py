@@ -43,10 +43,12 @@ def certify(assessment: Assessment, site: SitePlan, liars: int) -> list[str]:
     for places in (-liars, liars):
         shared = _shifted(detector.shared, places)
         model = replace(detector, shared=shared).model
-        if not np.isfinite(scoring.grids(model, photos)).all():  # too few sites are left to bound anything
-            return ["open"] * len(photos)
-        threshold = site_of(assessment.plan, site, scoring.store).threshold_under(shared).value
-        bounds.append((scoring.image_scores(model, photos), threshold))
+        if np.isfinite(scoring.grids(model, photos)).all():
+            threshold = site_of(assessment.plan, site, scoring.store).threshold_under(shared).value
+            bounds.append((scoring.image_scores(model, photos), threshold))
+        else:  # too few sites are left to bound a score from above, or a threshold that is not fixed
+            fixed = assessment.plan.config.inference.anomaly_threshold
+            bounds.append((np.full(len(photos), np.inf), np.inf if fixed is None else fixed))
     (low, low_threshold), (high, high_threshold) = bounds
     caught, passed = low > high_threshold, high <= low_threshold
     return np.where(caught, "caught", np.where(passed, "passed", "open")).tolist()

@@ -69,7 +69,8 @@ def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
 def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[str]:
     if not (privacy := plan.config.privacy):
         return []
-    found, facts = [_secure_sum_condition(plan)] * (privacy.noise == "shared"), entry(plan, coordinator)
+    facts = entry(plan, coordinator)
+    found = [facts["condition"]] if "condition" in facts else []
     if implied := facts.get("image_epsilon"):
         found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
     if (

@@ -36,14 +36,13 @@ def play(
     """
     guarantee = site.guarantee
     assert guarantee
-    adding = guarantee.quorum - guarantee.colluders if guarantee.shared else 1  # sites whose noise hides it
     ratios = np.zeros((len(noise_scales), 2, trials))
     for request in (seen.request for seen in transcript):
         if request.statistic != SCORES and (request.statistic == LESSONS) == defective:
             moved = site.exact(request, [canary]) - site.exact(request)
             moved = np.array([np.linalg.norm(block) for block in np.array_split(moved, min(_VALUES, len(moved)))])
             exact = np.broadcast_to(np.outer((0, 1), moved)[:, None], (2, trials, len(moved)))
-            noise = sum(guarantee.with_noise(exact, request.share) - exact for _ in range(adding))
+            noise = sum(guarantee.with_noise(exact, request.share) - exact for _ in range(guarantee.adding))
             ratios += request.share * (exact @ moved + np.multiply.outer(noise_scales, noise @ moved))
         advance(1)
     return ratios

@@ -37,7 +37,7 @@ _CANARIES = {"canary": "", "defective_canary": "a defective image, "}
 def _as_released(site: SitePlan, seed: int) -> SitePlan:
     """With the split that its releases have, which tells members from non-members."""
     good = [*site.photos, *site.held_out]
-    order, held_out = holdout.draw(good, None, 0, seed, private=True)
+    order, held_out = holdout.draw_privately(good, seed)
     return replace(site, photos=[good[i] for i in order[held_out:]], held_out=[good[i] for i in order[:held_out]])
 
 
