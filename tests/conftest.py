@@ -75,6 +75,12 @@ def lesson_run(weights, tmp_path_factory):
     return root
 
 
+@pytest.fixture
+def line_model(lesson_run, tmp_path):
+    """A copy of one plant's model with lessons, which may be changed."""
+    return Path(shutil.copytree(lesson_run / "out/default/sites/a", tmp_path / "model"))
+
+
 @pytest.fixture(scope="session")
 def private_run(parts, weights, tmp_path_factory):
     out = tmp_path_factory.mktemp("private_run")

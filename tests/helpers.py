@@ -1,13 +1,15 @@
 import copy
 import csv
+import io
 import re
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ import pytest
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedrobust import load_model
 from fedrobust.config.files import overridden
 from fedrobust.config.keys import Config
 from fedrobust.core.schema import validate
@@ -24,6 +27,9 @@ from fedrobust.data.images import CameraProfile
 from fedrobust.data.synthetic import draw_part
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.opening import site_of
+from fedrobust.line.inspector import Inspector
+from fedrobust.line.live_model import LiveModel
+from fedrobust.line.record import Record
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.sources import load_categories
 from fedrobust.transport import protocol
@@ -132,6 +138,32 @@ def small_config(**changes):
 
 def table(path):
     return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+
+
+def recorded(folder):
+    with closing(sqlite3.connect(folder / "decisions.sqlite")) as database:
+        database.row_factory = sqlite3.Row
+        return database.execute("SELECT * FROM decisions ORDER BY id").fetchall()
+
+
+def encoded(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def inspector(model, folder, kept_bytes=10**8):
+    folder.mkdir(exist_ok=True)
+    return Inspector(LiveModel(model, lambda: load_model(model)), Record(folder, create=True), kept_bytes)
+
+
+@contextmanager
+def started(*words, **options):
+    """A command in a process of its own, which is ended afterwards."""
+    with subprocess.Popen([sys.executable, "-m", "fedrobust", *map(str, words)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 def free_port():

@@ -71,6 +71,7 @@ def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
     )  # test_dashboard.py serves it
     for name, source in {
         "images": "test/stain",
+        "defects": "test/stain",
         "good": "test/good",
         "confirmed": "train/good",
         "classes": "test",

@@ -84,6 +84,7 @@ print({"torch", "flwr", "ray", "pandas", "matplotlib", "scipy"} & set(sys.module
 @pytest.mark.parametrize(
     ("words", "module", "extra"),
     [
+        ("serve --model m --output_dir o", "prometheus_client", "serve"),
         ("dashboard", "streamlit", "dashboard"),
         ("audit detector --model m --output_dir o", "captum", "audit"),
         ("export --format onnx --model m --output_dir o", "onnxruntime", "onnx"),

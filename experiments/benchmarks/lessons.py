@@ -1,7 +1,7 @@
-"""What lessons gain on ELPV, KolektorSDD and MVTec AD's bottle: the figures of docs/results.md#lessons.
+"""What lessons gain on ELPV, KolektorSDD and MVTec AD's bottle, and what liars and privacy leave of it.
 
-Every run is `recommended`, or `plants` for "PatchCore", with eight sites. Finished runs and features are kept in the
-output folder, so the command can be stopped and started again, or started twice with different sets.
+Every run is `recommended`, or `plants` for "PatchCore". docs/results.md has the figures. Finished runs and features are
+kept in the output folder, so the command can be stopped and started again, or started twice with different sets.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ DEFECTS = {"elpv": 5, "elpv_by_cell": 5, "commutator": 2, "bottle": 2}
 KINDS = ("broken_large", "broken_small", "contamination")
 ATTACKS = ("reverse_lesson", "good_as_defective", "cancel_defect", "plant_only", "noise")
 LIARS = {"attack.malicious_fraction": 0.25, "attack.set_aside": True, "attack.planted_share": 0.15}
+THREE_OF_TEN = LIARS | {"attack.malicious_fraction": 0.3, "enrolled": 10}
 ONLY = {"model.lessons_only": True}
 FIGURES = {"image_auroc": "auroc", "escapes_at_false_alarm_rate": "escapes at 5%", "false_alarm_rate": "false alarms"}
 FIGURES |= {"escape_rate": "escapes"}
@@ -83,31 +85,44 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
         yield "reverse_lesson, undefended", LIARS | undefended
     elif table == "private":
         yield "epsilon 5", {"differential_privacy.epsilon": 5}
+    elif table == "private_attacked":
+        for epsilon in (1, 5):
+            both = THREE_OF_TEN | {"differential_privacy.epsilon": epsilon, "attack.type": "poison_covariance"}
+            yield f"epsilon {epsilon}, reverse_lesson", both | {"attack.type": "reverse_lesson"}
+            yield f"epsilon {epsilon}, poison_covariance", both
+            yield f"epsilon {epsilon}, poison_covariance, Gaussian", both | {"config": "plants"}
+    elif table == "false_scores":
+        for backbone, shared in product(("dinov2_small", "resnet18"), (False, True)):
+            honest = {"config": "plants", "model.backbone": backbone, "inference.expect_other_sites_parts": shared}
+            name, lying = f"{backbone}, {'shared' if shared else 'own'} threshold", {"attack.type": "inflate_scores"}
+            yield f"{name}: true", THREE_OF_TEN | honest
+            for factor in (0.9, 1.1, 10) if shared else (0.1, 10):
+                yield f"{name}: x{factor}", THREE_OF_TEN | honest | lying | {"attack.params": {"scale_factor": factor}}
 
 
 TABLES = {
     "main": ("elpv", "elpv_by_cell", "commutator"),
     "good_only": ("elpv", "commutator", "bottle"),
     "unseen": ("bottle",),
-    **dict.fromkeys(("gain", "liars", "private"), ("elpv", "commutator")),
+    **dict.fromkeys(("gain", "liars", "private", "private_attacked"), ("elpv", "commutator")),
+    "false_scores": ("commutator",),
 }
 
 
-def elpv_manifest(data: str, seed: int, defects: int) -> Path:
-    """Settings were chosen on the cells whose number is a multiple of three, and the final part has none of those."""
-    cells = [c for c in elpv.cells() if (int(c.path.stem[4:]) % 3 == 0) == (ARGUMENTS.part == "tuning")]
+def elpv_manifest(data: str, seed: int, defects: int, sites: int) -> Path:
+    cells = [cell for cell in elpv.cells() if cell.tuning == (ARGUMENTS.part == "tuning")]
     if data == "elpv_by_cell":
         cells = [replace(cell, module=number) for number, cell in enumerate(cells)]
     # A third of the modules are for the test, dealt as if to a third plant of each wafer type.
     tested = {plant[:4]: found for plant, found in elpv.deal(cells, 6, seed).items() if plant.endswith("1")}
     rest, rows = [c for c in cells if c not in tested[c.wafer]], []
-    for plant, found in elpv.deal(rest, SITES, seed).items():
+    for plant, found in elpv.deal(rest, sites, seed).items():
         teaching = sorted((c for c in found if c.label == "NG"), key=lambda c: digest(seed, c.path.name))[:defects]
         splits = ["train" if c.label == "OK" or c in teaching else "test" for c in found]
         rows += [[str(c.path), plant, c.label, c.module, split] for c, split in zip(found, splits, strict=True)]
-        share = tested[plant[:4]][int(plant[4:]) - 1 :: SITES // 2]
+        share = tested[plant[:4]][int(plant[4:]) - 1 :: sites // 2]
         rows += [[str(c.path), plant, c.label, c.module, "test"] for c in share]
-    path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}.csv"
+    path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}_{sites}.csv"
     write_csv(path, ["path", "site", "label", "group", "split"], rows)
     return path
 
@@ -140,12 +155,12 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
     from fedrobust.simulation.launch import run_federation
 
     settings = {key: value for key, value in variant.items() if "." in key} | {"seed": seed, "training.ray_workers": 0}
-    defects = variant.get("defects", DEFECTS[data])
+    defects, enrolled = variant.get("defects", DEFECTS[data]), variant.get("enrolled", SITES)
     if data.startswith("elpv"):
-        settings["data.manifest"] = elpv_manifest(data, seed, defects)
+        settings["data.manifest"] = elpv_manifest(data, seed, defects, enrolled)
     else:
         settings |= {"data.root": ARGUMENTS.data_root / data, "data.test_part": ARGUMENTS.part}
-        settings |= {"data.defects_per_site": defects, "federated.num_clients": SITES}
+        settings |= {"data.defects_per_site": defects, "federated.num_clients": enrolled}
         settings |= {"data.group_pattern": r"kos\d+"} if data == "commutator" else {}
     config, outcomes = load_config(variant.get("config", "recommended"), settings), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -161,7 +176,7 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
         def work(grid):
             outcomes.append(federate(plan, store, grid, Path(scratch), plan.honest))
 
-        run_federation(SITES, config.training, Path(scratch), work)
+        run_federation(enrolled, config.training, Path(scratch), work)
     assessing = Assessment if variant.get("pooled") else Unpooled
     assessment, rows = assessing.of(plan, outcomes[0], Scoring(store, keep=True)), []
     for site in assessment.honest:
@@ -219,6 +234,10 @@ def show(table: str, data: str) -> None:
     frame = results(table, data)
     print(f"\n{table}, {data}")
     print(by_seed(frame).astype(float).groupby(["variant", "arm"], sort=False).agg(interval).to_string())
+    if table == "false_scores":
+        rates = frame.set_index(["variant", "seed", "site"])[["false alarms", "escapes"]]
+        true = rates.loc[[(f"{name.split(':')[0]}: true", *rest) for name, *rest in rates.index]].to_numpy()
+        print(f"largest move at any site and seed\n{(rates - true).abs().groupby('variant').max().to_string()}")
     for label, arms in COMPARISONS.items():
         if len(found := gains(frame, *arms).dropna()):
             means = found.groupby(["variant", "seed"], sort=False).mean().groupby("variant", sort=False).agg(interval)

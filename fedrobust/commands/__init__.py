@@ -34,7 +34,10 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", required=True, type=user_path, help="RUN/CATEGORY, or RUN/CATEGORY/sites/NAME")
     parser.add_argument("--weights", type=user_path, help="the backbone's safetensors file, for use offline")
     add_device_argument(parser)
-    add_output_arguments(parser)
+
+
+def add_record_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--output_dir", required=True, type=user_path, help="the folder of the line's record")
 
 
 def open_model(arguments: Namespace) -> "Detector":

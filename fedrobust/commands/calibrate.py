@@ -1,56 +1,113 @@
-"""Set a model's threshold from good images of this line, or add confirmed good images to its own bank."""
+"""Set a model's threshold from samples of this line, or add confirmed good images to its own bank."""
 
+import math
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
-from fedrobust.commands import add_model_arguments, open_model, user_path
+from fedrobust.commands import add_model_arguments, add_output_arguments, open_model, user_path
+from fedrobust.commands.costs import add_cost_arguments, costs_of, print_outcomes
 from fedrobust.core.errors import require
+
+if TYPE_CHECKING:
+    from fedrobust.detector.detector import Detector
+    from fedrobust.line.operating_point import Aim, Costs, Scores
+
+_FALSE_ALARM_RATE = 0.05
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    images: dict = {"default": [], "type": user_path, "metavar": "FILE_OR_FOLDER"}
     parser.add_argument(
         "inputs", nargs="*", type=user_path, metavar="FILE_OR_FOLDER", help="good images not in the bank"
     )
     add_model_arguments(parser)
-    parser.add_argument(
-        "--add", nargs="+", default=[], type=user_path, metavar="FILE_OR_FOLDER", help="for the own bank"
+    add_output_arguments(parser)
+    parser.add_argument("--defective", nargs="+", help="defective samples", **images)
+    parser.add_argument("--add", nargs="+", help="good images for the own bank", **images)
+    aims = parser.add_mutually_exclusive_group()
+    aims.add_argument(
+        "--false_alarm_rate", type=float, default=_FALSE_ALARM_RATE, help="default: 0.05, unless costs are given"
     )
-    parser.add_argument("--false_alarm_rate", type=float, default=0.05, help="default: 0.05")
+    aims.add_argument("--escape_rate", type=float, help="the share of defects that may pass")
+    aims.add_argument("--threshold", type=float, help="take this one")
+    aims.add_argument("--keep_threshold", action="store_true", help="only count, and renew the reference for drift")
+    add_cost_arguments(parser)
     parser.add_argument("--group_pattern", help="a regular expression that finds each image's part or lot in its path")
+
+
+def _aim(arguments: Namespace, costs: "Costs | None") -> "Aim | None":
+    """None if the threshold stays. Costs set it only where nothing else is asked for."""
+    from fedrobust.line.operating_point import Aim
+
+    rate, threshold, escape_rate = arguments.false_alarm_rate, arguments.threshold, arguments.escape_rate
+    require(0 < rate < 1, "--false_alarm_rate: must lie between 0 and 1")
+    require(escape_rate is None or 0 < escape_rate < 1, "--escape_rate: must lie between 0 and 1")
+    require(threshold is None or 0 < threshold < math.inf, "--threshold: must be above 0")
+    asked = arguments.inputs or arguments.defective or threshold or escape_rate or costs
+    require(asked or arguments.add, "give good images to set the threshold by, or --add, or both")
+    if arguments.keep_threshold or not asked:
+        return None
+    # The default is this very object, and a rate that was typed is another.
+    return Aim(rate, threshold, escape_rate, costs if rate is _FALSE_ALARM_RATE else None)
+
+
+def _report(
+    old: "Detector", new: "Detector", before: "Scores", after: "Scores", aim: "Aim | None", costs: "Costs | None"
+) -> None:
+    from fedrobust.core.text import say, shown
+
+    used = len(after.good.values) + len(after.defective.values)
+    source = f", from {used} images" if aim and not aim.threshold else ""
+    say(f"threshold {shown(new.threshold, '.4g')}{source}; the old one was {shown(old.threshold, '.4g')}")
+    pairs = {"before": (old.threshold, before), "after": (new.threshold, after)}
+    outcomes = {name: scores.at(threshold) for name, (threshold, scores) in pairs.items() if threshold is not None}
+    if aim and not aim.threshold and (left_out := aim.left_out(after)):
+        outcomes["after, cross-validated"] = left_out
+    if used and outcomes:
+        print_outcomes(outcomes, costs)
+    if (now := outcomes.get("after")) and now.false_alarms.rate == 1:
+        say("note: this threshold rejects every good sample")
+    if now and now.escapes.rate == 1:
+        say("note: this threshold passes every defective sample")
+    higher = old.threshold and new.threshold and new.threshold > old.threshold
+    if not len(after.defective.values) and (higher or new.model.key != old.model.key):
+        say("note: a higher threshold or a larger bank passes more defects; count them with --defective")
+    if aim and (said := new.threshold_note or new.false_alarms):
+        say(f"note: {said}")
 
 
 def run(arguments: Namespace) -> None:
     from fedrobust.config.keys import Data
     from fedrobust.core.schema import validate
-    from fedrobust.core.text import say, shown
-    from fedrobust.data.images import list_inputs
-    from fedrobust.data.listing import Labels
+    from fedrobust.core.text import say
     from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
-    from fedrobust.line.calibration import with_good_images, with_new_threshold
+    from fedrobust.line.calibration import with_good_images, with_reference
+    from fedrobust.line.operating_point import Scores
+    from fedrobust.line.samples import Samples, listed, scores_of, unseen
 
-    require(0 < arguments.false_alarm_rate < 1, "--false_alarm_rate: must lie between 0 and 1")
-    require(arguments.inputs or arguments.add, "give good images to set the threshold by, or --add, or both")
-    pattern = validate(Data, {"group_pattern": arguments.group_pattern}, "--group_pattern").group_pattern
-    good, added = list_inputs(arguments.inputs), list_inputs(arguments.add)
-    labels = Labels(Data().good_labels, Data().defect_labels)
-    for given in (*arguments.inputs, *arguments.add):
-        for path in list_inputs([given]):
-            require(
-                not any(map(labels.defective, (path.parent.name, *path.relative_to(given.parent).parent.parts))),
-                f"{path.parent}: is named as a folder of defective parts, and only good ones may be given",
-            )
+    costs = costs_of(arguments)
+    aim, pattern = _aim(arguments, costs), {"group_pattern": arguments.group_pattern}
+    group_pattern = validate(Data, pattern, "--group_pattern").group_pattern
+    paths = listed(arguments.inputs, False), listed(arguments.defective, True), listed(arguments.add, False)
     with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
         old = model = open_model(arguments)
-        if added:
-            model = with_good_images(model, added)
-            say(f"{len(model.trained_on) - len(old.trained_on)} images were added to the model's own bank")
-        if good:
-            model, used, rejected = with_new_threshold(model, good, arguments.false_alarm_rate, pattern)
-            before, after = (shown(m.threshold, ".4g") for m in (old, model))
-            say(f"threshold {after}, from {used} images; the old one, {before}, rejects {rejected} of them")
-            if old.threshold and model.threshold and model.threshold > old.threshold:
-                say("note: a higher threshold passes more defects; score your defective samples again")
-            say(f"note: {model.threshold_note}" if model.threshold_note else str(model.false_alarms))
-        else:
-            say("note: the threshold is unchanged while scores can only fall; score your defective samples again")
+        samples = Samples(model, staged.parent, bool(arguments.add), group_pattern)
+        all_good, defective, added = map(samples.photos, paths)
+        known_good, scoring = {photo.sha256 for photo in (*all_good, *added)}, samples.scoring
+        for photo in defective:
+            require(photo.sha256 not in known_good, f"{photo.path}: is given as defective, and as good")
+        if added := unseen(added, model.trained_on, "is in the bank"):
+            model = with_good_images(model, scoring.store, added)
+            say(f"{len(added)} images were added to the model's own bank")
+        only_pictures = not aim and {photo.sha256 for photo in all_good} <= set(model.trained_on)
+        good = [] if only_pictures else unseen(all_good, model.trained_on, "is in the bank")
+        both = samples.grouped(good, unseen(defective, model.taught_by, "has taught the model"))
+        before, after = (Scores(*(scores_of(scoring, each, photos) for photos in both)) for each in (old, model))
+        if aim:
+            model = (model if aim.threshold and not good else model.holding_site_data()).with_threshold(
+                aim.choose(after)
+            )
+        model = with_reference(model, scoring, all_good, both[0]) if all_good else model
+        _report(old, model, before, after, aim, costs)
         model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())
     say(f"The model is in {arguments.output_dir}")

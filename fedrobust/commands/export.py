@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fedrobust.commands import add_model_arguments, open_model, user_path
+from fedrobust.commands import add_model_arguments, add_output_arguments, open_model, user_path
 from fedrobust.core.errors import require, require_extra
 from fedrobust.core.limits import MAX_IMAGE_PIXELS
 
@@ -13,6 +13,7 @@ _MOST_SIDE = 16_384
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", type=user_path, metavar="FILE_OR_FOLDER", help="images to check ONNX with")
     add_model_arguments(parser)
+    add_output_arguments(parser)
     parser.add_argument("--format", choices=["bundle", "onnx"], default="bundle")
     parser.add_argument(
         "--frame_size",

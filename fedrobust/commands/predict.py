@@ -2,13 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from fedrobust.commands import add_model_arguments, open_model, user_path
+from fedrobust.commands import add_model_arguments, add_output_arguments, open_model, user_path
 from fedrobust.core.errors import FedRobustError, require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", type=user_path, metavar="FILE_OR_FOLDER")
     add_model_arguments(parser)
+    add_output_arguments(parser)
     parser.add_argument("--overlays", action="store_true", help="also draw each image's map and boxes, in overlays/")
 
 

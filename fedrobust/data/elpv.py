@@ -26,6 +26,11 @@ class Cell:
     wafer: str
     module: int
 
+    @property
+    def tuning(self) -> bool:
+        """Settings were chosen on these cells, so reported figures leave them out."""
+        return int(self.path.stem.removeprefix("cell")) % 3 == 0
+
 
 def cells() -> list[Cell]:
     """The set does not say which of its 44 modules a cell is from, so runs of one wafer type are cut into about 60."""

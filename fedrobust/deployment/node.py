@@ -164,7 +164,7 @@ def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidenc
     lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
     write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
     write_text(home / _VERDICT, lines + "\n")
-    model.save(home)
+    site.for_the_line(model).save(home)
     log.info("%s", lines)
     return assessment.evidence([planned])
 

@@ -21,6 +21,7 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import Frame, as_picture
 from fedrobust.detector.prediction import Prediction
+from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, Description, read_model, write_model
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
@@ -32,6 +33,7 @@ from fedrobust.models.own_bank import WithOwnBank
 from fedrobust.models.threshold import Threshold
 
 SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
+_REFERENCE = "reference_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,8 @@ class Detector:
     ignore: np.ndarray | None = None
     frame_size: tuple[int, int] | None = None  # that of most training images
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
+    taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
+    reference: Reference | None = None
 
     @cached_property
     def embedder(self) -> Embedder:
@@ -117,7 +121,9 @@ class Detector:
                 shutil.copyfileobj(source, target)
         fields = {name: getattr(self, name) for name in Description.model_fields}
         fields["weights"] = self.weights.absolute() if self.weights and not bundle else None
-        write_model(folder, Description(**fields), self.model.dump(), self.ignore)
+        others = {} if self.ignore is None else {"ignore": self.ignore}
+        others |= {_REFERENCE + name: array for name, array in (vars(self.reference) if self.reference else {}).items()}
+        write_model(folder, Description(**fields), self.model.dump(), others)
 
 
 def load_model(
@@ -128,8 +134,10 @@ def load_model(
     `weights` is the backbone's file, for a machine with no network and a model that is not bundled.
     """
     folder = Path(folder).expanduser()
-    stored, arrays, ignore = read_model(folder)
+    stored, arrays, others = read_model(folder)
     try:
+        seen = {name.removeprefix(_REFERENCE): array for name, array in others.items() if name.startswith(_REFERENCE)}
+        ignore, reference = others.get("ignore"), Reference(**seen) if seen else None
         rows, sites = arrays.pop("own_bank", None), arrays.pop("own_sites", [NO_SITE])
         shared = find_kind(stored.kind).load(arrays)
         own = None if rows is None else shared.own_bank(rows.astype(np.float32, casting="same_kind"), int(sites[0]))
@@ -138,4 +146,4 @@ def load_model(
         raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
     local = next((file for file in (folder / WEIGHTS_FILE, stored.weights) if file and os.path.isfile(file)), None)  # noqa: PTH113
     fields: dict[str, Any] = dict(stored) | {"weights": Path(weights).expanduser() if weights else local}
-    return Detector(shared=shared, own=own, device=device, ignore=ignore, **fields)
+    return Detector(shared=shared, own=own, device=device, ignore=ignore, reference=reference, **fields)

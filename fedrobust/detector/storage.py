@@ -30,6 +30,7 @@ _STORED_AS = {
     "own_sites": "own_sites",
 }
 _PREFIX = "model_"  # of a kind's other arrays
+SHARE = "share"  # the folder of a private run that its guarantee covers
 
 
 class Description(Record):
@@ -44,13 +45,15 @@ class Description(Record):
     false_alarms: FalseAlarms | None = None
     frame_size: tuple[PositiveInt, PositiveInt] | None
     trained_on: list[str]
+    taught_by: list[str] = []  # noqa: RUF012 (pydantic copies it)
 
 
-def write_model(folder: Path, description: Description, model: Arrays, ignore: np.ndarray | None) -> None:
+def write_model(folder: Path, description: Description, model: Arrays, others: Arrays) -> None:
+    """`others` are the arrays that do not depend on the kind of model, such as the ignore mask."""
     arrays: dict[str, Any] = {_STORED_AS.get(name, _PREFIX + name): array for name, array in model.items()}
     if "bank" in model:
         arrays["feature_dim"] = model["bank"].shape[-1]
-    write_arrays(folder / BANK_FILE, arrays if ignore is None else arrays | {"ignore": ignore})
+    write_arrays(folder / BANK_FILE, arrays | others)
     stamp = {"format_version": FORMAT_VERSION, "bank_sha256": file_digest(folder / BANK_FILE)}
     write_json(folder / MODEL_FILE, description.model_dump(mode="json") | stamp)
 
@@ -63,8 +66,8 @@ def _from_format_1(content: dict[str, Any], model: Arrays) -> None:
     content.update(kind=GAUSSIAN if "matrix" in model else PATCHCORE, private="matrix" in model or "clip" in model)
 
 
-def read_model(folder: Path) -> tuple[Description, Arrays, np.ndarray | None]:
-    """What `write_model` was given, in this release or an earlier one."""
+def read_model(folder: Path) -> tuple[Description, Arrays, Arrays]:
+    """The description, the model's arrays and all arrays by their stored names, of this release or an earlier one."""
     require(not (folder / INCOMING).exists(), f"{folder}: its writing was cut off; run the command that made it again")
     inside = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{MODEL_FILE}")))
     require(
@@ -80,7 +83,19 @@ def read_model(folder: Path) -> tuple[Description, Arrays, np.ndarray | None]:
     model |= {name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)}
     if content.pop("format_version") == 1:
         _from_format_1(content, model)
-    return validate(Description, content, folder / MODEL_FILE), model, arrays.get("ignore")
+    return validate(Description, content, folder / MODEL_FILE), model, arrays
+
+
+def model_version(folder: Path) -> str:
+    """The start of the description's hash. That holds the hash of the arrays, so any change gives another version."""
+    return file_digest(folder / MODEL_FILE)[:12]
+
+
+def refuse_shared(folder: Path) -> None:
+    require(
+        not (folder.resolve().name == SHARE and (folder / "privacy_report.json").exists()),
+        f"{folder}: may hold only what the privacy guarantee covers; work on a copy, from 'fedrobust export'",
+    )
 
 
 @contextmanager
@@ -88,6 +103,7 @@ def new_model_folder(source: Path, target: Path, overwrite: bool) -> Iterator[Pa
     """Yields a folder to save in, whose files then move to `target`."""
     files = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE)
     require(source.resolve() != target.resolve(), "--output_dir: must differ from --model, which is left as it is")
+    refuse_shared(target)
     refuse_finished([target / name for name in files], overwrite)
     with claim(target) as scratch:
         yield scratch / "staged"

@@ -12,41 +12,20 @@ import numpy as np
 
 from fedrobust.bank.search import unit_rows
 from fedrobust.config.keys import Config
-from fedrobust.models.bank_with_lessons import BEST_CANDIDATES, BankWithLessons
+from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import Arrays
+from fedrobust.models.discriminant import LEAST_LENGTH, LEAST_SPREAD, discriminant, scaled, under, weighted_out_of_fold
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
-from fedrobust.models.lessons import TEACHING_PATCHES, SharedLessons
+from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.sharp_bank import Measured, SharpBank
 from fedrobust.robustness import lesson_rules
 
 # A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
 _WHOLE_IMAGE_RATIO, _WHOLE_IMAGE_SPREAD = 1.5, 0.1
-_BANK_WEIGHT = 0.5  # of the patches' standardised score, in a lesson's
 _SINGLE_LESSON_MARGIN = 3  # standard deviations that one site's lesson must gain to count like the pooled one
-_LEAST_SPREAD = 0.02
-_RIDGE = 0.03
 _MEASURED = ("good", "defects")
 _NOISE_DEVIATIONS = 3
-_LEAST_LENGTH = 1e-4  # what is left of a lesson from which all its images were subtracted
-
-
-def taught_by(defects: Measured, good: Measured) -> np.ndarray:
-    """`[defects, d]`: what each image adds to its site's lesson."""
-    return unit_rows(defects.vectors[:, :TEACHING_PATCHES].mean(1) - good.vectors.mean((0, 1)))
-
-
-def _discriminant(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of good candidates, and their inverse covariance: it turns a lesson into Fisher's direction."""
-    rows = vectors.reshape(-1, vectors.shape[2]).astype(np.float64)
-    centred = rows - rows.mean(0)
-    return rows.mean(0), np.linalg.inv(centred.T @ centred / len(rows) + _RIDGE * np.eye(rows.shape[1]))
-
-
-def _under(weighted: np.ndarray, lessons: np.ndarray) -> np.ndarray:
-    """`[images, lessons]` scores, not yet standardised."""
-    along = (weighted.reshape(-1, weighted.shape[2]) @ lessons.T).reshape(*weighted.shape[:2], len(lessons))
-    return np.sort(along, 1)[:, -BEST_CANDIDATES:].mean(1)
 
 
 @dataclass(frozen=True)
@@ -114,7 +93,7 @@ class Learner:
 
     @staticmethod
     def _nonzero(lessons: np.ndarray) -> np.ndarray:
-        return lessons[np.linalg.norm(lessons, axis=1) > _LEAST_LENGTH]
+        return lessons[np.linalg.norm(lessons, axis=1) > LEAST_LENGTH]
 
     def _pooled(self, lessons: np.ndarray) -> np.ndarray:
         rule = self.config.aggregation
@@ -126,7 +105,7 @@ class Learner:
     ) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], _Adopted]]:
         """Which other sites offer a lesson, which of them are adopted, and how they go with the site's own."""
         theirs = shared.lessons[shared.teachers != self.site].reshape(-1, mine.shape[1])
-        offered = np.linalg.norm(theirs, axis=1) > _LEAST_LENGTH
+        offered = np.linalg.norm(theirs, axis=1) > LEAST_LENGTH
         adopted = offered & ~lesson_rules.opposed(unit_rows(theirs) @ unit_rows(mine.sum(0)), mine.shape[1])
         apart = lesson_rules.lesson_rule(self.config.aggregation.strategy) == lesson_rules.ROBUST
 
@@ -158,22 +137,19 @@ class Learner:
     def _adopt(self, lessons: np.ndarray, single: np.ndarray | None = None) -> _Adopted:
         """Standardise them on the good images, and share the false alarms between them and the bank."""
         margins = [0] * len(lessons) + [_SINGLE_LESSON_MARGIN] * (0 if single is None else len(single))
-        lessons = unit_rows(lessons if single is None else np.vstack([lessons, single])).astype(np.float32)
-        scores, bank = _under(self._weighted_good, lessons), self._by_bank(self.good.scores)
-        own_spread = scores.std(0).clip(_LEAST_LENGTH)
-        scores = scores / own_spread + _BANK_WEIGHT * self._standardised(self.good.scores)[:, :1]
-        spread = scores.std(0).clip(_LEAST_SPREAD)
-        offsets = scores.mean(0) / spread + margins
-        highest, rate = (scores / spread - offsets).max(1, initial=-np.inf), self.config.inference.false_alarm_rate
+        lessons = lessons if single is None else np.vstack([lessons, single])
+        lessons, weights, scores = scaled(lessons, self._weighted_good, self._standardised(self.good.scores)[:, :1])
+        offsets, bank = scores.mean(0) + margins, self._by_bank(self.good.scores)
+        highest, rate = (scores - offsets).max(1, initial=-np.inf), self.config.inference.false_alarm_rate
         # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
         most = min(self._quantile(bank, rate / 2), self._most_cut)
         excess = max(0.0, self._quantile(np.where(bank > most, np.inf, highest), rate) - most)
         cut = self._quantile(np.maximum(bank, highest - excess), rate)
-        return _Adopted(lessons / (own_spread * spread)[:, None], _BANK_WEIGHT / spread, offsets + excess, cut)
+        return _Adopted(lessons, weights, offsets + excess, cut)
 
     def _caught(self, found: _Adopted, kept: np.ndarray) -> int:
         bank = self._standardised(self.defects.scores[kept])
-        taught = _under(self._weighted_defects[kept], found.lessons) + bank[:, :1] * found.weights - found.offsets
+        taught = under(self._weighted_defects[kept], found.lessons) + bank[:, :1] * found.weights - found.offsets
         return int((np.hstack([bank, taught]).max(1) > found.cut).sum())
 
     @cached_property
@@ -181,7 +157,7 @@ class Learner:
         """The location and spread of the logarithms of the bank's two scores."""
         patches, whole = np.log(self.own_scores.astype(np.float64)).T
         location = patches.mean(), whole.mean() + max(np.log(_WHOLE_IMAGE_RATIO), 2 * whole.std())
-        return np.array(location), np.array([max(patches.std(), _LEAST_SPREAD), _WHOLE_IMAGE_SPREAD])
+        return np.array(location), np.array([max(patches.std(), LEAST_SPREAD), _WHOLE_IMAGE_SPREAD])
 
     def _standardised(self, scores: np.ndarray) -> np.ndarray:
         location, spread = self._standard
@@ -198,17 +174,11 @@ class Learner:
 
     @cached_property
     def _discriminant(self) -> tuple[np.ndarray, np.ndarray]:
-        return _discriminant(self.good.vectors)
+        return discriminant(self.good.vectors)
 
     @cached_property
     def _weighted_good(self) -> np.ndarray:
-        """Each fold by the other folds' discriminant, as a new image would be: its own would make it look too good."""
-        good, weighted = self.good, np.empty(self.good.vectors.shape, np.float32)
-        folds = self.folds if len(set(self.folds)) > 1 else np.arange(len(self.folds)) % 5
-        for fold in set(folds):
-            centre, precision = _discriminant(good.vectors[folds != fold])
-            weighted[folds == fold] = (good.vectors[folds == fold] - centre) @ precision
-        return weighted * good.distances[:, :, None]
+        return weighted_out_of_fold(self.good, self.folds)
 
     @cached_property
     def _weighted_defects(self) -> np.ndarray:

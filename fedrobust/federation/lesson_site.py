@@ -11,13 +11,14 @@ from fedrobust.core.progress import Advance, check_cancelled
 from fedrobust.data.holdout import can_standardise, cluster_numbers
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
-from fedrobust.federation.learner import Learner, taught_by
+from fedrobust.federation.learner import Learner
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.own_bank import OwnBank, measured
 from fedrobust.federation.private_site import PrivateSite
 from fedrobust.federation.site import Site, Without
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import LESSONS, ROWS, Model
+from fedrobust.models.discriminant import taught_by
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank

@@ -20,6 +20,7 @@ from fedrobust.core.progress import Advance, check_cancelled
 from fedrobust.data.holdout import all_but, cluster_numbers, folds_of
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.reference import Reference
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.messages import Published, Request, Update
@@ -78,7 +79,13 @@ class Site:
             ignore=self.photos[0].ignore,
             frame_size=statistics.mode(photo.size for photo in self.photos),
             trained_on=[photo.sha256 for photo in self.photos],
+            taught_by=[photo.sha256 for photo in self.defects],
         )
+
+    def for_the_line(self, installed: Detector) -> Detector:
+        """With the reference that drift is measured against. No score depends on it."""
+        reference = Reference.of([*self.photos, *self.held_out])
+        return replace(installed, reference=reference.scored(Scoring(self.store), installed.model, self.held_out))
 
     def leave(self) -> None:
         if (self.folder / SITE_FILE).exists():

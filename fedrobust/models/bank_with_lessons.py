@@ -59,6 +59,22 @@ class BankWithLessons(Model):
     def most_threshold(self) -> float:
         return math.exp(_SLOPE * (self.cut[1] - self.cut[0]))
 
+    def standardised(self, scores: np.ndarray) -> np.ndarray:
+        """Of the bank's."""
+        return (np.log(scores) - self.location) / self.spread
+
+    def level_of(self, score: float) -> float:
+        """The standardised score that the model reports as this one."""
+        return float(self.cut[0]) + math.log(score) / _SLOPE
+
+    def with_lesson(self, direction: np.ndarray, weight: np.ndarray, offset: float) -> Self:
+        return replace(
+            self,
+            directions=np.vstack([self.directions, direction], dtype=np.float32),
+            weights=np.hstack([self.weights, weight], dtype=np.float32),
+            offsets=np.hstack([self.offsets, offset], dtype=np.float32),
+        )
+
     def at_least(self, liars: int) -> Self:
         """Its scores are below this model's, whatever the lessons are and whatever rows that many sites had sent."""
         bank, others = self.bank, self.bank.others

@@ -13,7 +13,8 @@ from fedrobust.core.errors import FedRobustError
 from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
 from fedrobust.core.folder import refuse_finished
 from fedrobust.data.holdout import cluster_numbers
-from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
+from fedrobust.detector.reference import Reference
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, SHARE
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.lesson_site import LessonSite
@@ -33,7 +34,7 @@ UPLOADS, LEARNER_FILE = "uploads", "learner.npz"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
     *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
-    *("figures.json", "checkpoints", "sites", "share", UPLOADS),
+    *("figures.json", "checkpoints", "sites", SHARE, UPLOADS),
 )
 
 
@@ -80,10 +81,15 @@ def _write_models(folder: Path, assessment: Assessment, published: Published) ->
     plan, by_site = assessment.plan, assessment.plan.site_models
     notes = plan.model_notes + [SHARED_PART_ONLY] * by_site
     shared = published.detector(plan.category.name, assessment.scoring.store.spec, plan.config, notes)
-    frame_size = None if plan.config.privacy else statistics.mode(photo.size for photo in plan.category.train)
-    replace(shared, frame_size=frame_size).save(folder)
+    if not plan.config.privacy:
+        reference = Reference.of([photo for site in plan.honest for photo in (*site.photos, *site.held_out)])
+        unseen = [photo for site in plan.honest for photo in site.held_out if not by_site]
+        shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
+        shared = replace(shared, reference=reference.scored(assessment.scoring, shared.model, unseen))
+    shared.save(folder)
     for site in assessment.sites if by_site else ():
-        assessment.installed[site.number].save(folder / "sites" / site.name)
+        installed = site_of(plan, site, assessment.scoring.store).for_the_line(assessment.installed[site.number])
+        installed.save(folder / "sites" / site.name)
 
 
 def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: Coordinator) -> None:
@@ -108,7 +114,7 @@ def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
     write_record(folder / "privacy_report.json", accountant_report(plan) | summary["privacy"])
     for name in ("privacy_report.json", MODEL_FILE, BANK_FILE):
         if (folder / name).exists():
-            with atomic(folder / "share" / name) as file:
+            with atomic(folder / SHARE / name) as file:
                 file.write((folder / name).read_bytes())
 
 

@@ -95,13 +95,14 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     if config.own_bank and not (facts["own_thresholds"] or config.inference.expect_other_sites_parts):
         for_sites = pooled_threshold(True)  # as the first release did
     removed = ", ".join(site_label(str(site), names[site]) for site in sites)
-    model = replace(model, shared=shared, notes=[*model.notes, f"made again without sites {removed}"])
+    model = replace(model, shared=shared, reference=None, notes=[*model.notes, f"made again without sites {removed}"])
     model, notes = model.with_threshold(for_all), [n for n in model.notes if n != SHARED_PART_ONLY]
     with claim(target) as scratch:
         staged = scratch / "staged"
         model.save(staged)
         outputs.write_record(staged / "federated_config.json", record)
-        for site, theirs in own.items():
+        for site, before in own.items():
+            theirs = replace(before, reference=before.reference and before.reference.unscored())
             if isinstance(theirs.shared, BankWithLessons) and isinstance(shared, SharedLessons):
                 bank = replace(theirs.shared.bank, others=None).beside(shared.normal, site)
                 learner = Learner.load(

@@ -1,0 +1,86 @@
+"""Decide on images over HTTP, and record each decision. A new model in --model is taken up while it runs."""
+
+import socket
+import ssl
+from argparse import ArgumentParser, Namespace
+
+from fedrobust.commands import user_path
+from fedrobust.commands.inspecting import MEGABYTE, add_line_arguments, inspector
+from fedrobust.core.errors import FedRobustError, require, require_extra
+from fedrobust.core.limits import MAX_FRAME_BYTES
+
+_SHORTEST_TOKEN = 16
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_line_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs --token_file")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000")
+    parser.add_argument("--token_file", type=user_path, help="holds the bearer token that every request must send")
+    parser.add_argument("--tls", type=user_path, nargs=2, metavar=("CERTIFICATE", "KEY"), help="PEM files, for HTTPS")
+    parser.add_argument("--max_megabytes", type=int, default=64, help="of one request; default: 64")
+    parser.add_argument("--max_queue", type=int, default=32, help="requests that may wait; default: 32")
+
+
+def _token(arguments: Namespace) -> str | None:
+    if not arguments.token_file:
+        return None
+    token = arguments.token_file.read_text("utf-8-sig", "replace").strip()
+    require(
+        len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable(),
+        f"{arguments.token_file}: must hold one line of at least {_SHORTEST_TOKEN} ASCII characters",
+    )
+    return str(token)
+
+
+def _check_tls(certificate: str, key: str) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise FedRobustError(f"--tls: {certificate} and {key} are no PEM certificate with its key: {error}") from error
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """It listens only once the model is loaded, so that a caller is refused and not left waiting."""
+    require(0 <= port < 2**16, "--port: must be from 0 to 65535")
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        raise FedRobustError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    return listener
+
+
+def run(arguments: Namespace) -> None:
+    require_extra("serve", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
+    import uvicorn
+
+    from fedrobust.core.progress import log
+    from fedrobust.line.http_api import make_app
+    from fedrobust.line.http_guards import Limits, is_loopback
+
+    limits, host = Limits(_token(arguments), arguments.max_megabytes * MEGABYTE, arguments.max_queue), arguments.host
+    require(limits.token or is_loopback(host), f"--host: other machines can reach {host}, so it needs --token_file")
+    require(
+        0 < limits.most_bytes <= MAX_FRAME_BYTES, f"--max_megabytes: must be from 1 to {MAX_FRAME_BYTES // MEGABYTE}"
+    )
+    require(limits.most_waiting > 0, "--max_queue: must be 1 or more")
+    certificate, key = arguments.tls or (None, None)
+    if arguments.tls:
+        _check_tls(*arguments.tls)
+    elif not is_loopback(host):
+        log.warning("without --tls, the token and the images cross the network unencrypted")
+    with _bound(host, arguments.port) as listener, inspector(arguments) as line:
+        settings = uvicorn.Config(
+            make_app(line, limits),
+            log_level="warning",
+            ws="none",
+            lifespan="off",
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+        )
+        listener.listen()
+        address = f"http{'s' * bool(key)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        log.info("serving model %s on %s; the record is %s", line.model.current.version, address, line.record.path)
+        uvicorn.Server(settings).run([listener])

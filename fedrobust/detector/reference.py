@@ -1,0 +1,64 @@
+"""What a model's good images looked like, and how they scored, for the line to compare its frames with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from fedrobust.core.errors import require
+from fedrobust.core.parallel import cores, read_ahead
+from fedrobust.data.images import Photo
+from fedrobust.data.picture import MEASURES, measure
+from fedrobust.detector.scoring import Scoring
+from fedrobust.models.base import Model
+
+LEAST_IMAGES = 10  # with fewer, no change could stand out from chance
+_MOST_IMAGES = 200
+
+
+def _sample(photos: Sequence[Photo]) -> list[Photo]:
+    return sorted(photos, key=lambda photo: photo.sha256)[:_MOST_IMAGES]
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """Attributes:
+    pictures: `[images, measures]`, from `picture.measure`.
+    sizes: `[n, 2]`: each width and height that occurred.
+    scores: Of good images that the model had not seen; empty if they were too few.
+    """
+
+    pictures: np.ndarray
+    sizes: np.ndarray
+    scores: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def __post_init__(self) -> None:
+        require(
+            self.pictures.shape[1:] == (len(MEASURES),)
+            and self.pictures.size
+            and self.sizes.shape[1:] == (2,)
+            and self.scores.ndim == 1
+            and all(np.isfinite(array).all() for array in vars(self).values()),
+            "its reference for drift is damaged",
+        )
+
+    @classmethod
+    def of(cls, good: Sequence[Photo]) -> Self:
+        pictures = read_ahead(lambda photo: measure(photo.read(), photo.ignore), _sample(good), min(cores(), 8))
+        return cls(np.array(list(pictures)), np.unique([photo.size for photo in good], axis=0))
+
+    def scored(self, scoring: Scoring, model: Model, unseen: Sequence[Photo]) -> Self:
+        """Scores differ from lot to lot, so it is groups that must be enough."""
+        if len({photo.cluster for photo in unseen}) < LEAST_IMAGES:
+            return self.unscored()
+        return replace(self, scores=np.sort(scoring.image_scores(model, unseen[:_MOST_IMAGES])))
+
+    def unscored(self) -> Self:
+        """For a model that has changed since."""
+        return replace(self, scores=np.empty(0))
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """That of all the images, if they shared one."""
+        return (int(self.sizes[0, 0]), int(self.sizes[0, 1])) if len(self.sizes) == 1 else None

@@ -1,0 +1,140 @@
+"""Notices when a line's frames stop being like those that the model saw. docs/monitoring.md has the method."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtrc
+
+from fedrobust.data.picture import ACROSS, BRIGHTNESS, CONTRAST, DOWN, NOISE
+from fedrobust.detector.reference import LEAST_IMAGES, Reference
+
+CAUSES = ("brightness", "contrast", "sharpness", "noise", "scores")
+_WINDOW, _LEAST_FRAMES = 50, 8
+_RAISED_AT = 4.4  # standard deviations of the rank sum
+_CLEARED_AT, _CLEARED_OVER = 1.5, 20  # the same, over that many frames
+_STRONG = 0.42  # a mean rank this far from the middle is more than defects alone do to a picture
+_RUN_CHANCE, _LEAST_REJECT_RATE = 1e-5, 0.1
+_WATCHED = {  # the cause that each measure names, and the least change of its logarithm that is worth a word
+    BRIGHTNESS: ("brightness", 0.08),
+    CONTRAST: ("contrast", 0.12),
+    ACROSS: ("sharpness", 0.06),
+    DOWN: ("sharpness", 0.06),
+    NOISE: ("noise", 0.25),
+}
+_LEAST_SCORE_CHANGE = 0.1
+_WORDS = {
+    "brightness": ("{} darker", "{} brighter"),
+    "contrast": ("{} less contrast", "{} more contrast"),
+    "sharpness": ("blurred, with edges {} less sharp", "edges {} sharper"),
+    "scores": ("parts that pass score {} lower", "parts that pass score {} higher"),
+}
+
+
+class _Seen(NamedTuple):
+    time: datetime
+    value: float
+    rank: float  # among the reference's values, from -0.5 to 0.5
+
+
+class _Series:
+    """Mann and Whitney's test of the latest frames against the reference, for each number of frames in the window."""
+
+    def __init__(self, reference: np.ndarray, least_change: float, least_rank: float) -> None:
+        self._reference, self._least_change, self._least_rank = np.sort(reference), least_change, least_rank
+        self.usual, self._seen = float(np.median(reference)), deque[_Seen](maxlen=_WINDOW)
+        self.since: datetime | None = None
+        self.direction, self._frames = 0, 0
+
+    @property
+    def change(self) -> float:
+        return self.change_over(self._frames)
+
+    def change_over(self, frames: int) -> float:
+        return float(np.median([seen.value for seen in self._seen][-frames:] or [self.usual])) - self.usual
+
+    def see(self, time: datetime, value: float) -> None:
+        known = len(self._reference)
+        rank = np.searchsorted(self._reference, [value, np.nextafter(value, np.inf)]).mean() / known - 0.5
+        self._seen.append(_Seen(time, value, rank))
+        frames = np.arange(1, len(self._seen) + 1)
+        ranks = np.cumsum([seen.rank for seen in reversed(self._seen)]) / frames
+        deviations = ranks * np.sqrt(12 * frames * known / (frames + known + 1))
+        if self.since:
+            self._frames += 1
+            if self.direction * deviations[:_CLEARED_OVER][-1] < _CLEARED_AT and self._frames >= _CLEARED_OVER:
+                self.since = None
+                self._seen.clear()
+            return
+        evidence = np.abs(deviations) * (frames >= _LEAST_FRAMES) * (np.abs(ranks) >= self._least_rank)
+        best = int(evidence.argmax())
+        if evidence[best] > _RAISED_AT and abs(self.change_over(best + 1)) >= self._least_change:
+            self.since, self.direction, self._frames = self._seen[-best - 1].time, int(np.sign(ranks[best])), best + 1
+
+
+@dataclass(frozen=True)
+class Drift:
+    cause: str
+    ratio: float  # of its value to the usual one
+    text: str
+
+
+def _described(cause: str, series: _Series, now: datetime) -> Drift:
+    assert series.since
+    ratio, since = math.exp(series.change), series.since.astimezone()
+    if cause == "noise":
+        what = f"noisier by {math.exp(series.usual) * math.sqrt(max(0, ratio**2 - 1)):.1f} grey levels"
+    else:
+        what = _WORDS[cause][series.direction > 0].format(f"{abs(ratio - 1):.0%}")
+    return Drift(cause, ratio, f"{what} since {since:{'%H:%M' if (now - since).days < 1 else '%Y-%m-%d %H:%M'}}")
+
+
+class DriftMonitor:
+    """Attributes:
+    drift: What has changed, as of the last frame.
+    defect_run: Says so if far more frames are rejected than false alarms explain, in a picture that has not changed.
+    """
+
+    def __init__(self, reference: Reference | None, false_alarm_limit: float = 0.0) -> None:
+        self.drift, self.defect_run = list[Drift](), ""
+        self._rejected, self._usual_rate = deque[bool](maxlen=_WINDOW), max(false_alarm_limit, _LEAST_REJECT_RATE)
+        # Defects can be darker too. So rejected frames count only where the change is strong.
+        self._passed, self._all, self._scores = dict[int, _Series](), dict[int, _Series](), list[_Series]()
+        if reference and len(reference.pictures) >= LEAST_IMAGES:
+            for at, (_, least) in _WATCHED.items():
+                self._passed[at], self._all[at] = (_Series(reference.pictures[:, at], least, r) for r in (0, _STRONG))
+        if reference and len(reference.scores):
+            self._scores = [_Series(np.log(reference.scores.clip(1e-30)), _LEAST_SCORE_CHANGE, _STRONG)]
+
+    def see(self, time: datetime, measures: np.ndarray, score: float, rejected: bool) -> None:
+        for at, series in (*self._all.items(), *(() if rejected else self._passed.items())):
+            series.see(time, measures[at])
+        for series in () if rejected else self._scores:
+            series.see(time, math.log(max(score, 1e-30)))
+        self._rejected.append(rejected)
+        changed = self._changed()
+        self.drift = [_described(cause, series, time) for cause, series in changed.items()]
+        self.defect_run = "" if changed.keys() - {"scores"} else self._run_of_rejects()
+
+    def _changed(self) -> dict[str, _Series]:
+        """Less noise is no fault, and comes with blur and darkness. More noise looks like sharper edges."""
+        watched = [(_WATCHED[at][0], series) for at, series in (*self._all.items(), *self._passed.items())]
+        found = dict[str, _Series]()
+        for cause, series in (*watched, *(("scores", series) for series in self._scores)):
+            if series.since and (cause != "noise" or series.direction > 0):
+                found.setdefault(cause, series)
+        sharper = "sharpness" in found and found["sharpness"].direction > 0
+        if sharper and self._all[NOISE].change_over(_LEAST_FRAMES) >= _WATCHED[NOISE][1]:
+            del found["sharpness"]
+        return found
+
+    def _run_of_rejects(self) -> str:
+        counts, frames = np.cumsum(list(self._rejected)[::-1]), np.arange(1, len(self._rejected) + 1)
+        chances = bdtrc(counts - 1, frames, self._usual_rate)
+        if chances[at := int(chances.argmin())] > _RUN_CHANCE:
+            return ""
+        verdict = "the picture is as usual, so look at the parts" if self._all else "look at the parts and the camera"
+        return f"{counts[at]} of the last {frames[at]} frames were rejected; {verdict}"

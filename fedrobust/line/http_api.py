@@ -1,0 +1,169 @@
+"""The HTTP interface of `fedrobust serve`."""
+
+import asyncio
+import base64
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from fedrobust.core import __version__
+from fedrobust.core.errors import FedRobustError
+from fedrobust.line.http_guards import Guards, Limits
+from fedrobust.line.inspector import Fault, Frame, Inspector
+from fedrobust.line.live_model import NO_THRESHOLD
+from fedrobust.line.marks import mark
+from fedrobust.line.metrics import Metrics
+from fedrobust.line.record import ERROR, RecordError, Verdict
+
+_STATUS = {
+    None: HTTPStatus.OK,
+    Fault.FRAME: HTTPStatus.UNPROCESSABLE_ENTITY,
+    Fault.MODEL: HTTPStatus.INTERNAL_SERVER_ERROR,
+    Fault.RECORD: HTTPStatus.INSUFFICIENT_STORAGE,
+}
+_LONGEST_SOURCE = 500
+_BINARY = {"type": "string", "format": "binary"}
+_IMAGE_BODY = {
+    "application/octet-stream": {"schema": _BINARY},
+    "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY}}},
+}
+
+
+class Box(BaseModel):
+    left: int
+    top: int
+    right: int
+    bottom: int
+    score: float
+
+
+class Reply(BaseModel):
+    decision: Verdict = Field(description="Let a part through only if this is 'good'")
+    error: str | None = None
+    id: int | None = Field(default=None, description="The decision's number in the record")
+    score: float | None = None
+    threshold: float | None = None
+    boxes: list[Box] = Field(default=[], description="In the image's pixels, the worst first")
+    model_version: str | None = None
+    drift: list[str] = Field(default=[], description="What has changed since the model was made")
+    defect_run: str | None = Field(default=None, description="Set while many are rejected in an unchanged picture")
+    overlay: str | None = Field(default=None, description="A PNG in base64, if it was asked for")
+
+
+class Health(BaseModel):
+    status: Literal["ok", "error"]
+    error: str | None
+    model_version: str
+    model_refused: str | None = Field(description="Why the newer model in the folder is not in use")
+    drift: list[str]
+
+
+class Marked(BaseModel):
+    id: int
+    label: Verdict
+
+
+def _json(content: BaseModel, status: int, headers: Any = None) -> Response:
+    return JSONResponse(content.model_dump(), status, headers)
+
+
+async def _image(request: Request) -> tuple[str, bytes]:
+    """The body, or a form's one file with its name."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return "", await request.body()
+    async with request.form(max_files=1) as form:
+        for _, file in form.multi_items():
+            if isinstance(file, UploadFile):
+                return file.filename or "", await file.read()
+    raise HTTPException(HTTPStatus.BAD_REQUEST, "the form holds no file")
+
+
+def _decide(inspector: Inspector, metrics: Metrics, source: str, content: bytes, overlay: bool) -> Response:
+    started, frame = time.perf_counter(), Frame.decoded(source, content)
+    found, drawn = inspector.inspect(frame), io.BytesIO()
+    decision, prediction = found.decision, found.prediction
+    if overlay and prediction and frame.picture:
+        prediction.overlay(frame.picture).save(drawn, "PNG", compress_level=1)
+    reply = Reply(
+        decision=decision.decision,
+        error=decision.error,
+        id=found.number,
+        score=decision.score,
+        threshold=decision.threshold,
+        boxes=[Box(**box._asdict()) for box in prediction.boxes] if prediction else [],
+        model_version=decision.model,
+        drift=[drift.text for drift in inspector.monitor.drift],
+        defect_run=inspector.monitor.defect_run or None,
+        overlay=base64.b64encode(drawn.getvalue()).decode() or None,
+    )
+    metrics.count(decision, time.perf_counter() - started)
+    return _json(reply, _STATUS[found.fault])
+
+
+def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
+    # FastAPI's own pages for browsing the description load their scripts from outside hosts.
+    app = FastAPI(title="fedrobust", version=__version__, docs_url=None, redoc_url=None)
+    metrics, scoring = Metrics(inspector), ThreadPoolExecutor(1, "scoring")
+
+    def refusal(_: Request, error: Exception) -> Response:
+        status, text, headers = HTTPStatus.INTERNAL_SERVER_ERROR.value, str(error), None
+        if isinstance(error, HTTPException):
+            status, text, headers = error.status_code, error.detail, error.headers
+        elif isinstance(error, RequestValidationError):
+            status, text = HTTPStatus.UNPROCESSABLE_ENTITY, "{loc[1]}: {msg}".format(**error.errors()[0])
+        elif isinstance(error, FedRobustError | ClientDisconnect):
+            status = _STATUS[Fault.RECORD] if isinstance(error, RecordError) else HTTPStatus.BAD_REQUEST
+        metrics.refused.labels(int(status)).inc()
+        return _json(Reply(decision=ERROR, error=text), status, headers)
+
+    for kind in (HTTPException, RequestValidationError, FedRobustError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refusal)
+    app.add_middleware(Guards, limits=limits, refusal=refusal)
+    refused: dict[int | str, Any] = {"default": {"model": Reply, "description": "The decision is 'error'"}}
+    takes_image = {"responses": refused, "openapi_extra": {"requestBody": {"content": _IMAGE_BODY}}}
+
+    @app.post("/predict", response_model=Reply, **takes_image)  # type: ignore[arg-type]
+    async def predict(request: Request, overlay: bool = False, source: str = "") -> Response:
+        """Decide on one image. `source` names it in the record, as a part's serial number would."""
+        name, content = await _image(request)
+        source = (source or name or (request.client.host if request.client else ""))[:_LONGEST_SOURCE]
+        return await asyncio.wrap_future(scoring.submit(_decide, inspector, metrics, source, content, overlay))
+
+    @app.post("/feedback/{id}", **takes_image)  # type: ignore[arg-type]
+    async def feedback(request: Request, id: int, verdict: Literal["right", "wrong"]) -> Marked:
+        """Mark a decision. Send the image again if the decision was a clear pass, and wrong."""
+        _, content = await _image(request)
+        label = await asyncio.to_thread(mark, inspector.record, id, verdict == "right", content or None)
+        return Marked(id=id, label=label)
+
+    @app.get("/health", response_model=Health)
+    async def health() -> Response:
+        """503 while no part can pass."""
+        loaded = inspector.model.current
+        error = NO_THRESHOLD if loaded.detector.threshold is None else inspector.unrecorded or None
+        found = Health(
+            status="error" if error else "ok",
+            error=error,
+            model_version=loaded.version,
+            model_refused=inspector.model.refused or None,
+            drift=[drift.text for drift in inspector.monitor.drift],
+        )
+        return _json(found, HTTPStatus.SERVICE_UNAVAILABLE if error else HTTPStatus.OK)
+
+    @app.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        """In Prometheus's text format."""
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    return app

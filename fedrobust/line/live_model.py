@@ -1,0 +1,89 @@
+"""The model in a folder, loaded again whenever the folder gets a new one."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedrobust.core.errors import require
+from fedrobust.core.progress import log
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, model_version
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+NO_THRESHOLD = "the model has no threshold; set one with 'fedrobust calibrate'"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    detector: Detector
+    version: str
+
+
+class LiveModel:
+    """`open_model` loads the folder's model, and scores a trial image with it."""
+
+    def __init__(self, folder: Path, open_model: Callable[[], Detector]) -> None:
+        self._folder, self._open = folder, open_model
+        self._tried, self.refused = self._stamps(), ""
+        self.current = self._load()
+        if self.current.detector.threshold is None:
+            log.warning("%s: every frame will be an error: %s", folder, NO_THRESHOLD)
+
+    def _stamps(self) -> list[tuple[int, ...]]:
+        found = list[tuple[int, ...]]()
+        for name in (MODEL_FILE, BANK_FILE, WEIGHTS_FILE, "."):
+            try:
+                status = (self._folder / name).stat()
+                found.append((status.st_ino, status.st_size, status.st_ctime_ns))
+            except OSError:
+                found.append(())
+        return found
+
+    def _load(self) -> Loaded:
+        version = (self._folder / MODEL_FILE).is_file() and model_version(self._folder)
+        detector = self._open()
+        require(version == model_version(self._folder), f"{self._folder}: changed while it was being read")
+        if not detector.reference:
+            log.warning(
+                "%s: has no reference, so neither drift nor the frames' size is checked; "
+                "'fedrobust calibrate --keep_threshold' adds one",
+                self._folder,
+            )
+        return Loaded(detector, str(version))
+
+    def refresh(self) -> None:
+        """A broken model is named once, and the old one stays."""
+        if (stamps := self._stamps()) == self._tried:
+            return
+        self._tried, before = stamps, self.current.version
+        try:
+            same = stamps[0] and model_version(self._folder) == before
+            loaded = self.current if same else self._load()
+            require(same or loaded.detector.threshold is not None, f"{self._folder}: {NO_THRESHOLD}")
+        except Exception as error:  # a kind of model may be another package's code
+            if str(error) != self.refused:
+                log.warning("model %s stays, as the new one is not taken up: %s", before, error)
+            self.refused = str(error)
+            return
+        self.current, self.refused = loaded, ""
+        if not same:
+            log.info("model %s has replaced %s", loaded.version, before)
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        """Frames go on being scored by the old model while another thread loads the new."""
+        stop = threading.Event()
+
+        def follow() -> None:
+            while not stop.wait(_SECONDS_BETWEEN_LOOKS):
+                self.refresh()
+
+        thread = threading.Thread(target=follow, name="model")
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()

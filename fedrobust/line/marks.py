@@ -1,0 +1,84 @@
+"""What operators say of decisions, and the images that a model can learn from because of it."""
+
+import hashlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedrobust.core.errors import require
+from fedrobust.core.files import atomic
+from fedrobust.core.hashing import file_digest
+from fedrobust.data.images import images_below, subfolders
+from fedrobust.line.inspector import Frame
+from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, KeptImage, Record, Verdict
+from fedrobust.line.samples import LABELS
+
+
+class Mistake(NamedTuple):
+    path: Path
+    sha256: str
+    defective: bool  # it passed; otherwise it was a false alarm
+    source: str
+
+
+def _kept(record: Record, row: dict[str, Any]) -> Path | None:
+    return path if row["image"] and (path := record.image_path(row["image"])).is_file() else None
+
+
+def _watched_file(record: Record, row: dict[str, Any]) -> bytes | None:
+    """Over HTTP the source is the caller's word, so only a path that `watch` has read is ever opened."""
+    path = Path(row["source"])
+    intact = record.watched(row["source"]) and path.is_file() and file_digest(path) == row["sha256"]
+    return path.read_bytes() if intact else None
+
+
+def mark(record: Record, number: int, right: bool, content: bytes | None = None) -> Verdict:
+    """Returns what the part really was. `content` is the frame again, for a mistake whose image was not kept."""
+    row, image = record.get(number), None
+    require(row["decision"] != ERROR, f"decision {number} is an error, and said nothing of the part: {row['error']}")
+    require(
+        content is None or hashlib.sha256(content).hexdigest() == row["sha256"],
+        f"decision {number} was made on another image than this one",
+    )
+    if not right and not _kept(record, row):
+        content = content or _watched_file(record, row)
+        require(content, f"the image of decision {number} was not kept, and is needed to learn from; give it again")
+        assert content
+        image = KeptImage(content, Frame.decoded(row["source"], content).suffix)
+    label = GOOD if (row["decision"] == GOOD) == right else DEFECTIVE
+    record.label(number, label, image)
+    return label
+
+
+def mistakes(record: Record) -> list[Mistake]:
+    """Each image once."""
+    labels, found = dict[str, dict[str, Any]](), {}
+    for row in record.labelled():
+        first = labels.setdefault(row["sha256"], row)
+        require(
+            first["label"] == row["label"],
+            f"decisions {first['id']} and {row['id']} are of one image, with opposite marks; correct one",
+        )
+        if row["label"] != row["decision"]:
+            path = _kept(record, row)
+            require(
+                path, f"the image of decision {row['id']} is gone from {record.folder}; mark it again, with --image"
+            )
+            assert path
+            found[row["sha256"]] = Mistake(path, row["sha256"], row["label"] == DEFECTIVE, row["source"])
+    return list(found.values())
+
+
+def contribute(record: Record, learned: Collection[str], site: Path) -> int:
+    """Copies the mistakes with those hashes into a site's folders. Returns how many were new there."""
+    folders = {LABELS.defective(folder.name): folder for folder in subfolders(site)}
+    require(False in folders, f"{site}: has no folder named {' or '.join(LABELS.good)}, so it is not a site's")
+    present = set(map(file_digest, images_below(site)))
+    new = [mistake for mistake in mistakes(record) if mistake.sha256 in learned and mistake.sha256 not in present]
+    for mistake in new:
+        # The camera's own name is kept, for data.group_pattern to find.
+        name = re.sub(r"[^\w.-]", "_", Path(mistake.source).stem)[:80] + f"_{mistake.sha256[:8]}{mistake.path.suffix}"
+        with atomic(folders.get(mistake.defective, site / LABELS.defect[0]) / "feedback" / name.lstrip(".")) as file:
+            file.write(mistake.path.read_bytes())
+    return len(new)

@@ -1,0 +1,95 @@
+"""Images of the line that are known to be good or defective, as a finished model sees them."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedrobust.bank.search import Search
+from fedrobust.config.keys import Data
+from fedrobust.core.errors import require
+from fedrobust.core.hashing import file_digest
+from fedrobust.core.progress import log
+from fedrobust.data.holdout import cluster_numbers
+from fedrobust.data.ignore import blanked
+from fedrobust.data.images import IgnoreFile, Photo, list_inputs, read_image
+from fedrobust.data.listing import Labels
+from fedrobust.data.plants import group_of
+from fedrobust.data.repeats import sketch, with_repeats
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.scoring import Scoring
+from fedrobust.features.cache import ArrayCache
+from fedrobust.features.store import FeatureStore
+from fedrobust.models.false_alarms import GoodScores
+
+LABELS = Labels(Data().good_labels, Data().defect_labels)
+
+
+def listed(given: Sequence[Path], defective: bool) -> list[Path]:
+    """The images in these files and folders, unless a folder's name says that they have the other label."""
+    paths, names = [], ("good", "defective")
+    for each in given:
+        for path in list_inputs([each]):
+            folders = (path.parent.name, *path.relative_to(each.parent).parent.parts)
+            require(
+                (not defective) not in map(LABELS.defective, folders),
+                f"{path.parent}: is named as a folder of {names[not defective]} parts, "
+                f"and only {names[defective]} ones may be given",
+            )
+            paths.append(path)
+    return paths
+
+
+def unseen(photos: Sequence[Photo], known: Collection[str], why: str) -> list[Photo]:
+    """Without those that the model has learned from, whose scores would flatter it."""
+    learned = set(known)
+    kept = [photo for photo in photos if photo.sha256 not in learned]
+    require(kept or not photos, f"every one of these images {why}; give some that the model has not seen")
+    if len(kept) < len(photos):
+        log.warning("%d of %d images are left out, as each %s", len(photos) - len(kept), len(photos), why)
+    return kept
+
+
+class Samples:
+    """Reads images under the model's ignore mask. With `keep`, each is embedded once however many models score it."""
+
+    def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
+        embedder, self._pattern, self._ignore = model.embedder, pattern, None
+        cache, search = ArrayCache(scratch / "cache"), Search.best(embedder.device)
+        self.scoring = Scoring(FeatureStore(model.features, embedder.weights, cache, search, embedder.device), keep)
+        self._sketches = dict[Path, np.ndarray]()
+        if model.ignore is not None:
+            Image.fromarray(model.ignore).save(mask := scratch / "ignore.png")
+            self._ignore = IgnoreFile(mask, file_digest(mask))
+
+    def photos(self, paths: Sequence[Path]) -> list[Photo]:
+        """Each picture once."""
+        found = {}
+        for path in paths:
+            image = read_image(path)
+            photo = found[path] = replace(Photo.of(path, image), ignore_file=self._ignore)
+            self._sketches[photo.path] = sketch(blanked(image, photo.ignore))
+        once = {photo.sha256: photo for photo in found.values()}
+        if len(once) < len(paths):
+            log.warning("%d of %d images are copies of others, and count once", len(paths) - len(once), len(paths))
+        return list(once.values())
+
+    def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
+        """By the pattern, or else as repeats. As at a site, only good images must be in a named group."""
+
+        def group(photos: Sequence[Photo], required: bool) -> list[Photo]:
+            if pattern := self._pattern:
+                photos = [replace(p, group=group_of(p.path, Path(p.path.anchor), pattern, required)) for p in photos]
+            return with_repeats(photos, good, self._sketches) if photos else []
+
+        return group(good, True), group(defective, False)
+
+
+def scores_of(scoring: Scoring, model: Detector, photos: Sequence[Photo]) -> GoodScores:
+    scoring.prepare("scoring images", [(model.model, photos)])
+    scores = scoring.image_scores(model.model, photos)
+    require(np.isfinite(scores).all(), f"the {model.kind} model gave a score that is NaN or infinite")
+    return GoodScores(scores, cluster_numbers(photos))

@@ -1,0 +1,121 @@
+"""From operators' marks to the next model, through the gate, and back."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import recorded
+from PIL import ImageDraw
+
+from fedrobust import load_model
+from fedrobust.cli import main
+from fedrobust.data.images import CameraProfile
+from fedrobust.data.synthetic import draw_part
+from fedrobust.line.learning import EQUAL_COSTS, Candidate
+from fedrobust.line.operating_point import Costs, Scores
+from fedrobust.models.false_alarms import GoodScores
+
+pytestmark = pytest.mark.usefixtures("remembered")
+
+
+def draw(folder, seed, count, variant=0, dot=False):
+    """Parts as plant `a` sees them. The dot is a defect that it has never seen."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for n in range(count):
+        image = CameraProfile().apply(draw_part(rng, variant, None)[0].resize((96, 96)), 0)
+        x, y = rng.integers(25, 65, 2)
+        if dot:
+            ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), (60, 60, 200))
+        image.save(folder / f"{seed}_{n}.png")
+    return sorted(folder.glob(f"{seed}_*"))
+
+
+@pytest.fixture
+def fedrobust(line_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw(tmp_path / "samples/OK", 10, 14)
+    draw(tmp_path / "samples/NG", 11, 6, dot=True)
+    return lambda command: main(command.split())
+
+
+def mark_wrong(fedrobust, tmp_path, decision):
+    fedrobust("watch --model model --output_dir line --settle 0 --once camera")
+    numbers = [row["id"] for row in recorded(tmp_path / "line") if row["decision"] == decision]
+    for number in numbers:
+        fedrobust(f"feedback mark --output_dir line {number} wrong")
+    return len(numbers)
+
+
+def rejected(folder, paths):
+    return sum(found.is_defective for found in load_model(folder).predict_batch(paths))
+
+
+LEARN = "feedback learn --model model --output_dir line --samples samples"
+
+
+def test_missed_defects_become_a_lesson_that_can_be_shared_or_rolled_back(fedrobust, line_model, lesson_run, tmp_path):
+    missed, unseen = draw(tmp_path / "camera", 20, 5, dot=True), draw(tmp_path / "unseen", 21, 10, dot=True)
+    good, model = draw(tmp_path / "unseen", 22, 10), load_model(line_model)
+    highest = max(found.score for found in model.predict_batch([*missed, *unseen]))
+    replace(model, threshold=1.2 * highest).save(line_model)
+    before = {path.name: path.read_bytes() for path in line_model.glob("*.[jn]*")}
+    assert mark_wrong(fedrobust, tmp_path, "good") == 5
+    fedrobust(LEARN)
+    assert rejected(line_model, unseen) >= 9 and rejected(line_model, good) <= 2
+    with pytest.raises(SystemExit, match="no decision is marked wrong that this model has not learned from"):
+        fedrobust(LEARN)
+    site = shutil.copytree(lesson_run / "plants/a", tmp_path / "a")
+    for _ in range(2):
+        fedrobust("feedback contribute --model model --output_dir line a")
+    assert [path.read_bytes() for path in sorted(site.glob("*/feedback/*"))] == [path.read_bytes() for path in missed]
+    assert not (site / "OK/feedback").exists()
+    fedrobust("feedback rollback --model model")
+    assert before == {path.name: path.read_bytes() for path in line_model.glob("*.[jn]*")}
+    with pytest.raises(SystemExit, match="none to go back to"):
+        fedrobust("feedback rollback --model model")
+
+
+def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_means(
+    fedrobust, line_model, tmp_path, capsys
+):
+    replace(load_model(line_model), private=True).save(line_model)
+    draw(tmp_path / "camera", 30, 8, variant=2)
+    draw(tmp_path / "samples/OK", 31, 4, variant=2)
+    unseen = draw(tmp_path / "unseen", 32, 6, variant=2)
+    assert mark_wrong(fedrobust, tmp_path, "defective") == 8 and rejected(line_model, unseen) == 6
+    fedrobust(LEARN)
+    assert rejected(line_model, unseen) <= 2 and "does not cover the new model" in capsys.readouterr().out
+    assert "keep it at the site" in str(load_model(line_model).notes)
+
+
+def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line_model, tmp_path):
+    draw(tmp_path / "camera", 20, 10, dot=True)
+    before = (line_model / "model.json").read_bytes()
+    assert mark_wrong(fedrobust, tmp_path, "defective") >= 8
+    with pytest.raises(SystemExit, match=r"stays, as the new one is worse.*Check the marks"):
+        fedrobust(LEARN)
+    assert (line_model / "model.json").read_bytes() == before and not (line_model / "previous").exists()
+    shutil.copy(next(tmp_path.glob("line/kept/*")), tmp_path / "samples/NG")
+    with pytest.raises(SystemExit, match="an operator has given this image the other label"):
+        fedrobust(LEARN)
+
+
+def test_a_model_without_lessons_says_that_it_cannot_learn_a_defect(fedrobust, line_model, plant_run, tmp_path):
+    load_model(plant_run / "out/default/sites/a").save(line_model)
+    draw(tmp_path / "camera", 20, 3)
+    assert mark_wrong(fedrobust, tmp_path, "good")
+    with pytest.raises(SystemExit, match="missed defects teach nothing"):
+        fedrobust(LEARN)
+
+
+def test_the_gate_weighs_both_mistakes_by_their_costs_and_tests_the_order(line_model):
+    def objection(before, after, costs=EQUAL_COSTS):
+        both = (Scores(*(GoodScores.of(np.array(values)) for values in each)) for each in (before, after))
+        return Candidate(load_model(line_model), *both).objection(costs)
+
+    before, fewer_escapes = ([0.5, 0.6, 0.7], [0.8, 2]), ([0.5, 0.6, 1.1], [1.2, 2])
+    assert not objection(before, before) and not objection(before, fewer_escapes)
+    assert "cost more" in objection(before, fewer_escapes, Costs(1, 1, 0.01))
+    assert "less well" in objection(before, ([0.5, 0.6, 0.9], [0.8, 2]))
