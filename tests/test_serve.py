@@ -280,4 +280,4 @@ def test_the_guide_from_camera_to_plc(lesson_run, tmp_path):
         plc = re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1].replace("8000", port)
         for image, passes in ((lesson_run / "plants/a/OK/00.png", True), ("part.png", False), ("missing.png", False)):
             assert (subprocess.run(["bash", "-c", plc, "plc", image], cwd=tmp_path).returncode == 0) == passes
-    assert len(recorded(tmp_path / "line")) == 4
+    assert [row["decision"] for row in recorded(tmp_path / "line")[:4]] == ["defective"] * 2 + ["good", "defective"]
