@@ -146,8 +146,8 @@ def recorded(folder):
         return database.execute("SELECT * FROM decisions ORDER BY id").fetchall()
 
 
-def encoded(image, kind="PNG"):
-    image.save(file := io.BytesIO(), kind)
+def encoded(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 

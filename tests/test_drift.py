@@ -81,6 +81,7 @@ def test_a_change_is_named_with_its_size_and_its_start_and_ends():
         ({"shifts": {NOISE: 0.6, ACROSS: 0.6}}, {"noise"}),
         ({"shifts": {DOWN: -0.2}}, {"sharpness"}),
         ({"score": -0.3}, {"scores"}),
+        ({"score": 0.3}, {"defects"}),
         ({"score": 1, "rejected": 1}, {"defects"}),
         ({"score": 1, "rejected": 1, "shifts": {BRIGHTNESS: -0.09}}, {"defects"}),  # defects that are a little dark
     ],
@@ -103,7 +104,7 @@ def test_a_private_runs_reference_stays_out_of_share(run, tmp_path):
     assert not [name for name in np.load(share / "global_memory_bank.npz") if "reference" in name]
     assert len(load_model(tmp_path / "out/plate/sites/0").reference.pictures) == 10
     for command in (
-        f"calibrate --model {tmp_path}/out/plate/sites/0 --output_dir {share} --overwrite --threshold 1",
+        f"calibrate --model {tmp_path}/out/plate/sites/0 --output_dir {share}/tuned --threshold 1",
         f"feedback learn --model {share} --output_dir o --samples s",
     ):
         with pytest.raises(SystemExit, match="only what the privacy guarantee covers"):

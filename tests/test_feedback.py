@@ -73,6 +73,8 @@ def test_missed_defects_become_a_lesson_that_can_be_shared_or_rolled_back(fedrob
     assert not (site / "OK/feedback").exists()
     fedrobust("feedback rollback --model model")
     assert before == {path.name: path.read_bytes() for path in line_model.glob("*.[jn]*")}
+    fedrobust("feedback contribute --model model --output_dir line a")
+    assert not list(site.glob("*/feedback/*")) and len(list(site.glob("NG/*.png"))) == 4
     with pytest.raises(SystemExit, match="none to go back to"):
         fedrobust("feedback rollback --model model")
 
@@ -90,13 +92,16 @@ def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_mea
     assert "keep it at the site" in str(load_model(line_model).notes)
 
 
-def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line_model, tmp_path):
-    draw(tmp_path / "camera", 20, 10, dot=True)
+@pytest.mark.parametrize("count", [1, 10])
+def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line_model, lesson_run, tmp_path, count):
+    draw(tmp_path / "camera", 20, count, dot=True)
     before = (line_model / "model.json").read_bytes()
-    assert mark_wrong(fedrobust, tmp_path, "defective") >= 8
+    assert mark_wrong(fedrobust, tmp_path, "defective") == count
     with pytest.raises(SystemExit, match=r"stays, as the new one is worse.*Check the marks"):
         fedrobust(LEARN)
     assert (line_model / "model.json").read_bytes() == before and not (line_model / "previous").exists()
+    with pytest.raises(SystemExit, match="NG: every one of these images has taught the model"):
+        fedrobust(f"{LEARN} --samples {lesson_run}/plants/a")
     shutil.copy(next(tmp_path.glob("line/kept/*")), tmp_path / "samples/NG")
     with pytest.raises(SystemExit, match="an operator has given this image the other label"):
         fedrobust(LEARN)

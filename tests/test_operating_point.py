@@ -66,8 +66,8 @@ def calibrate(plant_run, parts, tmp_path, capsys):
     return calibrate
 
 
-def test_calibrate_prints_the_counts_and_the_cost_that_predict_gives(calibrate, parts):
-    costs = ["--escape_cost", 50, "--false_alarm_cost", 2, "--defect_rate", 0.01]
+def test_calibrate_prints_the_counts_and_the_cost_that_predict_gives(calibrate, plant_run, parts):
+    costs = ["--cost_of_escape", 50, "--cost_of_false_alarm", 2, "--defect_rate", 0.01]
     model, printed = calibrate("--false_alarm_rate", 0.3, *costs)
     good, defective = (
         np.array([found.score for found in model.predict_batch((parts / "plate/test" / kind).iterdir())])
@@ -77,9 +77,11 @@ def test_calibrate_prints_the_counts_and_the_cost_that_predict_gives(calibrate, 
     low, high = binomtest(int(alarms.sum()), len(good)).proportion_ci()
     (after,) = re.findall(r"after  .*", printed)
     assert alarms.sum() == 2 and f"2 of 12 ({low:.0%} to {high:.0%})" in after
-    assert after.split()[-1] == f"{1000 * (0.5 * escapes.mean() + 1.98 * alarms.mean()):,.2f}"
+    assert after.split()[-4] == f"{1000 * (0.5 * escapes.mean() + 1.98 * alarms.mean()):,.2f}"
     assert calibrate(*costs)[0].threshold == scores(good, defective).cheapest(Costs(50, 2, 0.01))
     assert calibrate("--escape_rate", 0.01)[0].threshold == pytest.approx(defective.min(), rel=1e-3)
+    kept, old = calibrate("--keep_threshold")[0], load_model(plant_run / "out/default/sites/a").threshold
+    assert kept.threshold == old and kept.false_alarms.expected == pytest.approx((sum(good > old) + 1) / 13)
     model, printed = calibrate("--threshold", 999)
     assert model.threshold == 999 and "passes every defective sample" in printed
 
@@ -87,9 +89,9 @@ def test_calibrate_prints_the_counts_and_the_cost_that_predict_gives(calibrate, 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("PLANT/OK --escape_cost 5", "together"),
-        ("PLANT/OK --escape_cost 5 --false_alarm_cost 1 --defect_rate 2", "for 2%, give 0.02"),
-        ("PLANT/OK --escape_rate 0.1", "need defective samples"),
+        ("PLANT/OK --cost_of_escape 5", "together"),
+        ("PLANT/OK --cost_of_escape 5 --cost_of_false_alarm 1 --defect_rate 2", "for 2%, give 0.02"),
+        ("PLANT/OK --escape_rate 0.1", "needs defective samples"),
         ("--threshold nan", "above 0"),
         ("--escape_rate 0.1 --defective PLANT/OK", "named as a folder of good parts"),
         ("--escape_rate 0.1 --defective PLANT/NG", "every one of these images has taught the model"),

@@ -61,7 +61,7 @@ def test_a_whole_group_moves_the_releases_no_more_than_the_noise_allows_for(make
     assert most == pytest.approx(2) and site.guarantee.site_std(1, 8) == pytest.approx(2**0.5 * 0.892, rel=0.01)
 
 
-def test_new_photos_of_a_protected_group_find_its_budget_spent(run, tmp_path):
+def test_new_photos_of_a_protected_group_find_its_budget_spent(run, make_config, tmp_path):
     plants, privacy = write_plants(tmp_path / "plants", "ab"), {"epsilon": 50, "unit": "group"}
     settings = {"data__root": plants, "data__group_pattern": r"\w/\w+/\w+"}
     settings["differential_privacy"] = privacy | {"ledger_dir": tmp_path / "ledger", "lifetime_epsilon": 60}
@@ -70,6 +70,11 @@ def test_new_photos_of_a_protected_group_find_its_budget_spent(run, tmp_path):
         Image.open(path).rotate(180).save(path)
     with pytest.raises(FedRobustError, match="have spent epsilon 50"):
         run(**settings)
+    settings["differential_privacy"] |= {"unit": "image", "epsilon": 1}
+    with pytest.raises(FedRobustError, match="protected groups of default whole"):
+        run(**settings)
+    with pytest.raises(FedRobustError, match="refuses to release single images"):
+        joined_sites(make_config(**settings), tmp_path)[0].answer(Request("count", 1, share=0.03))
 
 
 @pytest.mark.parametrize(("pattern", "reason"), [(None, "is in no group"), (r"\d\.png", "lies at the sites a and b")])
@@ -83,3 +88,31 @@ def test_a_file_in_two_categories_is_said_to_spend_twice(make_config, own_parts,
     shutil.copytree(own_parts / "plate", own_parts / "again")
     plans = make_plans(make_config(data__root=own_parts, differential_privacy={"epsilon": 1}), tmp_path)
     assert ["spend 2 times this epsilon" in str(plan.notes) for plan in plans] == [True, True]
+
+
+def test_copies_of_defects_cannot_merge_other_groups(make_config, tmp_path):
+    plants = write_plants(tmp_path / "plants", "a")
+    shutil.copytree(plants / "a/NG", plants / "a/NG/Review")
+    settings = {"data__root": plants, "data__group_pattern": r"Review|\w+\.png", "model__detector": "lessons"}
+    with pytest.raises(FedRobustError, match="is a copy of"):
+        make_plans(make_config(**settings, differential_privacy={"unit": "group"}), tmp_path)
+    (plan,) = make_plans(make_config(**settings), tmp_path)
+    assert {photo.group for photo in plan.sites[0].teaching} == {"review"}  # in any case, as a manifest's groups are
+
+
+def test_a_file_that_changes_after_joining_is_never_released(make_config, tmp_path):
+    plants = write_plants(tmp_path / "plants", "a")
+    (site,) = joined_sites(make_config(data__root=plants, differential_privacy={"epsilon": 1}), tmp_path)
+    shutil.copy(plants / "a/NG/n0.png", site.photos[0].path)
+    with pytest.raises(FedRobustError, match="has changed since it was checked"):
+        releases(site)
+
+
+def test_repeats_stay_together_beside_a_private_sites_own_bank(make_config, tmp_path):
+    plants = write_plants(tmp_path / "plants", "a")
+    for path, level in [(path, level) for path in plants.glob("a/OK/*") for level in (1, 2, 3)]:
+        Image.open(path).point(lambda value, level=level: value + level).save(path.with_stem(f"{path.stem}_{level}"))
+    config = make_config(data__root=plants, aggregation__strategy="robust", differential_privacy={"epsilon": 1})
+    (site,) = make_plans(config, tmp_path)[0].sites
+    bank, held_out = ({photo.path.name[:2] for photo in photos} for photos in (site.photos, site.held_out))
+    assert held_out and not bank & held_out

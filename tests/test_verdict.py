@@ -73,3 +73,9 @@ def test_more_photos_of_the_same_parts_are_no_more_evidence():
 def test_sites_together_have_the_evidence_that_each_lacks():
     site = Evidence.of(np.arange(17) < 2, np.arange(17) < 2, np.zeros(17, bool), np.arange(17))
     assert (site.verdict()["verdict"], Evidence.joined([site] * 3).verdict()["verdict"]) == ("cannot tell", "federate")
+
+
+def test_one_sites_huge_counts_cannot_end_the_federations_verdict():
+    most = {"images": 10**9, "groups": 10**9, "federated": 0, "local": 0, "wins": 0, "losses": 0}
+    site = Evidence.model_validate({"caught": most, "false_alarms": most})
+    assert Evidence.joined([site, site]).verdict()["caught"]["images"] == 2 * 10**9

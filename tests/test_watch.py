@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from PIL import Image
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
+from fedrobust.line.inspector import Frame
 from fedrobust.line.watching import Watcher
 
 
@@ -32,13 +34,15 @@ def catch_up(line_model, camera, tmp_path):
 
 
 def test_the_command_scores_a_folder_once_and_not_its_own_images(line_model, lesson_run, camera, capsys):
-    shutil.copytree(lesson_run / "plants/a/NG", camera / "monday")
+    (camera / "monday").symlink_to(lesson_run / "plants/a/NG")
+    (camera / "round").symlink_to(camera)
     shutil.copy(lesson_run / "plants/a/OK/00.png", camera / os.fsdecode(b"caf\xe9.PNG"))
     for name in ("notes.txt", ".hidden.png", "broken.png"):
         (camera / name).write_text("no image")
     flags = ["--model", str(line_model), "--output_dir", str(camera / "line"), "--settle=0", "--patience=0", "--once"]
-    for _ in range(2):
+    with pytest.raises(SystemExit, match="1 files gave an error"):
         main(["watch", *flags, str(camera)])
+    main(["watch", *flags, str(camera)])
     rows, printed = (
         {row["source"].removeprefix(f"{camera}/"): row for row in recorded(camera / "line")},
         capsys.readouterr(),
@@ -60,6 +64,26 @@ def test_a_half_written_file_is_waited_for(line_model, lesson_run, camera, tmp_p
     monkeypatch.setattr("fedrobust.line.watching.time.sleep", write_on)
     (found,) = Watcher(camera, inspector(line_model, tmp_path / "line"), 0, 600).decisions(once=True)
     assert found.decision.decision == "good" and len(pauses) == 3
+
+
+def test_frames_that_are_lost_before_they_settle_are_named(line_model, camera, tmp_path, monkeypatch, caplog):
+    (camera / "a.png").write_bytes(b"long")
+    steps = iter([lambda: (camera / "a.png").write_bytes(b"new"), (camera / "a.png").unlink])
+    monkeypatch.setattr("fedrobust.line.watching.time.sleep", lambda _: next(steps)())
+    assert not list(Watcher(camera, inspector(line_model, tmp_path / "line"), 600, 600).decisions(once=True))
+    assert "was written over" in caplog.text and "a.png: went away" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_damage_to_a_header_raises_and_no_page_is_passed_over(lesson_run):
+    image, exif = Image.open(lesson_run / "plants/a/OK/00.png").resize((8, 8)), Image.Exif()
+    exif.update({0x0112: 6, 0x011A: 72.0})
+    for kind in ("TIFF", "JPEG", "PNG", "BMP"):
+        content = encoded(image, kind, exif=exif)
+        for at, value in product(range(160), (0, 2, 11, 255)):
+            frame = Frame.decoded("f", content[:at] + bytes([value]) + content[at + 1 :])
+            assert bool(frame.error) != bool(frame.picture)
+    assert "has 2 pages" in Frame.decoded("f", encoded(image, "TIFF", save_all=True, append_images=[image])).error
 
 
 def test_a_file_is_a_new_frame_only_if_its_picture_can_have_changed(catch_up, lesson_run, camera, tmp_path):

@@ -13,9 +13,9 @@ from line_site import Line, add_arguments, elpv_photos
 from scipy import stats
 
 from fedrobust.data.images import Photo
-from fedrobust.line.learning import EQUAL_COSTS, Labelled, next_model
+from fedrobust.line.learning import EQUAL_COSTS, next_model
 from fedrobust.line.operating_point import Aim, Costs, Scores
-from fedrobust.line.samples import scores_of
+from fedrobust.line.samples import Labelled, scores_on
 
 MARKS, FALSE_ALARM_RATE = 10, 0.1
 COSTS = Costs(escape=20, false_alarm=1, defect_rate=0.05)
@@ -29,7 +29,7 @@ def trial(line: Line, good: list[Photo], bad: list[Photo], seed: int) -> list[di
     made = line.model([p for p in good if p.group in own][:100], [p for p in bad if p.group in own][:5])
 
     def scores(model, photos: Labelled) -> Scores:
-        return Scores(*(scores_of(line.scoring, model, each) for each in (photos.good, photos.defective)))
+        return scores_on(line.scoring, model, photos)
 
     for dealt in ("by cell", "by module"):
 
@@ -60,7 +60,7 @@ def trial(line: Line, good: list[Photo], bad: list[Photo], seed: int) -> list[di
             row |= {"cost after": after.cost(COSTS), "cost change": after.cost(COSTS) - before.cost(COSTS)}
             for when, outcome in (("before", before), ("after", after)):
                 row |= {f"false alarms {when}": outcome.false_alarms.rate, f"escapes {when}": outcome.escapes.rate}
-            rows.append(row)
+            rows.append(row | {"cheaper": row["cost change"] < 0})
     return rows
 
 

@@ -43,7 +43,8 @@ def _aim(arguments: Namespace, costs: "Costs | None") -> "Aim | None":
     require(0 < rate < 1, "--false_alarm_rate: must lie between 0 and 1")
     require(escape_rate is None or 0 < escape_rate < 1, "--escape_rate: must lie between 0 and 1")
     require(threshold is None or 0 < threshold < math.inf, "--threshold: must be above 0")
-    asked = arguments.inputs or arguments.defective or threshold or escape_rate or costs
+    require(not costs or (arguments.inputs and arguments.defective), "costs need good images, and --defective ones")
+    asked = arguments.inputs or arguments.defective or threshold or escape_rate
     require(asked or arguments.add, "give good images to set the threshold by, or --add, or both")
     if arguments.keep_threshold or not asked:
         return None
@@ -58,9 +59,10 @@ def _report(
 
     used = len(after.good.values) + len(after.defective.values)
     source = f", from {used} images" if aim and not aim.threshold else ""
-    say(f"threshold {shown(new.threshold, '.4g')}{source}; the old one was {shown(old.threshold, '.4g')}")
     pairs = {"before": (old.threshold, before), "after": (new.threshold, after)}
     outcomes = {name: scores.at(threshold) for name, (threshold, scores) in pairs.items() if threshold is not None}
+    rejects = f", rejects {outcomes['before'].false_alarms.count} of the good ones" if used and old.threshold else ""
+    say(f"threshold {shown(new.threshold, '.4g')}{source}; the old one, {shown(old.threshold, '.4g')}{rejects}")
     if aim and not aim.threshold and (left_out := aim.left_out(after)):
         outcomes["after, cross-validated"] = left_out
     if used and outcomes:
@@ -82,8 +84,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.text import say
     from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
     from fedrobust.line.calibration import with_good_images, with_reference
-    from fedrobust.line.operating_point import Scores
-    from fedrobust.line.samples import Samples, listed, scores_of, unseen
+    from fedrobust.line.operating_point import Aim
+    from fedrobust.line.samples import Samples, listed, scores_on, unseen
 
     costs = costs_of(arguments)
     aim, pattern = _aim(arguments, costs), {"group_pattern": arguments.group_pattern}
@@ -102,12 +104,16 @@ def run(arguments: Namespace) -> None:
         only_pictures = not aim and {photo.sha256 for photo in all_good} <= set(model.trained_on)
         good = [] if only_pictures else unseen(all_good, model.trained_on, "is in the bank")
         both = samples.grouped(good, unseen(defective, model.taught_by, "has taught the model"))
-        before, after = (Scores(*(scores_of(scoring, each, photos) for photos in both)) for each in (old, model))
+        before, after = (scores_on(scoring, each, both) for each in (old, model))
+        if tuned := len({photo.sha256 for photo in good}.intersection(model.tuned_on)):
+            say(f"note: {tuned} of the good images set up a lesson in 'feedback learn', so they flatter the model")
+        if not aim and good and model.threshold:  # its false alarms are stated anew
+            aim = Aim(arguments.false_alarm_rate, model.threshold)
         if aim:
             model = (model if aim.threshold and not good else model.holding_site_data()).with_threshold(
                 aim.choose(after)
             )
-        model = with_reference(model, scoring, all_good, both[0]) if all_good else model
+        model = with_reference(model, scoring, all_good, both.good) if all_good else model
         _report(old, model, before, after, aim, costs)
         model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())
     say(f"The model is in {arguments.output_dir}")

@@ -11,9 +11,8 @@ from fedrobust.core.errors import require
 
 if TYPE_CHECKING:
     from fedrobust.detector.detector import Detector
-    from fedrobust.line.learning import Labelled
     from fedrobust.line.marks import Mistake
-    from fedrobust.line.samples import Samples
+    from fedrobust.line.samples import Labelled, Samples
 
 _PRIVATE = (
     "this model was private. The guarantee still holds for what left the site, but does not cover the new model, "
@@ -34,7 +33,7 @@ def _mark(arguments: Namespace) -> None:
 
 def _to_learn(model: "Detector", mistakes: list["Mistake"], samples: "Samples") -> "Labelled":
     from fedrobust.core.progress import log
-    from fedrobust.line.learning import Labelled
+    from fedrobust.line.samples import Labelled
     from fedrobust.models.bank_with_lessons import BankWithLessons
 
     known = {False: set(model.trained_on), True: set(model.taught_by)}
@@ -59,9 +58,8 @@ def _to_learn(model: "Detector", mistakes: list["Mistake"], samples: "Samples") 
 
 
 def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], samples: "Samples") -> "Labelled":
-    """Without the marked images, and good ones that are in the bank."""
+    """Without the images that either model has learned from."""
     from fedrobust.data.images import subfolders
-    from fedrobust.line.learning import Labelled
     from fedrobust.line.samples import LABELS, listed, unseen
 
     folders = {label: [f for f in subfolders(folder) if LABELS.defective(f.name) is label] for label in (False, True)}
@@ -75,14 +73,15 @@ def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], sa
             require(photo.sha256 not in opposed, f"{photo.path}: an operator has given this image the other label")
     marked = [mistake.sha256 for mistake in mistakes]
     good = unseen(good, [*model.trained_on, *marked], "is in the bank, or about to be")
-    return Labelled(*samples.grouped(good, unseen(defective, marked, "was marked as a mistake")))
+    defective = unseen(defective, [*model.taught_by, *marked], "has taught the model, or is about to")
+    return samples.grouped(good, defective)
 
 
 def _learn(arguments: Namespace) -> None:
     """Make the next model from the marked mistakes. It replaces the one in --model if it is no worse on the samples."""
     from fedrobust.core.folder import claim
     from fedrobust.core.text import say
-    from fedrobust.detector.storage import model_version, refuse_shared
+    from fedrobust.detector.storage import model_version
     from fedrobust.line.learning import EQUAL_COSTS, next_model
     from fedrobust.line.live_model import NO_THRESHOLD
     from fedrobust.line.marks import mistakes
@@ -92,10 +91,9 @@ def _learn(arguments: Namespace) -> None:
 
     costs, folder = costs_of(arguments), arguments.model
     require(folder.is_dir(), f"{folder}: is not a folder")
-    refuse_shared(folder)
-    with closing(Record(arguments.output_dir)) as record:
-        marked = mistakes(record)
     with claim(folder) as scratch:
+        with closing(Record(arguments.output_dir)) as record:
+            marked = mistakes(record)
         model, old = open_model(arguments), model_version(folder)
         require(model.threshold, f"{folder}: {NO_THRESHOLD}")
         assert model.threshold
@@ -134,8 +132,8 @@ def _contribute(arguments: Namespace) -> None:
 
     model = load_model(arguments.model)
     with closing(Record(arguments.output_dir)) as record:
-        count = contribute(record, {*model.trained_on, *model.taught_by}, arguments.site)
-    say(f"{count} images were copied into {arguments.site}. Nothing leaves the site until its next run")
+        copied, withdrawn = contribute(record, {*model.trained_on, *model.taught_by}, arguments.site)
+    say(f"{arguments.site}: {copied} images were copied in, and {withdrawn} withdrawn. Nothing is sent until a run")
     if model.private:
         say("note: a private run covers them as it does the others, and spends on all the site's images again")
 

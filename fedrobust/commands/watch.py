@@ -30,12 +30,15 @@ def run(arguments: Namespace) -> None:
     require(
         0 <= arguments.settle < 3600 and 0 <= arguments.patience < 3600, "--settle and --patience: 0 to 3600 seconds"
     )
+    errors = 0
     with inspector(arguments) as line:
         log.info("watching %s with model %s; the record is %s", folder, line.model.current.version, line.record.path)
         for found in Watcher(folder, line, arguments.settle, arguments.patience).decisions(arguments.once):
             decision = found.decision
             if decision.error:
+                errors += 1
                 log.warning("%s", decision.error)
             name = " ".join(decision.source.splitlines())
             say(f"{shown(found.number, 'd')} {decision.decision} {shown(decision.score, '.4g')} {name}")
             sys.stdout.flush()
+    require(not errors, f"{errors} files gave an error; they are named above")

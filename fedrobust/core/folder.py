@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from fedrobust.core.errors import FedRobustError, require
 
+SHARE, PRIVACY_REPORT = "share", "privacy_report.json"  # the folder that a guarantee covers, and its mark
 _SCRATCH = ".partial"
 INCOMING = ".incoming"  # finished files on their way into place
 _STALE = ".stale"  # within it: an empty file for each old one that is to go
@@ -22,10 +23,19 @@ def refuse_finished(markers: Iterable[Path], overwrite: bool) -> None:
         )
 
 
+def refuse_shared(folder: Path) -> None:
+    for each in (folder.resolve(), *folder.resolve().parents):
+        require(
+            not (each.name == SHARE and (each / PRIVACY_REPORT).exists()),
+            f"{each}: may hold only what the privacy guarantee covers; work on a copy, and write elsewhere",
+        )
+
+
 @contextmanager
 def claim(folder: Path) -> Iterator[Path]:
     """Lock `folder` and yield an empty scratch folder in it, which is removed afterwards."""
     require(folder.is_dir() or not folder.exists(), f"{folder}: the output folder is a file")
+    refuse_shared(folder)
     folder.mkdir(parents=True, exist_ok=True)
     scratch = (folder / _SCRATCH).absolute()
     lock = FileLock(folder / ".lock", timeout=0)

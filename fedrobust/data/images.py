@@ -1,5 +1,6 @@
 """The one place where image files are listed and decoded."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ def opened(path: Path | str, content: bytes | None = None) -> Iterator[Image.Ima
             )
             ImageOps.exif_transpose(image, in_place=True)
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # a damaged header can make Pillow raise almost anything
         unknown = isinstance(error, UnidentifiedImageError) and f"it is none of {', '.join(_FORMATS)}"
         cause = unknown or getattr(error, "strerror", None) or error
         raise FedRobustError(f"{path}: cannot be read as an image: {cause}") from error
@@ -182,5 +183,8 @@ class Photo:
         return _read_ignore(self.ignore_file) if self.ignore_file else None
 
     def read(self) -> Image.Image:
-        image = read_image(self.path)
+        """A camera may reuse a name, and caches and ledgers know a photo by its hash."""
+        content = self.path.read_bytes()
+        require(hashlib.sha256(content).hexdigest() == self.sha256, f"{self.path}: has changed since it was checked")
+        image = read_image(self.path, content)
         return blanked(self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image, self.ignore)

@@ -105,6 +105,8 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
         notes.append(f"site {name}: {len(test) - len(once)} test images are copies of others, and are counted once")
     held_back = {image.sample.photo.sha256 for image in images if image.entry.split == TEST}
     teaching = [sample.photo for sample in once if sample.defective and sample.photo.sha256 not in held_back]
+    if private:  # no copy may speak for another, so they are left for the plan to refuse
+        teaching = [image.sample.photo for image in images if image.entry.defective and image.entry.split != TEST]
     if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
     return Category(name, train, once, listed=True, teaching=teaching, sketches=sketches, notes=notes)
@@ -114,7 +116,7 @@ def group_of(path: Path, root: Path, pattern: re.Pattern[str], required: bool) -
     relative = Path(os.path.relpath(path, root)).as_posix()
     match = pattern.search(relative)
     require(match or not required, f"data.group_pattern: {pattern.pattern!r} is not found in {relative}")
-    return (match[min(1, pattern.groups)] or "") if match else ""
+    return (match[min(1, pattern.groups)] or "").casefold() if match else ""
 
 
 def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry:

@@ -56,6 +56,7 @@ class Detector:
     frame_size: tuple[int, int] | None = None  # that of most training images
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
+    tuned_on: list[str] = field(default_factory=list)  # and of the good samples that set up a lesson from feedback
     reference: Reference | None = None
 
     @cached_property

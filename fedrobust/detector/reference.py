@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fedrobust.core.errors import require
+from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.data.images import Photo
 from fedrobust.data.picture import MEASURES, measure
@@ -17,8 +17,12 @@ LEAST_IMAGES = 10  # with fewer, no change could stand out from chance
 _MOST_IMAGES = 200
 
 
-def _sample(photos: Sequence[Photo]) -> list[Photo]:
-    return sorted(photos, key=lambda photo: photo.sha256)[:_MOST_IMAGES]
+def _measured(photo: Photo) -> np.ndarray | None:
+    """None for a file that has gone or changed during the run."""
+    try:
+        return measure(photo.read(), photo.ignore)
+    except (FedRobustError, OSError):
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,6 @@ class Reference:
     def __post_init__(self) -> None:
         require(
             self.pictures.shape[1:] == (len(MEASURES),)
-            and self.pictures.size
             and self.sizes.shape[1:] == (2,)
             and self.scores.ndim == 1
             and all(np.isfinite(array).all() for array in vars(self).values()),
@@ -45,8 +48,9 @@ class Reference:
 
     @classmethod
     def of(cls, good: Sequence[Photo]) -> Self:
-        pictures = read_ahead(lambda photo: measure(photo.read(), photo.ignore), _sample(good), min(cores(), 8))
-        return cls(np.array(list(pictures)), np.unique([photo.size for photo in good], axis=0))
+        sample = sorted(good, key=lambda photo: photo.sha256)[:_MOST_IMAGES]
+        pictures = [found for found in read_ahead(_measured, sample, min(cores(), 8)) if found is not None]
+        return cls(np.reshape(pictures, (-1, len(MEASURES))), np.unique([photo.size for photo in good], axis=0))
 
     def scored(self, scoring: Scoring, model: Model, unseen: Sequence[Photo]) -> Self:
         """Scores differ from lot to lot, so it is groups that must be enough."""

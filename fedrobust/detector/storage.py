@@ -30,7 +30,6 @@ _STORED_AS = {
     "own_sites": "own_sites",
 }
 _PREFIX = "model_"  # of a kind's other arrays
-SHARE = "share"  # the folder of a private run that its guarantee covers
 
 
 class Description(Record):
@@ -46,6 +45,7 @@ class Description(Record):
     frame_size: tuple[PositiveInt, PositiveInt] | None
     trained_on: list[str]
     taught_by: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    tuned_on: list[str] = []  # noqa: RUF012
 
 
 def write_model(folder: Path, description: Description, model: Arrays, others: Arrays) -> None:
@@ -91,19 +91,11 @@ def model_version(folder: Path) -> str:
     return file_digest(folder / MODEL_FILE)[:12]
 
 
-def refuse_shared(folder: Path) -> None:
-    require(
-        not (folder.resolve().name == SHARE and (folder / "privacy_report.json").exists()),
-        f"{folder}: may hold only what the privacy guarantee covers; work on a copy, from 'fedrobust export'",
-    )
-
-
 @contextmanager
 def new_model_folder(source: Path, target: Path, overwrite: bool) -> Iterator[Path]:
     """Yields a folder to save in, whose files then move to `target`."""
     files = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE)
     require(source.resolve() != target.resolve(), "--output_dir: must differ from --model, which is left as it is")
-    refuse_shared(target)
     refuse_finished([target / name for name in files], overwrite)
     with claim(target) as scratch:
         yield scratch / "staged"

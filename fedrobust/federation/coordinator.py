@@ -234,6 +234,7 @@ class Coordinator:
         sites = replies.sites if isinstance(replies, SecureSum) else list(seen.by_site)
         rows = np.array(list(seen.by_site.values()) or [seen.total])
         noise_std = seen.noise_std / math.sqrt(len(rows))
+        self._note(too_few_teachers(self.config.aggregation.strategy, len(rows) - 1, self.f))  # none pools its own
         self.model = fitted(self.kind, Step(LESSONS), self.model, SharedLessons(None, rows, np.array(sites)), noise_std)
         return {"sites": len(sites), "share": seen.request.share, "noise-std": seen.noise_std}
 

@@ -26,6 +26,8 @@ from fedrobust.models.sharp_bank import Measured
 from fedrobust.models.threshold import NO_THRESHOLD, Threshold, calibrate
 from fedrobust.robustness.quorum import liars_withstood
 
+_FIXED = "its threshold is fixed, so its false alarms are not known; 'fedrobust calibrate --keep_threshold' counts them"
+
 
 class LessonSite(Site):
     def answer(self, request: Request) -> Update:
@@ -79,7 +81,7 @@ class LessonSite(Site):
         if not isinstance(model, BankWithLessons):
             return super().threshold(model, others, without)
         if inference.anomaly_threshold is not None:
-            return Threshold(inference.anomaly_threshold)
+            return Threshold(inference.anomaly_threshold, _FIXED)
         return replace(
             calibrate([GoodScores(self._good.scores[:, 0], self._groups)], inference.false_alarm_rate), value=1.0
         )

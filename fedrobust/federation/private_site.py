@@ -45,10 +45,13 @@ class PrivateSite(Site):
         release, privacy = self._release_of(request), self.config.differential_privacy
 
         def paid_for() -> np.ndarray:
-            images = booked([*self.photos, *self.held_out, *self.defects], privacy.unit == "group")
+            photos, ledger = [*self.photos, *self.held_out, *self.defects], privacy.ledger(self.folder / "ledger")
+            if privacy.unit != "group" and ledger.protects(photos):
+                raise Refusal("refuses to release single images of groups that an earlier run protected whole")
+            images = booked(photos, privacy.unit == "group")
             run = self.folder.parent.name
             entry = LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
-            privacy.ledger(self.folder / "ledger").enter(entry, release)
+            ledger.enter(entry, release)
             return self.compute(request)
 
         key = digest(release, request.round, request.model and request.model.key)

@@ -65,4 +65,8 @@ def with_reference(model: Detector, scoring: Scoring, good: Sequence[Photo], uns
     if len(good) < LEAST_IMAGES:
         log.warning("the reference for drift is left as it is: a new one takes %d good images", LEAST_IMAGES)
         return model
-    return model.holding_site_data(reference=Reference.of(good).scored(scoring, model.model, unseen))
+    new = Reference.of(good).scored(scoring, model.model, unseen)
+    log.info("drift is now measured against %d of these images", len(new.pictures))
+    # One stray image must not end the check of the frames' size.
+    sizes = model.reference.sizes if model.reference and not new.size else new.sizes
+    return model.holding_site_data(reference=replace(new, sizes=sizes))

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
+from scipy.special import bdtrc, ndtri
 
 from fedrobust.data.picture import ACROSS, BRIGHTNESS, CONTRAST, DOWN, NOISE
 from fedrobust.detector.reference import LEAST_IMAGES, Reference
@@ -16,13 +16,15 @@ CAUSES = ("brightness", "contrast", "sharpness", "noise", "scores")
 _WINDOW, _LEAST_FRAMES = 50, 8
 _RAISED_AT = 4.4  # standard deviations of the rank sum
 _CLEARED_AT, _CLEARED_OVER = 1.5, 20  # the same, over that many frames
+_LEAST_SPREADS = 0.6  # of the reference: a smaller change is no more than one lot's
 _STRONG = 0.42  # a mean rank this far from the middle is more than defects alone do to a picture
 _RUN_CHANCE, _LEAST_REJECT_RATE = 1e-5, 0.1
+_LEAST_RUN = 12  # rejects, so that a changed picture is named first
 _WATCHED = {  # the cause that each measure names, and the least change of its logarithm that is worth a word
     BRIGHTNESS: ("brightness", 0.08),
-    CONTRAST: ("contrast", 0.12),
-    ACROSS: ("sharpness", 0.06),
-    DOWN: ("sharpness", 0.06),
+    CONTRAST: ("contrast", 0.22),
+    ACROSS: ("sharpness", 0.08),
+    DOWN: ("sharpness", 0.08),
     NOISE: ("noise", 0.25),
 }
 _LEAST_SCORE_CHANGE = 0.1
@@ -44,14 +46,12 @@ class _Series:
     """Mann and Whitney's test of the latest frames against the reference, for each number of frames in the window."""
 
     def __init__(self, reference: np.ndarray, least_change: float, least_rank: float) -> None:
-        self._reference, self._least_change, self._least_rank = np.sort(reference), least_change, least_rank
+        self._reference, self._least_rank = np.sort(reference), least_rank
         self.usual, self._seen = float(np.median(reference)), deque[_Seen](maxlen=_WINDOW)
+        spread = float(np.median(np.abs(reference - self.usual))) / ndtri(0.75)
+        self._least_change = max(least_change, _LEAST_SPREADS * spread)
         self.since: datetime | None = None
-        self.direction, self._frames = 0, 0
-
-    @property
-    def change(self) -> float:
-        return self.change_over(self._frames)
+        self.change, self._frames = 0.0, 0
 
     def change_over(self, frames: int) -> float:
         return float(np.median([seen.value for seen in self._seen][-frames:] or [self.usual])) - self.usual
@@ -65,14 +65,19 @@ class _Series:
         deviations = ranks * np.sqrt(12 * frames * known / (frames + known + 1))
         if self.since:
             self._frames += 1
-            if self.direction * deviations[:_CLEARED_OVER][-1] < _CLEARED_AT and self._frames >= _CLEARED_OVER:
+            latest = self.change_over(self._frames)
+            self.change = latest if latest * np.sign(self.change) >= self._least_change else self.change
+            if np.sign(self.change) * deviations[:_CLEARED_OVER][-1] < _CLEARED_AT and self._frames >= _CLEARED_OVER:
                 self.since = None
                 self._seen.clear()
             return
         evidence = np.abs(deviations) * (frames >= _LEAST_FRAMES) * (np.abs(ranks) >= self._least_rank)
-        best = int(evidence.argmax())
-        if evidence[best] > _RAISED_AT and abs(self.change_over(best + 1)) >= self._least_change:
-            self.since, self.direction, self._frames = self._seen[-best - 1].time, int(np.sign(ranks[best])), best + 1
+        for at in np.argsort(-evidence)[: np.sum(evidence > _RAISED_AT)]:
+            # Frames come in lots that look alike, so fewer of them must show a larger change.
+            change, least = self.change_over(at + 1), self._least_change * math.sqrt(_WINDOW / (at + 1))
+            if change * np.sign(ranks[at]) >= least:
+                self.since, self.change, self._frames = self._seen[-at - 1].time, change, at + 1
+                return
 
 
 @dataclass(frozen=True)
@@ -88,14 +93,14 @@ def _described(cause: str, series: _Series, now: datetime) -> Drift:
     if cause == "noise":
         what = f"noisier by {math.exp(series.usual) * math.sqrt(max(0, ratio**2 - 1)):.1f} grey levels"
     else:
-        what = _WORDS[cause][series.direction > 0].format(f"{abs(ratio - 1):.0%}")
+        what = _WORDS[cause][series.change > 0].format(f"{abs(ratio - 1):.0%}")
     return Drift(cause, ratio, f"{what} since {since:{'%H:%M' if (now - since).days < 1 else '%Y-%m-%d %H:%M'}}")
 
 
 class DriftMonitor:
     """Attributes:
     drift: What has changed, as of the last frame.
-    defect_run: Says so if far more frames are rejected than false alarms explain, in a picture that has not changed.
+    defect_run: Says so if far more frames are rejected, or scores are higher, in a picture that has not changed.
     """
 
     def __init__(self, reference: Reference | None, false_alarm_limit: float = 0.0) -> None:
@@ -117,24 +122,27 @@ class DriftMonitor:
         self._rejected.append(rejected)
         changed = self._changed()
         self.drift = [_described(cause, series, time) for cause, series in changed.items()]
-        self.defect_run = "" if changed.keys() - {"scores"} else self._run_of_rejects()
+        found = "" if changed.keys() - {"scores"} else self._run_of_rejects()
+        if list(changed) == ["scores"] and changed["scores"].change > 0:  # as defects that pass do
+            found, self.drift = found or self.drift[0].text, []
+        advice = "the picture is as usual, so look at the parts" if self._all else "look at the parts and the camera"
+        self.defect_run = found and f"{found}; {advice}"
 
     def _changed(self) -> dict[str, _Series]:
         """Less noise is no fault, and comes with blur and darkness. More noise looks like sharper edges."""
         watched = [(_WATCHED[at][0], series) for at, series in (*self._all.items(), *self._passed.items())]
         found = dict[str, _Series]()
         for cause, series in (*watched, *(("scores", series) for series in self._scores)):
-            if series.since and (cause != "noise" or series.direction > 0):
+            if series.since and (cause != "noise" or series.change > 0):
                 found.setdefault(cause, series)
-        sharper = "sharpness" in found and found["sharpness"].direction > 0
+        sharper = "sharpness" in found and found["sharpness"].change > 0
         if sharper and self._all[NOISE].change_over(_LEAST_FRAMES) >= _WATCHED[NOISE][1]:
             del found["sharpness"]
         return found
 
     def _run_of_rejects(self) -> str:
         counts, frames = np.cumsum(list(self._rejected)[::-1]), np.arange(1, len(self._rejected) + 1)
-        chances = bdtrc(counts - 1, frames, self._usual_rate)
+        chances = np.where(counts < _LEAST_RUN, 1, bdtrc(counts - 1, frames, self._usual_rate))
         if chances[at := int(chances.argmin())] > _RUN_CHANCE:
             return ""
-        verdict = "the picture is as usual, so look at the parts" if self._all else "look at the parts and the camera"
-        return f"{counts[at]} of the last {frames[at]} frames were rejected; {verdict}"
+        return f"{counts[at]} of the last {frames[at]} frames were rejected"

@@ -43,6 +43,8 @@ class Frame:
     def decoded(cls, source: str, content: bytes) -> "Frame":
         try:
             with opened(source, content) as image:
+                pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's JPEG with previews
+                require(pages == 1, f"it has {pages} pages, and a decision is on one")
                 return cls(source, content, to_rgb(image), f".{image.format}".lower())
         except FedRobustError as error:
             return cls(source, content, error=str(error))
@@ -65,7 +67,7 @@ def _measures(frame: Frame, model: Detector) -> np.ndarray:
         require(size == usual, "{}: is {} x {}, and the model's were all {} x {}".format(frame.source, *size, *usual))
     measures = picture.measure(frame.picture, model.ignore)
     # A plain product has little structure when all is well.
-    least = min(_BLANK, math.exp(reference.pictures[:, picture.STRUCTURE].min()) / 2) if reference else _BLANK
+    least = np.min(np.exp(reference.pictures[:, picture.STRUCTURE]) / 2 if reference else [], initial=_BLANK)
     require(math.exp(measures[picture.STRUCTURE]) >= least, f"{frame.source}: is blank")
     return measures
 

@@ -13,7 +13,7 @@ from fedrobust.evaluation.metrics import auroc
 from fedrobust.federation.own_bank import measured
 from fedrobust.line.calibration import with_good_images
 from fedrobust.line.operating_point import Costs, Scores
-from fedrobust.line.samples import scores_of
+from fedrobust.line.samples import Labelled, scores_of, scores_on
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.discriminant import discriminant, scaled, taught_by, weighted_out_of_fold
 from fedrobust.models.false_alarms import GoodScores
@@ -22,13 +22,8 @@ from fedrobust.models.threshold import Threshold, judged
 
 EQUAL_COSTS = Costs(1, 1, 0.5)  # of the two rates
 _LEAST_GOOD_SAMPLES, _FOLDS = 10, 5
+_MOST_NARROWING = 0.005
 _MARGIN = 1e-3  # in standard deviations, above the good sample that must still pass
-
-
-@dataclass(frozen=True)
-class Labelled:
-    good: Sequence[Photo]
-    defective: Sequence[Photo]
 
 
 @dataclass(frozen=True)
@@ -38,9 +33,12 @@ class Candidate:
     model: Detector
     before: Scores
     after: Scores
+    narrowing: float = 0.0  # of the gap between defective and good samples' mean log-scores, by the larger bank
 
     def objection(self, costs: Costs) -> str:
-        """Why it is worse. Few samples lie near the threshold, so their order is tested as well as their cost."""
+        """Why it is worse. Few samples lie near the threshold, so their cost is not all that is tested."""
+        if self.narrowing > _MOST_NARROWING:
+            return "the images that were marked as good make defective samples look normal, more than good ones"
         threshold, both = self.model.threshold or 0, (self.before, self.after)
         old, new = (scores.at(threshold).cost(costs) for scores in both)
         if new > old * (1 + 1e-9):
@@ -74,10 +72,15 @@ class _Teacher:
 
 
 def _with_lesson(
-    model: Detector, scoring: Scoring, missed: Sequence[Photo], good: Sequence[Photo], before: GoodScores
+    model: Detector,
+    scoring: Scoring,
+    missed: Sequence[Photo],
+    good: Sequence[Photo],
+    before: GoodScores,
+    now: GoodScores,
 ) -> tuple[Detector, GoodScores]:
     """With the good samples' scores, each by a lesson that was set up without its fold."""
-    shared, threshold, now = model.shared, model.threshold, scores_of(scoring, model, good)
+    shared, threshold = model.shared, model.threshold
     assert isinstance(shared, BankWithLessons) and threshold
     seen = (measured(scoring.store, shared.bank, photos) for photos in (missed, good))
     teacher = _Teacher(shared, threshold, *seen, now.groups, before.values > threshold, now.values > threshold)  # type: ignore[call-arg, arg-type]
@@ -85,7 +88,14 @@ def _with_lesson(
     for fold in range(_FOLDS):
         values[folds == fold] = scoring.image_scores(teacher.taught(folds != fold), good)[folds == fold]
     taught = [*model.taught_by, *(photo.sha256 for photo in missed)]
-    return replace(model, shared=teacher.taught(folds >= 0), taught_by=taught), replace(now, values=values)
+    tuned = sorted({*model.tuned_on, *(photo.sha256 for photo in good)})
+    model = replace(model, shared=teacher.taught(folds >= 0), taught_by=taught, tuned_on=tuned)
+    return model, replace(now, values=values)
+
+
+def _gap(scores: Scores) -> float:
+    good, defective = (np.log(each.values.clip(1e-30)).mean() for each in (scores.good, scores.defective))
+    return float(defective - good)
 
 
 def next_model(model: Detector, scoring: Scoring, mistakes: Labelled, samples: Labelled) -> Candidate:
@@ -93,16 +103,17 @@ def next_model(model: Detector, scoring: Scoring, mistakes: Labelled, samples: L
     groups = len({photo.cluster for photo in samples.good})
     require(
         groups >= _LEAST_GOOD_SAMPLES and samples.defective,
-        f"--samples: the gate needs {_LEAST_GOOD_SAMPLES} good parts that are not in the bank, and a defective one; "
+        f"--samples: the gate needs {_LEAST_GOOD_SAMPLES} good parts and a defective one that the model has not seen; "
         f"there are {groups} and {len(samples.defective)}",
     )
     assert model.threshold
-    before = Scores(scores_of(scoring, model, samples.good), scores_of(scoring, model, samples.defective))
-    new = model.holding_site_data(reference=model.reference and model.reference.unscored())
-    new = with_good_images(new, scoring.store, mistakes.good) if mistakes.good else new
+    larger = model.holding_site_data()
+    larger = with_good_images(larger, scoring.store, mistakes.good) if mistakes.good else larger
+    before, between = (scores_on(scoring, each, samples) for each in (model, larger))
+    new, good = larger, between.good
     if mistakes.defective:
-        new, good = _with_lesson(new, scoring, mistakes.defective, samples.good, before.good)
-    else:
-        good = scores_of(scoring, new, samples.good)
-    stated = Threshold(model.threshold, "", judged(model.threshold, good, 1).false_alarms)
-    return Candidate(new.with_threshold(stated), before, Scores(good, scores_of(scoring, new, samples.defective)))
+        new, good = _with_lesson(larger, scoring, mistakes.defective, samples.good, before.good, between.good)
+    new = new.with_threshold(Threshold(model.threshold, "", judged(model.threshold, good, 1).false_alarms))
+    new = replace(new, reference=new.reference and replace(new.reference, scores=np.sort(good.values)))
+    after = Scores(good, scores_of(scoring, new, samples.defective))
+    return Candidate(new, before, after, _gap(before) - _gap(between))

@@ -43,7 +43,7 @@ def mark(record: Record, number: int, right: bool, content: bytes | None = None)
     )
     if not right and not _kept(record, row):
         content = content or _watched_file(record, row)
-        require(content, f"the image of decision {number} was not kept, and is needed to learn from; give it again")
+        require(content, f"the image of decision {number} was not kept, and is needed; send it again, or give --image")
         assert content
         image = KeptImage(content, Frame.decoded(row["source"], content).suffix)
     label = GOOD if (row["decision"] == GOOD) == right else DEFECTIVE
@@ -70,15 +70,23 @@ def mistakes(record: Record) -> list[Mistake]:
     return list(found.values())
 
 
-def contribute(record: Record, learned: Collection[str], site: Path) -> int:
-    """Copies the mistakes with those hashes into a site's folders. Returns how many were new there."""
+def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[int, int]:
+    """Copies the mistakes with those hashes into a site's folders, and takes out this record's other images again."""
     folders = {LABELS.defective(folder.name): folder for folder in subfolders(site)}
     require(False in folders, f"{site}: has no folder named {' or '.join(LABELS.good)}, so it is not a site's")
-    present = set(map(file_digest, images_below(site)))
-    new = [mistake for mistake in mistakes(record) if mistake.sha256 in learned and mistake.sha256 not in present]
+    targets = {label: folders.get(label, site / LABELS.defect[0]) / "feedback" for label in (False, True)}
+    wanted = {(m.sha256, targets[m.defective]): m for m in mistakes(record) if m.sha256 in learned}
+    marked = {row["sha256"] for row in record.labelled()}
+    files = {path: file_digest(path) for path in images_below(site)}
+    ours = (path for path, sha256 in files.items() if sha256 in marked and path.parent in targets.values())
+    withdrawn = [path for path in ours if (files[path], path.parent) not in wanted]
+    for path in withdrawn:
+        path.unlink()
+        del files[path]
+    new = [mistake for mistake in wanted.values() if mistake.sha256 not in files.values()]
     for mistake in new:
         # The camera's own name is kept, for data.group_pattern to find.
         name = re.sub(r"[^\w.-]", "_", Path(mistake.source).stem)[:80] + f"_{mistake.sha256[:8]}{mistake.path.suffix}"
-        with atomic(folders.get(mistake.defective, site / LABELS.defect[0]) / "feedback" / name.lstrip(".")) as file:
+        with atomic(targets[mistake.defective] / name.lstrip(".")) as file:
             file.write(mistake.path.read_bytes())
-    return len(new)
+    return len(new), len(withdrawn)

@@ -42,10 +42,14 @@ class Mistakes:
         rate = float(np.mean(np.bincount(scores.groups, wrong) / scores.sizes)) if len(wrong) else math.nan
         return cls(int(wrong.sum()), len(wrong), rate, len(scores.sizes))
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval(self.rate * self.groups, self.groups)
+
     def __str__(self) -> str:
         if not self.images:
             return "-"
-        low, high = interval(self.rate * self.groups, self.groups)
+        low, high = self.interval
         groups = f" in {self.groups} groups" * (self.groups < self.images)
         return f"{self.count} of {self.images}{groups} ({low:.0%} to {high:.0%})"
 
@@ -107,9 +111,7 @@ class Aim:
         if self.threshold is None and not (self.escape_rate or self.costs):
             require(len(good.values), "give good images to set the threshold by")
             return calibrate([good], self.false_alarm_rate)
-        if self.threshold is None:
-            require(groups, "--defective: an escape rate or costs need defective samples")
-            require(self.escape_rate or len(good.values), "costs need good images as well as --defective ones")
+        require(groups or not self.escape_rate, "--defective: an escape rate needs defective samples")
         value, note = self._value(scores), ""
         if self.escape_rate and (more := images_needed(self.escape_rate) - groups) > 0:
             note = f"{groups} defective samples are too few for an escape rate of {self.escape_rate:g}"

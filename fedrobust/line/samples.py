@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedrobust.bank.search import Search
 from fedrobust.config.keys import Data
-from fedrobust.core.errors import require
+from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.holdout import cluster_numbers
@@ -23,9 +23,16 @@ from fedrobust.detector.detector import Detector
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
+from fedrobust.line.operating_point import Scores
 from fedrobust.models.false_alarms import GoodScores
 
 LABELS = Labels(Data().good_labels, Data().defect_labels)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    good: Sequence[Photo]
+    defective: Sequence[Photo]
 
 
 def listed(given: Sequence[Path], defective: bool) -> list[Path]:
@@ -47,7 +54,8 @@ def unseen(photos: Sequence[Photo], known: Collection[str], why: str) -> list[Ph
     """Without those that the model has learned from, whose scores would flatter it."""
     learned = set(known)
     kept = [photo for photo in photos if photo.sha256 not in learned]
-    require(kept or not photos, f"every one of these images {why}; give some that the model has not seen")
+    if photos and not kept:
+        raise FedRobustError(f"{photos[0].path.parent}: every one of these images {why}; give some that are new to it")
     if len(kept) < len(photos):
         log.warning("%d of %d images are left out, as each %s", len(photos) - len(kept), len(photos), why)
     return kept
@@ -77,7 +85,7 @@ class Samples:
             log.warning("%d of %d images are copies of others, and count once", len(paths) - len(once), len(paths))
         return list(once.values())
 
-    def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> tuple[list[Photo], list[Photo]]:
+    def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> Labelled:
         """By the pattern, or else as repeats. As at a site, only good images must be in a named group."""
 
         def group(photos: Sequence[Photo], required: bool) -> list[Photo]:
@@ -85,7 +93,7 @@ class Samples:
                 photos = [replace(p, group=group_of(p.path, Path(p.path.anchor), pattern, required)) for p in photos]
             return with_repeats(photos, good, self._sketches) if photos else []
 
-        return group(good, True), group(defective, False)
+        return Labelled(group(good, True), group(defective, False))
 
 
 def scores_of(scoring: Scoring, model: Detector, photos: Sequence[Photo]) -> GoodScores:
@@ -93,3 +101,7 @@ def scores_of(scoring: Scoring, model: Detector, photos: Sequence[Photo]) -> Goo
     scores = scoring.image_scores(model.model, photos)
     require(np.isfinite(scores).all(), f"the {model.kind} model gave a score that is NaN or infinite")
     return GoodScores(scores, cluster_numbers(photos))
+
+
+def scores_on(scoring: Scoring, model: Detector, photos: Labelled) -> Scores:
+    return Scores(scores_of(scoring, model, photos.good), scores_of(scoring, model, photos.defective))

@@ -16,6 +16,7 @@ from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
 from fedrobust.line.record import ERROR, RecordError, Stamp, storable
 
 _LEAST_PAUSE, _PAUSE_WHEN_FULL = 0.1, 5.0
+_WRITTEN_OVER = "a file was written over before it was scored; give each frame its own name, or lower --settle"
 
 
 def _stamp(path: str) -> Stamp | None:
@@ -39,6 +40,7 @@ class Watcher:
     def __init__(self, folder: Path, inspector: Inspector, settle: float, patience: float) -> None:
         self._folder, self._inspector, self._settle, self._patience = folder.resolve(), inspector, settle, patience
         self._done, self._waiting, self._said = inspector.record.stamps(), dict[str, _Waiting](), set[str]()
+        self._unlisted = set[str]()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
@@ -46,18 +48,25 @@ class Watcher:
             log.warning("%s", text)
 
     def _files(self) -> Iterator[str]:
-        own = str(self._inspector.record.folder.resolve())
+        entered, failed = {self._inspector.record.folder.resolve(), self._folder}, list[OSError]()
 
-        def unlisted(error: OSError) -> None:
-            self._warn_once(f"{error.filename}: is not being watched: {error.strerror}")
+        def is_new(folder: Path) -> bool:
+            """Links can lead back."""
+            known = len(entered)
+            entered.add(folder.resolve())
+            return len(entered) > known
 
-        for folder, inner, names in os.walk(self._folder, onerror=unlisted):
-            inner[:] = [name for name in inner if not name.startswith(".") and f"{folder}{os.sep}{name}" != own]
+        for folder, inner, names in os.walk(self._folder, onerror=failed.append, followlinks=True):
+            inner[:] = [name for name in sorted(inner) if not name.startswith(".") and is_new(Path(folder, name))]
             for name in (name for name in names if not name.startswith(".")):
                 if (suffix := os.path.splitext(name)[1].lower()) in IMAGE_SUFFIXES:  # noqa: PTH122
                     yield f"{folder}{os.sep}{name}"
                 else:
                     self._warn_once(f"{self._folder}: files that end in {suffix!r} are not scored")
+        unlisted = {f"{error.filename}: is not being watched: {error.strerror}" for error in failed}
+        for text in unlisted - self._unlisted:
+            log.warning("%s", text)
+        self._unlisted = unlisted
 
     def _due(self) -> list[str]:
         """The files that have settled, oldest first."""
@@ -66,6 +75,10 @@ class Watcher:
             if (stamp := _stamp(path)) and stamp != self._done.get(storable(path)):
                 known = self._waiting.get(path)
                 waiting[path] = known if known and known.stamp == stamp else _Waiting(stamp, now)
+                if known and known.stamp != stamp and stamp.size <= known.stamp.size:
+                    self._warn_once(f"{self._folder}: {_WRITTEN_OVER}")
+        for path in self._waiting.keys() - waiting.keys():
+            log.warning("%s: went away before it was scored", path)
         self._waiting = waiting
         due = (p for p, w in waiting.items() if now - w.since >= (self._patience if w.unreadable else self._settle))
         return sorted(due, key=lambda path: (waiting[path].stamp.modified, path))

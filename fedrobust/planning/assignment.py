@@ -100,9 +100,10 @@ def _test_part(category: Category, part: str) -> Category:
 
 def _hold_out(config: Config, photos: list[Photo], real: Category | None) -> holdout.Drawn:
     order, count = holdout.draw(photos, real, images_needed(config.inference.false_alarm_rate), config.seed)
-    # A site that uses lessons scores by its own bank alone, so only what it releases has to go by hash.
-    ordered = [photos[i] for i in order]
-    if not config.privacy or (config.lessons and holdout.can_standardise(ordered[count:], ordered[:count])):
+    # Only what a site releases has to go by hash. That can part repeats, which an own bank would know by heart.
+    ordered, privacy = [photos[i] for i in order], config.privacy
+    own_bank = holdout.can_standardise(ordered[count:], ordered[:count]) if config.lessons else config.own_bank
+    if not privacy or (own_bank and privacy.unit != "patch"):
         return order, count
     return holdout.draw_privately(photos, config.seed)
 

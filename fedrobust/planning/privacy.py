@@ -33,9 +33,12 @@ def _check_spent_once(plan: Plan) -> None:
             require(sides.setdefault(photo.group, side) == side, f"{_UNIT}: the group {photo.group!r} has two splits")
 
 
+def _photos(plan: Plan) -> list[Photo]:
+    return [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
+
+
 def _booked(plan: Plan) -> list[str]:
-    photos = [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
-    return booked(photos, plan.config.differential_privacy.unit == "group")
+    return booked(_photos(plan), plan.config.differential_privacy.unit == "group")
 
 
 def shared_between(plans: Sequence[Plan]) -> list[list[str]]:
@@ -104,6 +107,10 @@ def check_lifetime(plan: Plan) -> None:
     if privacy and privacy.ledger_dir:
         images = _booked(plan)
         ledger = privacy.ledger(privacy.ledger_dir)
+        require(
+            privacy.unit == "group" or not ledger.protects(_photos(plan)),
+            f"{_UNIT}: a run in {privacy.ledger_dir} protected groups of {plan.category.name} whole; use 'group'",
+        )
         epsilon, delta = ledger.spent(images)
         require(
             ledger.allows(LedgerEntry(run="", site=0, epsilon=privacy.epsilon, delta=privacy.delta, images=images)),

@@ -84,6 +84,11 @@ class Ledger:
         delta = max((math.fsum(entry.delta for entry in entries.values()) for entries in runs.values()), default=0)
         return epsilon, delta
 
+    def protects(self, photos: Sequence[Photo]) -> bool:
+        """One of them is of a group that a run has protected whole. Releasing it by itself would undo that."""
+        groups = {digest(photo.group) for photo in photos if photo.group}
+        return bool(groups) and any(not groups.isdisjoint(entry.images) for entry in self.entries())
+
     def allows(self, entry: LedgerEntry) -> bool:
         if not self.lifetime_epsilon and not self.lifetime_delta:
             return True

@@ -11,10 +11,10 @@ from PIL import Image
 
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
-from fedrobust.core.folder import refuse_finished
+from fedrobust.core.folder import PRIVACY_REPORT, SHARE, refuse_finished
 from fedrobust.data.holdout import cluster_numbers
 from fedrobust.detector.reference import Reference
-from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, SHARE
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.lesson_site import LessonSite
@@ -33,7 +33,7 @@ from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
 UPLOADS, LEARNER_FILE = "uploads", "learner.npz"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
-    *("client_stats.json", "training_log.json", "privacy_report.json", "samples.png", "test_scores.csv"),
+    *("client_stats.json", "training_log.json", PRIVACY_REPORT, "samples.png", "test_scores.csv"),
     *("figures.json", "checkpoints", "sites", SHARE, UPLOADS),
 )
 
@@ -111,8 +111,8 @@ def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: C
 
 def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
     """`share` holds all that the guarantee covers, and nothing else."""
-    write_record(folder / "privacy_report.json", accountant_report(plan) | summary["privacy"])
-    for name in ("privacy_report.json", MODEL_FILE, BANK_FILE):
+    write_record(folder / PRIVACY_REPORT, accountant_report(plan) | summary["privacy"])
+    for name in (PRIVACY_REPORT, MODEL_FILE, BANK_FILE):
         if (folder / name).exists():
             with atomic(folder / SHARE / name) as file:
                 file.write((folder / name).read_bytes())

@@ -114,9 +114,10 @@ class Evidence(Record):
 
     @classmethod
     def joined(cls, sites: Sequence[Self]) -> Self:
+        """The limit on a count is each site's, so the sums are not checked against it."""
         dumps = [site.model_dump() for site in sites]
         sums = {name: {k: sum(d[name][k] for d in dumps) for k in Tally.model_fields} for name in cls.model_fields}
-        return cls.model_validate(sums)
+        return cls.model_construct(None, **{name: Tally.model_construct(None, **each) for name, each in sums.items()})
 
     def verdict(self) -> dict[str, Any]:
         found, pairs = {}, []

@@ -29,8 +29,8 @@ def too_few_teachers(strategy: str, teachers: int, f: int) -> str:
     if not (needed and f and 0 < teachers < needed(f)):
         return ""
     return (
-        f"{teachers} sites sent a lesson, and it takes {needed(f)} to outvote f = {f}; a false one can spoil the "
-        "others, but not the bank's share of the false alarms"
+        f"a site has {teachers} lessons to pool, and it takes {needed(f)} to outvote f = {f}; a false one can spoil "
+        "the others, but not the bank's share of the false alarms"
     )
 
 
