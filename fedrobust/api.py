@@ -83,9 +83,11 @@ def run_simulation(
     with _as_a_guest():
         settings = load_config(config, with_flags(overrides, output_dir, data_root, categories))
 
+        from fedrobust.report.run_page import write_run_page
         from fedrobust.simulation.run import simulate
 
         summary = simulate(settings, overwrite=overwrite, verbose=verbose)
+        write_run_page(settings.output.dir)
     return Run(settings.output.dir.absolute(), json.loads(json.dumps(summary)))
 
 

@@ -39,7 +39,7 @@ CHANGES = {
 
 
 def commutator_photos(root: Path) -> tuple[list[Photo], list[Photo]]:
-    good, bad = (sorted(root.glob(f"commutator/*/{kind}/*")) for kind in ("good", "crack"))
+    good, bad = (sorted(root.glob(f"commutator/t*/{kind}/*")) for kind in ("good", "crack"))
     return tuple([replace(Photo.checked(path), group=path.name[:5]) for path in paths] for paths in (good, bad))
 
 

@@ -1,4 +1,4 @@
-"""Make a study's report.html, with Markdown, CSV, LaTeX and figures beside it."""
+"""Make a run's report.html, or a study's with Markdown, CSV, LaTeX and figures beside it."""
 
 import math
 from argparse import ArgumentParser, Namespace
@@ -25,8 +25,8 @@ def add_report_arguments(parser: ArgumentParser) -> None:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("study", type=user_path, help="the output folder of 'fedrobust study'")
-    parser.add_argument("--output_dir", type=user_path, help="default: the study's folder")
+    parser.add_argument("study", type=user_path, metavar="FOLDER", help="the output of a study or of a run")
+    parser.add_argument("--output_dir", type=user_path, help="default: that folder")
     add_report_arguments(parser)
 
 
@@ -57,7 +57,16 @@ def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.study.results import read_results
+    from fedrobust.report.run_page import write_run_page
+    from fedrobust.results.outputs import SUMMARY_FILE
+    from fedrobust.study.results import MANIFEST, read_results
 
     check_limits(arguments)
+    if not (arguments.study / MANIFEST).exists():
+        require(
+            (arguments.study / SUMMARY_FILE).exists(),
+            f"{arguments.study}: holds no {MANIFEST} and no {SUMMARY_FILE}, so it is not from a study or a run",
+        )
+        print(f"The report is {write_run_page(arguments.study, arguments.output_dir)}")
+        return
     report_on(read_results(arguments.study), arguments.output_dir or arguments.study, arguments)

@@ -1,6 +1,7 @@
 """Train a federated detector for each category, and compare it with pooling and with going alone."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from fedrobust.commands import add_set_argument
@@ -40,11 +41,12 @@ def dry_run(arguments: Namespace, overrides: dict[str, Any]) -> None:
     describe_run(config)
 
 
-def show(summary: dict[str, Any], folder: object) -> None:
+def show(summary: dict[str, Any], folder: Path) -> None:
     from fedrobust.results.table import print_summary
 
     print_summary(summary)
     print(f"\nModels, sample images and summary.json are in {folder}")
+    print(f"Open {folder / 'report.html'} to see what each site gains, and the images that the model got wrong")
 
 
 def run(arguments: Namespace) -> None:

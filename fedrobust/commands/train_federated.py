@@ -37,8 +37,9 @@ def run(arguments: Namespace) -> None:
         return
     config = load_config(arguments.config, overrides)
 
+    from fedrobust.report.run_page import write_run_page
     from fedrobust.simulation import run
 
-    simulate.show(
-        run.simulate(config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=True), config.output.dir
-    )
+    summary = run.simulate(config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=True)
+    write_run_page(config.output.dir)
+    simulate.show(summary, config.output.dir)

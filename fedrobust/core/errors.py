@@ -9,6 +9,10 @@ class FedRobustError(ValueError):
     """Bad input, or a run that cannot go on. The message names the file or key and the cause."""
 
 
+class DamagedFile(FedRobustError):
+    """What stands beside it may still be of use."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise FedRobustError(message)

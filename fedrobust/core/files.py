@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import yaml
 
-from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.errors import DamagedFile, FedRobustError, require
 
 _MOST_PACKING = 200
 _FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
@@ -79,6 +79,15 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_text(path, text.getvalue())
 
 
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """What `write_csv` was given."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return [
+            {name: text[1:] if text[:1] == "'" and _FORMULA.match(text[1:]) else text for name, text in row.items()}
+            for row in csv.DictReader(file, restval="")
+        ]
+
+
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
@@ -93,7 +102,7 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise FedRobustError(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise FedRobustError(f"{path}: not valid JSON: {error}") from error
+        raise DamagedFile(f"{path}: not valid JSON: {error}") from error
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

@@ -7,6 +7,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+_LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "*": "{*}",
+    "ε": r"$\varepsilon$",
+    "±": r"$\pm$",
+}
+
 
 def shown(value: float | None, spec: str = ".3f") -> str:
     return "-" if value is None else format(value, spec)
@@ -38,3 +50,17 @@ def markdown_text(text: str) -> str:
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(map(markdown_text, cells))} |" for cells in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def latex_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Of cells that are LaTeX already."""
+    first, *body = (" & ".join(cells) + r" \\" for cells in (header, *rows))
+    opening = [
+        f"% {' '.join(title.split())}. Needs the booktabs package.",
+        rf"\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}",
+    ]
+    return "\n".join([*opening, r"\toprule", first, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])

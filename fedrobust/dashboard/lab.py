@@ -21,12 +21,13 @@ from fedrobust.classifiers.data import read_labelled
 from fedrobust.classifiers.loading import load_classifier
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
-from fedrobust.dashboard.finding import holding
+from fedrobust.dashboard.finding import holding, last_change, naming_errors
 from fedrobust.data.images import read_image
 from fedrobust.detector.detector import load_model
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.spec import Size
 from fedrobust.report.audit_record import AUDIT_FILE, Source, read_audit
+from fedrobust.report.words import plain
 
 _IMAGES = 40
 _SHOWN_WIDTH = 512
@@ -51,9 +52,10 @@ def _choices(folders: list[Path], data_root: Path | None) -> dict[str, Choice]:
         for path in holding(folders, MODEL_FILE)
     }
     for folder in holding(folders, AUDIT_FILE):
-        record = read_audit(folder)
-        for source in record.models:
-            found[f"{source.name} (audit {folder})"] = Choice(source, record.data, record.size)
+        with naming_errors(folder):
+            record = read_audit(folder)
+            for source in record.models:
+                found[f"{source.name} (audit {folder})"] = Choice(source, record.data, record.size)
     return found
 
 
@@ -82,15 +84,7 @@ def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], st
 
 
 def _uploaded(name: str, content: bytes, size: Size | None) -> np.ndarray:
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        try:
-            picture = read_image(Path(file.name))
-        except FedRobustError:
-            raise FedRobustError(
-                f"{name} cannot be read: give a whole PNG, JPEG, BMP, TIFF or WebP of up to 64 megapixels"
-            ) from None
+    picture = read_image(name, content)
     require(min(picture.size) >= _SHORTEST_SIDE, f"{name} is too small: a side needs {_SHORTEST_SIDE} pixels")
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return np.array(picture.resize(size, Image.Resampling.BILINEAR) if size else picture)
@@ -111,7 +105,7 @@ def _draw(subject: Subject, image: np.ndarray, shift: str, severity: int, method
     if isinstance(subject, DetectorSubject) and method == "anomaly_map":
         top = max(top, 1.5 * subject.threshold)  # or a good part would glow like a defect
     columns = st.columns(4)
-    for n, title in enumerate(("Image", f"Shifted: {shift} {severity}")):
+    for n, title in enumerate(("Image", f"Shifted: {plain(shift)}, severity {severity}")):
         overlay = 0.3 * versions[n] + 0.7 * colormaps["inferno"](heats[n] / top, bytes=True)[..., :3]
         decision, score = subject.describe(decisions[n])
         columns[2 * n].image(_enlarged(versions[n]), markdown_text(title), width="stretch", output_format="PNG")
@@ -122,14 +116,14 @@ def _draw(subject: Subject, image: np.ndarray, shift: str, severity: int, method
     alike = similarity(*heats)
     held = "held" if decisions[1].labels[0] == label else "changed"
     st.info(
-        f"The decision {held}. The heat maps share one scale: SSIM {shown(alike['ssim'])}, cosine "
-        f"{shown(alike['cosine'])}."
+        f"The decision {held}. The heat maps share one scale. Their likeness, where 1 is the same, is "
+        f"{shown(alike['ssim'])} in structure (SSIM) and {shown(alike['cosine'])} in direction (cosine)."
     )
 
 
 def lab(folders: list[Path], data_root: Path | None) -> None:
     choices = _choices(folders, data_root)
-    if not (name := st.sidebar.selectbox("Model", list(choices))):
+    if not (name := st.selectbox("Model", list(choices))):
         st.info("No model was found. Make one with `fedrobust simulate`.")
         return
     choice = choices[name]
@@ -140,12 +134,13 @@ def lab(folders: list[Path], data_root: Path | None) -> None:
         and not st.checkbox(f"Import and run {markdown_text(choice.source.model)}")
     ):
         return
-    subject, images, reason = _open(repr(choice), choice)
-    caption = st.sidebar.selectbox("Image", list(images))
-    shift = st.sidebar.selectbox("Shift", SHIFTS, SHIFTS.index("gaussian_blur"))
-    severity = st.sidebar.slider("Severity", 0, 5, 1)
-    method = st.sidebar.selectbox("Explainer", list(_METHODS)[bool(choice.size) :])
-    upload = st.sidebar.file_uploader("Or your own image")
+    subject, images, reason = _open(repr((choice, last_change(choice.source.model, choice.source.weights))), choice)
+    columns = st.columns(4)
+    caption = columns[0].selectbox("Image", list(images))
+    shift = columns[1].selectbox("Disturbance", SHIFTS, SHIFTS.index("gaussian_blur"), plain)
+    severity = columns[2].slider("Severity", 0, 5, 1)
+    method = columns[3].selectbox("Heat map by", list(_METHODS)[bool(choice.size) :])
+    upload = st.expander("Or your own image").file_uploader("Image", label_visibility="collapsed")
     if not upload and not caption:
         st.info(markdown_text(f"Upload an image. This model's own were not found: {reason}"))
         return

@@ -1,6 +1,6 @@
 """The dashboard's frame, and its pages for studies and audits."""
 
-import html
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -8,21 +8,27 @@ import plotly.express as px
 import streamlit as st
 from plotly.graph_objects import Figure
 
-from fedrobust.core.errors import FedRobustError
 from fedrobust.core.text import markdown_text
-from fedrobust.dashboard.finding import holding
+from fedrobust.dashboard.drawing import chart, explain, label
+from fedrobust.dashboard.finding import holding, naming_errors
+from fedrobust.dashboard.line import line
+from fedrobust.dashboard.runs import runs
+from fedrobust.detector.storage import MODEL_FILE
+from fedrobust.line.record import RECORD_FILE
 from fedrobust.report.audit_record import AUDIT_FILE, read_audit
 from fedrobust.report.audit_views import TOPICS, View, cautions, labels_of, views
 from fedrobust.report.charts import COLOURS
-from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, Metric, arrange
+from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, OTHER_METRICS, Metric, arrange
 from fedrobust.report.statistics import half_width
+from fedrobust.report.words import Glossary
+from fedrobust.results.outputs import SUMMARY_FILE
 from fedrobust.study.results import MANIFEST, read_results
 
-_ARMS = {"federated": "federated", "alone": "local", "pooled": "centralized"}
+_ARMS = {"federated": "federated", "each site alone": "local", "all images pooled": "centralized"}
 
 
 def _names(index: pd.Index) -> list[str]:
-    return [html.escape(label, quote=False) for label in labels_of(index)]  # Plotly reads tags in its text
+    return list(map(label, labels_of(index)))
 
 
 def _figure(view: View) -> Figure:
@@ -31,7 +37,7 @@ def _figure(view: View) -> Figure:
         labels = {"value": view.label, "variable": ""}
         return px.line(frame, markers=True, labels=labels, range_y=(-0.03, 1.03), color_discrete_sequence=COLOURS)
     frame = frame.set_axis(_names(frame.index))
-    height = 220 + 24 * len(frame)
+    height = 160 + 32 * len(frame)
     if view.kind == "heat":
         options = {"text_auto": ".2f", "aspect": "auto", "color_continuous_scale": "cividis", "range_color": (0, 1)}
         return px.imshow(frame, height=height, **options).update_xaxes(type="category")
@@ -41,13 +47,10 @@ def _figure(view: View) -> Figure:
     return figure.update_yaxes(autorange="reversed")
 
 
-def _audits(folders: list[Path]) -> None:
-    if not (folder := st.sidebar.selectbox("Audit", holding(folders, AUDIT_FILE))):
-        st.info("No audit was found. Make one with `fedrobust audit detector`.")
-        return
-    record = read_audit(folder)
+def _audit(folder: Path) -> None:
+    record, glossary = read_audit(folder), Glossary()
     names = [source.name for source in record.models]
-    shown = st.sidebar.multiselect("Models", names, names) or names
+    shown = st.multiselect("Models", names, names) or names
     tables = {
         name: [row for row in rows if row.get("model", shown[0]) in shown] for name, rows in record.tables.items()
     }
@@ -56,51 +59,69 @@ def _audits(folders: list[Path]) -> None:
         (warnings.warning if text.startswith("Unreliable") else notes.caption)(markdown_text(text))
     found = views(record.model_copy(update={"tables": tables}))
     for tab, (name, items) in zip(st.tabs([TOPICS[name][0] for name in found]), found.items(), strict=True):
-        tab.caption(TOPICS[name][1])
-        drawn = [view for view in items if view.kind != "table"]
-        for at in range(0, len(drawn), 2):
-            for column, view in zip(tab.columns(2), drawn[at : at + 2], strict=False):
-                column.plotly_chart(
-                    _figure(view).update_layout(title=view.title, legend={"orientation": "h", "y": -0.25})
-                )
-        for view in (view for view in items if view.kind == "table"):
-            tab.caption(markdown_text(view.title))
-            tab.dataframe(view.frame.reset_index(), hide_index=True)
+        with tab:
+            st.caption(TOPICS[name][1])
+            explain(glossary, (text for view in items for text in (view.title, *labels_of(view.frame.columns))))
+            drawn = [view for view in items if view.kind != "table"]
+            for at in range(0, len(drawn), 2):
+                for column, view in zip(st.columns(2), drawn[at : at + 2], strict=False):
+                    with column:
+                        chart(_figure(view), view.title)
+            for view in (view for view in items if view.kind == "table"):
+                st.caption(markdown_text(view.title))
+                st.dataframe(view.frame.reset_index(), hide_index=True)
 
 
-def _studies(folders: list[Path]) -> None:
-    if not (folder := st.sidebar.selectbox("Study", holding(folders, MANIFEST))):
-        st.info("No study was found. Make one with `fedrobust study`.")
+def _study(folder: Path) -> None:
+    results, columns = read_results(folder), st.columns(3)
+    for status in {cell.status for cell in results.cells if cell.status.startswith("damaged")}:
+        st.warning(markdown_text(status))
+    datasets = {dataset.name: dataset for dataset in arrange(results)}
+    if not (name := columns[0].selectbox("Data", list(datasets))):
+        st.info("No run of this study has finished.")
         return
-    datasets = {dataset.name: dataset for dataset in arrange(read_results(folder))}
-    if not (name := st.sidebar.selectbox("Data", list(datasets))):
-        st.info("No cell of this study has finished.")
-        return
-    metrics = {metric.name: metric for metric in (Metric("auc_spro"), AUROC, FALSE_ALARMS, ESCAPES)}
-    metric, arm = st.sidebar.selectbox("Metric", list(metrics)), st.sidebar.selectbox("Arm", list(_ARMS))
-    runs = [(group, group.values(metrics[metric], _ARMS[arm])) for group in datasets[name].groups]
-    rows = [(g.method, g.threat, values.mean(), half_width(values), len(values)) for g, values in runs]
+    metrics = {metric.name: metric for metric in (ESCAPES, FALSE_ALARMS, AUROC, Metric("auc_spro"), *OTHER_METRICS)}
+    metric, arm = columns[1].selectbox("Metric", list(metrics)), columns[2].selectbox("Model", list(_ARMS))
+    found = [(group, group.values(metrics[metric], _ARMS[arm])) for group in datasets[name].groups]
+    rows = [(g.method, g.threat, values.mean(), half_width(values), len(values)) for g, values in found]
     frame = pd.DataFrame(rows, columns=["setting", "attack", metric, "95% interval over seeds", "seeds"])
     escaped = frame.assign(setting=_names(frame["setting"]), attack=_names(frame["attack"]))
     options = {"error_x": "95% interval over seeds", "color_discrete_sequence": COLOURS, "symbol": "attack"}
-    figure = px.scatter(escaped, metric, "setting", color="attack", height=260 + 22 * len(frame), **options)
-    st.plotly_chart(
-        figure.update_traces(marker_size=10).update_layout(scattermode="group").update_traces(orientation="h")
-    )
+    figure = px.scatter(escaped, metric, "setting", color="attack", height=200 + 30 * len(frame), **options)
+    chart(figure.update_traces(marker_size=10, orientation="h").update_layout(scattermode="group", yaxis_title=None))
+    explain(Glossary(), [metric, arm, "seeds", *frame["setting"], *frame["attack"]])
     st.dataframe(frame, hide_index=True)
     st.caption("The study's report.html has the findings, the intervals over test images, and the caveats.")
 
 
-def show(data_root: Path | None, folders: list[Path]) -> None:
-    st.set_page_config("fedrobust", layout="wide")
-    page = st.sidebar.radio("fedrobust", ["Live lab", "Audits", "Studies"])
-    st.header(page)
-    try:
-        if page == "Live lab":
-            from fedrobust.dashboard.lab import lab
+def _one_of(name: str, draw: Callable[[Path], None]) -> Callable[[list[Path]], None]:
+    def page(found: list[Path]) -> None:
+        with naming_errors(folder := st.selectbox(name, found)):
+            draw(folder)
 
+    return page
+
+
+def show(data_root: Path | None, folders: list[Path]) -> None:
+    def live_lab(_: list[Path]) -> None:
+        from fedrobust.dashboard.lab import lab
+
+        with naming_errors("this model"):
             lab(folders, data_root)
-        else:
-            (_audits if page == "Audits" else _studies)(folders)
-    except (FedRobustError, OSError) as error:
-        st.error(markdown_text(str(error)))
+
+    pages = {  # what each needs, the command that makes it, and how it is drawn
+        "Runs": ([SUMMARY_FILE], "simulate", runs),
+        "Line": ([RECORD_FILE], "serve", line),
+        "Studies": ([MANIFEST], "study", _one_of("Study", _study)),
+        "Audits": ([AUDIT_FILE], "audit", _one_of("Audit", _audit)),
+        "Live lab": ([MODEL_FILE, AUDIT_FILE], "simulate", live_lab),
+    }
+    st.set_page_config("fedrobust", layout="wide")
+    found = {name: holding(folders, *markers) for name, (markers, _, _) in pages.items()}
+    st.session_state.setdefault("page", next((name for name in pages if found[name]), "Runs"))
+    page = st.radio("fedrobust", list(pages), key="page", horizontal=True)
+    _, command, draw = pages[page]
+    if found[page]:
+        draw(found[page])
+    else:
+        st.info(f"Nothing was found for this page. `fedrobust {command}` makes what it shows.")

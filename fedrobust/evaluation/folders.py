@@ -87,4 +87,4 @@ def evaluate_folder(dataset: Path, name: str, maps: Path, threads: int = 0) -> d
                 yield scores, folder, truth
                 advance(1)
 
-    return evaluate_stream(fitted()) | {"object_name": name}
+    return evaluate_stream(fitted(), len(entries)) | {"object_name": name}

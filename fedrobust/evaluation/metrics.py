@@ -1,7 +1,7 @@
-"""Image-level AUROC, and the whole of metrics.json from arrays."""
+"""Image-level metrics, and the whole of metrics.json from arrays."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 
 from fedrobust.core.errors import require
 from fedrobust.data.truth import GOOD, Defect, GroundTruth, solid
+from fedrobust.evaluation.pimo import MOST_GOOD_IMAGES
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
+
+_FALSE_ALARM_RATES = (0.01, 0.05, 0.1)
 
 
 def auroc(good: ArrayLike, defective: ArrayLike) -> float | None:
@@ -29,9 +32,21 @@ def escapes_at(good: ArrayLike, defective: ArrayLike, false_alarm_rate: float) -
     return float(np.mean(defective <= good[-1 - min(int(round(false_alarm_rate * good.size, 9)), good.size - 1)]))
 
 
-def evaluate_stream(entries: Iterable[tuple[np.ndarray, str, GroundTruth | None]]) -> dict[str, Any]:
+def precision_figures(good: ArrayLike, defective: ArrayLike) -> dict[str, float | None]:
+    """F1-max and average precision, over each threshold that a defect's score gives."""
+    good, defective = np.sort(good), np.sort(defective)
+    if not good.size or not defective.size:
+        return {"f1_max": None, "average_precision": None}
+    caught, alarms = (len(scores) - np.searchsorted(scores, defective) for scores in (defective, good))
+    f1, precision = 2 * caught / (caught + alarms + defective.size), caught / (caught + alarms)
+    return {"f1_max": float(f1.max()), "average_precision": float(precision.mean())}
+
+
+def evaluate_stream(
+    entries: Iterable[tuple[np.ndarray, str, GroundTruth | None]], most_good_images: int = MOST_GOOD_IMAGES
+) -> dict[str, Any]:
     """The metrics of (map, folder, ground truth) entries."""
-    pixels = PixelScores()
+    pixels = PixelScores(most_good_images=most_good_images)
     peaks: dict[str, list[float]] = defaultdict(list)
     for scores, folder, truth in entries:
         peaks[folder].append(float(scores.max()))
@@ -47,12 +62,20 @@ def evaluate_stream(entries: Iterable[tuple[np.ndarray, str, GroundTruth | None]
         by_folder["mean"] = float(np.mean(list(by_folder.values())))
     undefined = dict.fromkeys(map(str, MAX_FPRS))
     return {
-        "classification": {"auc_roc": by_folder, "image_auroc": auroc(good, defective)},
+        "classification": {
+            "auc_roc": by_folder,
+            "image_auroc": auroc(good, defective),
+            "escapes_at_false_alarm_rate": {
+                str(rate): escapes_at(good, defective, rate) for rate in _FALSE_ALARM_RATES
+            },
+            **precision_figures(good, defective),
+        },
         "localization": {
             "auc_spro": found.overall.areas(),
             "per_defect_type": {
                 name: found.by_folder[name].areas() if name in found.by_folder else undefined for name in peaks
             },
+            "aupimo": found.aupimo,
             "curve": found.overall.points(),
         },
         "format_version": 1,
@@ -108,4 +131,4 @@ def evaluate_maps(
             require(folder != GOOD or not marked, f"image {i} is called good, but its mask shows a defect")
             yield scores, folder, truth
 
-    return evaluate_stream(entries())
+    return evaluate_stream(entries(), len(maps) if isinstance(maps, Sized) else MOST_GOOD_IMAGES)

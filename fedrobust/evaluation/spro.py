@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrobust.data.truth import GOOD, GroundTruth
+from fedrobust.evaluation.pimo import MOST_GOOD_IMAGES, Pimo
 from fedrobust.evaluation.sorting import Part, ScoreSorter
 
 MAX_FPRS = (0.01, 0.05, 0.1, 0.3, 1.0)
@@ -61,6 +62,7 @@ class Localization:
     overall: Curve
     by_folder: dict[str, Curve]
     pixel_auroc: float | None
+    aupimo: float | None
 
 
 def _distinct(part: Part) -> tuple[np.ndarray, np.ndarray]:
@@ -86,9 +88,11 @@ def _ranks(part: Part | None, scores: np.ndarray, above: int) -> np.ndarray:
 class PixelScores:
     """Takes maps one at a time. Memory is bounded however many there are."""
 
-    def __init__(self, limits: Sequence[float] = MAX_FPRS, pixel_auroc: bool = False) -> None:
+    def __init__(
+        self, limits: Sequence[float] = MAX_FPRS, pixel_auroc: bool = False, most_good_images: int = MOST_GOOD_IMAGES
+    ) -> None:
         self._limits, self._pixel_auroc = limits, pixel_auroc
-        self._sorter = ScoreSorter()
+        self._sorter, self._pimo = ScoreSorter(), Pimo(most_good_images)
         self._free: Counter[str] = Counter()
         self._defects: Counter[str] = Counter()
         self._defect_pixels = 0
@@ -98,15 +102,17 @@ class PixelScores:
         scores = scores.astype(np.result_type(scores.dtype, np.float32), copy=False)
         if truth is None:
             free = scores.flatten()
+            self._pimo.add_good(free)
         else:
             union = truth.union()
-            free = scores[~union]
+            free, marked = scores[~union], scores[union]
+            self._pimo.add_defect(marked)
             for defect in truth.defects:
                 area = defect.saturation_area
                 highest = np.sort(scores[defect.box][defect.mask])[-area:]
                 self._sorter.add(("defect", folder), highest.copy(), 1 / area)
             if self._pixel_auroc:
-                self._sorter.add(("pixel", ""), scores[union])
+                self._sorter.add(("pixel", ""), marked)
             self._defects[folder] += len(truth.defects)
             self._defect_pixels += scores.size - free.size
         self._sorter.add(("free", folder), free)
@@ -135,4 +141,4 @@ class PixelScores:
             for name in free:
                 if part := block.get(("free", name)):
                     above[name] += len(part.values) * part.repeat
-        return Localization(overall, by_folder, pixels.areas()["1.0"])
+        return Localization(overall, by_folder, pixels.areas()["1.0"], self._pimo.finish())

@@ -92,3 +92,9 @@ def print_object(metrics: dict[str, Any]) -> None:
         ["folder", *(f"AUC-sPRO@{limit}" for limit in spro["auc_spro"]), "AUC-ROC"],
         [[name, *(shown(v, ".4f") for v in (*areas.values(), roc))] for name, areas, roc in rows],
     )
+    figures = {"F1-max": classification["f1_max"], "average precision": classification["average_precision"]}
+    figures |= {
+        "escapes at 5% false alarms": classification["escapes_at_false_alarm_rate"]["0.05"],
+        "AUPIMO": spro["aupimo"],
+    }
+    say(", ".join(f"{name} {shown(value, '.4f')}" for name, value in figures.items()))

@@ -163,6 +163,14 @@ class Record:
     def labelled(self) -> list[dict[str, Any]]:
         return [dict(row) for row in self._rows("SELECT * FROM decisions WHERE label IS NOT NULL ORDER BY id")]
 
+    def latest(self, count: int) -> list[dict[str, Any]]:
+        return [dict(row) for row in self._rows("SELECT * FROM decisions ORDER BY id DESC LIMIT ?", count)]
+
+    def unmarked(self, count: int) -> list[dict[str, Any]]:
+        """The latest decisions whose image is kept, and that nobody has marked."""
+        query = "SELECT * FROM decisions WHERE image IS NOT NULL AND label IS NULL AND decision != ? ORDER BY id DESC"
+        return [dict(row) for row in self._rows(f"{query} LIMIT ?", ERROR, count)]
+
     def stamps(self) -> dict[str, Stamp]:
         return {path: Stamp(*stamp) for path, *stamp in self._rows("SELECT path, size, modified FROM files")}
 

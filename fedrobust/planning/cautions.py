@@ -1,12 +1,13 @@
 """What is known to be doubtful about a plan before anything is computed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from fedrobust.config.keys import Config
 from fedrobust.core.limits import MAX_INPUT_SIDE
+from fedrobust.core.notes import Note, NoteType
 from fedrobust.data.repeats import near_duplicates
 from fedrobust.planning.combinations import substitutions
 from fedrobust.planning.plan import Plan, Schedule
@@ -61,27 +62,44 @@ def majority_notes(config: Config, schedule: Schedule) -> list[str]:
     return notes
 
 
-def data_notes(plan: Plan) -> list[str]:
-    category, schedule = plan.category, plan.schedule
-    unused = len(category.train) - sum(len(site.indices) for site in plan.sites)
-    notes: dict[str, object] = {
-        "these parts are synthetic: the figures say nothing about real ones": category.synthetic,
-        f"{unused} training images go unused, as federated.client_assignments gives them to no site": unused,
-        f"{len(plan.set_aside)} defective images are set aside for planting, and not tested": plan.set_aside,
-        "the attackers hold the very defects that are tested": plan.attackers and plan.config.attack.plant_test_defects,
-        f"{schedule.heard} of the {schedule.enrolled} sites are sampled; f = {schedule.f} counts liars among them; "
-        "the pooled baseline has all sites' images": schedule.heard < schedule.enrolled,
-        f"the figures are those of the last {len(plan.measured)} of {len(plan.sites)} sites "
-        "(output.max_measured_sites)": len(plan.measured) < len(plan.sites),
-    }
+def _sampling(plan: Plan) -> Iterator[str]:
+    schedule = plan.schedule
+    if schedule.heard < schedule.enrolled:
+        yield (
+            f"{schedule.heard} of the {schedule.enrolled} sites are sampled; f = {schedule.f} counts liars among them; "
+            "the pooled baseline has all sites' images"
+        )
+    if len(plan.measured) < len(plan.sites):
+        counted = f"{len(plan.measured)} of {len(plan.sites)}"
+        yield f"the figures are those of the last {counted} sites (output.max_measured_sites)"
+
+
+def _data(plan: Plan) -> Iterator[str]:
+    category = plan.category
+    if unused := len(category.train) - sum(len(site.indices) for site in plan.sites):
+        yield f"{unused} training images go unused, as federated.client_assignments gives them to no site"
     if absent := [site.name for site in category.sites if not site.train]:
-        notes[f"no image of {category.name} was found for the sites {', '.join(absent)}"] = True
-    holding = [note for note, holds in notes.items() if holds]
-    return [
-        *holding,
-        *substitutions(plan.config),
-        *category.notes,
-        *_leaks(plan),
-        *teaching_notes(plan),
-        *_shrinking(plan),
-    ]
+        yield f"no image of {category.name} was found for the sites {', '.join(absent)}"
+    yield from category.notes
+
+
+def _set_aside(plan: Plan) -> Iterator[str]:
+    if plan.set_aside:
+        yield f"{len(plan.set_aside)} defective images are set aside for planting, and not tested"
+    if plan.attackers and plan.config.attack.plant_test_defects:
+        yield "the attackers hold the very defects that are tested"
+
+
+def data_notes(plan: Plan) -> list[Note]:
+    by_type: dict[NoteType, Iterable[str]] = {
+        NoteType.SYNTHETIC: ["these parts are synthetic: the figures say nothing about real ones"]
+        * plan.category.synthetic,
+        NoteType.SET_ASIDE: _set_aside(plan),
+        NoteType.SAMPLING: _sampling(plan),
+        NoteType.SUBSTITUTION: substitutions(plan.config),
+        NoteType.DATA: _data(plan),
+        NoteType.LEAK: _leaks(plan),
+        NoteType.LESSONS: teaching_notes(plan),
+        NoteType.SHRINKING: _shrinking(plan),
+    }
+    return [note for kind, texts in by_type.items() for note in Note.of(kind, texts)]

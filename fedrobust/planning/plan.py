@@ -5,6 +5,7 @@ from functools import cached_property
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
+from fedrobust.core.notes import Note
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category, Sample
 from fedrobust.data.partition import sampled
@@ -73,7 +74,7 @@ class Plan:
     schedule: Schedule
     attackers: list[int]
     set_aside: list[Sample]
-    notes: list[str]
+    notes: list[Note]
 
     @property
     def f(self) -> int:

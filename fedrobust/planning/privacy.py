@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fedrobust.core.errors import require
+from fedrobust.core.notes import Note, NoteType
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.features.spec import input_size
@@ -41,13 +42,13 @@ def _booked(plan: Plan) -> list[str]:
     return booked(_photos(plan), plan.config.differential_privacy.unit == "group")
 
 
-def shared_between(plans: Sequence[Plan]) -> list[list[str]]:
+def shared_between(plans: Sequence[Plan]) -> list[list[Note]]:
     """Each plan's note, if another category spends on its files or groups too."""
     listed = [set(_booked(plan)) if plan.config.privacy else set() for plan in plans]
     times = Counter(name for names in listed for name in names)
     most = [max((times[name] for name in names), default=0) for names in listed]
     note = "some of its images or groups are in {0} categories, whose models together spend {0} times this epsilon"
-    return [[note.format(count)] * (count > 1) for count in most]
+    return [Note.of(NoteType.PRIVACY, [note.format(count)] * (count > 1)) for count in most]
 
 
 def check_guarantee(plan: Plan) -> None:

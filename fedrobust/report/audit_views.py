@@ -1,12 +1,14 @@
 """What is shown of an audit, as data: the report draws it with Matplotlib, and the dashboard with Plotly."""
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
 
 from fedrobust.report.audit_record import AuditRecord
+from fedrobust.report.words import plain
 
 _TOP_MEASURES = 15
 _KINDS = ["clean", "corrupted", "adversarial", "novel", "unrecognisable", "dar"]
@@ -122,6 +124,16 @@ def _ranking(frame: pd.DataFrame) -> Iterator[View]:
     yield View("table", "Every measure against every gap", frame.set_index("gap"))
 
 
+def _in_plain_words(view: View, models: Collection[str]) -> View:
+    def word(name: object) -> object:
+        return plain(name) if isinstance(name, str) and not name.startswith(tuple(models)) else name
+
+    frame = view.frame.rename(index=word, columns=word)
+    frame = frame.map(word) if view.kind == "table" else frame
+    title = re.sub(r"[\w.]+", lambda name: plain(name[0]), view.title)
+    return View(view.kind, title, frame, plain(view.label))
+
+
 def views(record: AuditRecord) -> dict[str, list[View]]:
     """By topic, for the parts that the audit ran."""
     makers: dict[str, Callable[[pd.DataFrame], Iterable[View]]] = {
@@ -134,7 +146,9 @@ def views(record: AuditRecord) -> dict[str, list[View]]:
         **dict.fromkeys(("norms", "sharpness", "train_val_gap"), _by_measure),
         "ranking": _ranking,
     }
-    return {name: list(make(frame_of(record, name))) for name, make in makers.items() if record.tables.get(name)}
+    models = {source.name for source in record.models}
+    found = {name: make(frame_of(record, name)) for name, make in makers.items() if record.tables.get(name)}
+    return {name: [_in_plain_words(view, models) for view in made] for name, made in found.items()}
 
 
 def labels_of(index: pd.Index) -> list[str]:

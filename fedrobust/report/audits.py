@@ -10,6 +10,7 @@ from fedrobust.report import charts
 from fedrobust.report.audit_record import AuditRecord
 from fedrobust.report.audit_views import TOPICS, View, as_text, cautions, frame_of, labels_of, views
 from fedrobust.report.page import Chart, Item, Page, Section, Table, write_page
+from fedrobust.report.words import plain
 
 _MOST_PICTURES = 6
 
@@ -39,11 +40,11 @@ def _picture(picture: dict[str, Any]) -> Chart:
     figure.suptitle(picture["model"], fontsize=11)
     grid = figure.subplots(2, len(picture["columns"]), squeeze=False)
     for column, (name, pair) in zip(grid.T, picture["columns"], strict=True):
-        column[0].set_title(name, fontsize=9)
+        column[0].set_title(plain(name), fontsize=9)
         for axes, values in zip(column, pair, strict=True):
             axes.imshow(np.array(values, np.uint8), cmap="inferno", vmin=0)
             axes.set(xticks=[], yticks=[])
-    for axes, label in zip(grid[:, 0], ("clean", "{} {}".format(*picture["shift"])), strict=True):
+    for axes, label in zip(grid[:, 0], ("clean", plain("{} {}".format(*picture["shift"]))), strict=True):
         axes.set_ylabel(label, fontsize=9)
     return Chart("explained", figure)
 
@@ -69,18 +70,22 @@ def findings(record: AuditRecord) -> dict[str, dict[str, str]]:
     metric = record.columns["clean"][1]
     for model, answers in found.items():
         own = {name: frame[frame["model"] == model] for name, frame in frames.items() if "model" in frame}
-        answers["Clean:"] = f"{metric} {own['clean'][metric].iloc[0]:.3f} on {own['clean']['images'].iloc[0]} images."
+        answers["Clean:"] = (
+            f"{plain(metric)} {own['clean'][metric].iloc[0]:.3f} on {own['clean']['images'].iloc[0]} images."
+        )
         if len(own.get("shifts", ())) > 1:
             shifted = own["shifts"][own["shifts"]["shift"] != "clean"]
             means = shifted.groupby("shift")[metric].mean()
             answers["Shifted:"] = (
-                f"{metric} {means.mean():.3f} on average, and {means.min():.3f} under {means.idxmin()}."
+                f"{plain(metric)} {means.mean():.3f} on average, and {means.min():.3f} under {plain(means.idxmin())}."
             )
             if "false_alarm_rate" in shifted:
                 answers["Shifted:"] += f" {shifted['false_alarm_rate'].mean():.0%} of good parts are rejected."
         if "adversarial" in own:
             last = own["adversarial"].groupby(["norm", "aim"], sort=False).tail(1).itertuples()
-            left = [f"{r.accuracy:.0%} of {r.images} at {r.norm} {r.epsilon:.3g} ({r.aim})" for r in last]
+            left = [
+                f"{r.accuracy:.0%} of {r.images} at a {plain(r.norm)} of {r.epsilon:.3g} ({plain(r.aim)})" for r in last
+            ]
             answers["Still right under attack:"] = "; ".join(left) + "."
         if "dar" in own:
             answers["DAR:"] = ", ".join(f"{r.dar:.1%} by {r.confidence}" for r in own["dar"].itertuples()) + "."

@@ -1,14 +1,17 @@
 """Puts a study's report together."""
 
-import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import write_text
+from fedrobust.core.notes import NoteType
+from fedrobust.core.text import latex_table, latex_text
 from fedrobust.report import charts
 from fedrobust.report.audit_record import AuditRecord
 from fedrobust.report.audits import audit_sections
@@ -16,17 +19,10 @@ from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import Dataset, Metric, arrange
 from fedrobust.report.page import Page, Section, Table, write_page
 from fedrobust.report.sections import PARTS, fairness_columns, gallery
-from fedrobust.study.results import Results
+from fedrobust.study.results import Result, Results
 
-_LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "[": "{[}",
-    "ε": r"$\varepsilon$",
-}
+_SAID_OTHERWISE = (NoteType.SYNTHETIC, NoteType.SET_ASIDE, NoteType.SECURE_SUM, NoteType.SITE_MODELS)
+_NOTES_OF_A_TYPE = 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Options:
     audits: dict[str, AuditRecord] = field(default_factory=dict)
 
 
-def latex_table(datasets: list[Dataset], metric: Metric) -> str:
+def _overview(datasets: list[Dataset], metric: Metric) -> str:
     """Methods by objects: the mean and the sample standard deviation over seeds."""
     rows: dict[str, dict[str, np.ndarray]] = {"pooled": {}, "alone": {}}
     for dataset in datasets:
@@ -52,19 +48,24 @@ def latex_table(datasets: list[Dataset], metric: Metric) -> str:
             return "--"
         return f"${values.mean():.3f}" + (rf" \pm {values.std(ddof=1):.3f}$" if len(values) > 1 else "$")
 
-    def text(name: str) -> str:
-        return " ".join(name.split()).translate(str.maketrans(_LATEX))
+    body = [[latex_text(name), *(entry(row.get(d.name)) for d in datasets)] for name, row in rows.items()]
+    header = ["Method", *(latex_text(dataset.name) for dataset in datasets)]
+    return latex_table(f"{metric.name}: mean and standard deviation over seeds", header, body)
 
-    body = [
-        " & ".join([text(name), *(entry(row.get(d.name)) for d in datasets)]) + r" \\" for name, row in rows.items()
-    ]
-    header = " & ".join(["Method", *(text(dataset.name) for dataset in datasets)]) + r" \\"
-    lines = [
-        f"% {metric.name}: mean and standard deviation over seeds. Needs the booktabs package.",
-        rf"\begin{{tabular}}{{l{'c' * len(datasets)}}}",
-        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""),
-    ]
-    return "\n".join(lines)
+
+def _noted(cells: list[Result]) -> Iterator[str]:
+    """The commonest notes of each type. Those of the first release have no type, and count as one."""
+    notes = defaultdict[str, Counter[str]](Counter)
+    for summary in (cell.summary for cell in cells):
+        for note, kind in zip(summary["notes"], summary.get("note_types") or repeat(""), strict=False):
+            notes[kind][note] += 1
+    for kind, counts in notes.items():
+        if kind not in _SAID_OTHERWISE:
+            shown = counts.most_common(_NOTES_OF_A_TYPE if kind else len(NoteType))
+            yield from (f"{count} of the runs noted: {note}." for note, count in shown)
+            yield from [f"The runs' records hold {len(counts) - len(shown)} more notes like these."] * (
+                len(counts) > len(shown)
+            )
 
 
 def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
@@ -74,11 +75,6 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
     private = [config.privacy for config in configs if config.privacy]
     conditions = {privacy["condition"] for cell in cells if "condition" in (privacy := cell.summary["privacy"] or {})}
     missing = Counter(cell.status for cell in results.cells if not cell.record)
-    notes: dict[str, list[str]] = {}  # by their wording without its numbers
-    for cell in cells:
-        for note in cell.summary["notes"]:
-            if not re.search("synthetic|set aside|secure sum|shared part|very defects", note):  # said otherwise
-                notes.setdefault(re.sub(r"[\d.,]+", "", note), []).append(note)
     caveats = {
         "Some parts are synthetic, and their figures say nothing about real ones.": any(
             c.summary["synthetic"] for c in cells
@@ -92,7 +88,7 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
         "setting with data.test_part: final.": part != {"tuning"},
         "These figures are from the tuning part of the test set. Report the setting that you choose with "
         "data.test_part: final.": "tuning" in part,
-        f"Every private cell spends its own budget: releasing all {len(private)} would cost up to epsilon "
+        f"Every private run spends its own budget: releasing all {len(private)} would cost up to epsilon "
         f"{sum(p.epsilon for p in private):g}. This report itself is not private.": bool(private),
         "Each setting's 'alone' and 'pooled' are of its own kind of model, so a setting can gain over them and still "
         "be worse than another kind alone. Compare kinds by their scores.": len({c.model.detector for c in configs})
@@ -104,8 +100,8 @@ def _caveats(results: Results, datasets: list[Dataset]) -> list[str]:
     return [
         *(text for text, applies in caveats.items() if applies),
         *(f"With shared noise, {condition}." for condition in conditions),
-        *(f"{len(found)} of the runs noted, for example: {found[0]}." for found in notes.values()),
-        *(f"No result for {count} of the cells; {status}." for status, count in missing.items()),
+        *_noted(cells),
+        *(f"No result for {count} of the runs; {status}." for status, count in missing.items()),
     ]
 
 
@@ -135,7 +131,7 @@ def _sections(results: Results, datasets: list[Dataset], metric: Metric) -> list
         for group in {g.threat: g for g in (plain, dataset.worst(plain.method, metric) or plain)}.values():
             misses.items += gallery(group, results.folder / "thumbnails")
     hashes = {(d.name, c.data_sha256, c.weights_sha256 or "") for d in datasets for c in d.reference.cells}
-    repeat = Section(
+    repeating = Section(
         "Repeating this study",
         "The same versions, config and data give the same figures, but for private ones, whose noise has no seed.",
         [
@@ -150,19 +146,17 @@ def _sections(results: Results, datasets: list[Dataset], metric: Metric) -> list
             ),
         ],
     )
-    return [section for section in (*sections.values(), misses, repeat) if section.items]
+    return [section for section in (*sections.values(), misses, repeating) if section.items]
 
 
 def write_report(results: Results, out: Path, options: Options) -> dict[str, dict[str, str]]:
     """Returns the findings, by data set and question."""
-    require(results.finished, f"{results.folder}: no cell of this study has finished")
+    require(results.finished, f"{results.folder}: no run of this study has finished")
     datasets, metric = arrange(results), options.metric or Metric("auc_spro")
     if not options.metric and any(np.isnan(dataset.reference.mean(metric)) for dataset in datasets):
         metric = Metric("image_auroc")
     title, seeds = results.manifest["study"]["title"], {cell.config.seed for cell in results.finished}
-    meaning = "how well the heat maps cover the defects" if metric.key == "auc_spro" else "how well scores rank parts"
-    lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. "
-    lead += f"Scores are {metric.name}: {meaning}, where 1 is best."
+    lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. Scores are {metric.name}."
     found = {dataset.name: findings(dataset, metric, options.limits) for dataset in datasets}
     config = results.manifest["config"] | {"study": results.manifest["study"]}
     with charts.styled():
@@ -170,5 +164,5 @@ def write_report(results: Results, out: Path, options: Options) -> dict[str, dic
         for name, record in options.audits.items():
             sections += audit_sections(record, f"Audit {name}: ")
         write_page(Page(title, lead, found, _caveats(results, datasets), sections, config), out, options.figure_format)
-    write_text(out / "table.tex", latex_table(datasets, metric))
+    write_text(out / "table.tex", _overview(datasets, metric))
     return found

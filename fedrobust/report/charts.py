@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")  # Okabe and Ito
 MARKERS = "osD^vPX*"
-WIDTH = 6.2
+WIDTH, _PHONE_WIDTH = 6.2, 3.8
 STYLE = {
     "text.parse_math": False,  # users' names stay text
     "font.size": 10,
@@ -55,6 +55,24 @@ def legend_below(figure: Figure, axes: Axes) -> None:
     columns = max(1, min(len(labels), 62 // (max(map(len, labels)) + 6)))
     figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // columns))
     figure.legend(loc="outside lower center", ncols=columns, fontsize=9)
+
+
+def narrowed(figure: Figure) -> bool:
+    """Lays a chart out for a phone, unless it is a grid of cells or images, which needs its width."""
+    if len(figure.axes) != 1:
+        return False
+    (axes,), title = figure.axes, wrapped(figure.get_suptitle(), 40)
+    figure.suptitle(title, fontsize=10)
+    axes.set_xlabel(wrapped(axes.get_xlabel(), 30))
+    rows = [label.get_text() for label in axes.get_yticklabels()]
+    if max(map(len, rows), default=0) > 18:
+        axes.set_yticks(axes.get_yticks(), [wrapped(row, 18) for row in rows], fontsize=8)
+    handles, labels = axes.get_legend_handles_labels() if figure.legends else ([], [])
+    figure.legends.clear()
+    if labels:
+        figure.legend(handles, [wrapped(label, 42) for label in labels], loc="outside lower center", fontsize=9)
+    figure.set_size_inches(_PHONE_WIDTH, 1.1 * figure.get_figheight() + 0.15 * len(labels))
+    return True
 
 
 def within_unit(limits: tuple[float, float]) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The report's opening sentences, each computed from the results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,18 +22,26 @@ class Limits:
         return f"{privacy} and {self.attackers or 'no'} attacker{'s' * (self.attackers != 1)} to withstand"
 
 
+def _mistakes(group: Group, arm: str = "federated") -> str:
+    """At the model's own threshold. No score is given without them."""
+    rates = {rate.name: group.mean(rate, arm) for rate in (ESCAPES, FALSE_ALARMS)}
+    known = [f"{value:.0%} {name}" for name, value in rates.items() if not np.isnan(value)]
+    return f"with {' and '.join(known) or 'no threshold'}"
+
+
+def _scored(group: Group, metric: Metric, arm: str = "federated", aside: object = "") -> str:
+    return f"{group.mean(metric, arm):.3f}{f' ({aside})' if aside else ''}, {_mistakes(group, arm)}"
+
+
 def _federating(dataset: Dataset, metric: Metric) -> str:
     group = dataset.reference
     gain = compare(group, group, metric, ("federated", "local"))
     verdict = "No clear gain" if not gain.clear else "Yes" if gain.value > 0 else "No"
     setting = group.method + (f" under {group.threat}" if group.attacked else "")
     sentence = (
-        f"{verdict}: {setting} scores {group.mean(metric):.3f} against {group.mean(metric, 'local'):.3f} for sites "
-        f"alone ({gain}). Pooling all images gives {group.mean(metric, 'centralized'):.3f}."
+        f"{verdict}: {setting} scores {_scored(group, metric, aside=gain.against('going alone'))}. Sites alone score "
+        f"{_scored(group, metric, 'local')}. All images pooled score {_scored(group, metric, 'centralized')}."
     )
-    rates = group.mean(FALSE_ALARMS), group.mean(ESCAPES)
-    if not np.isnan(rates).any():
-        sentence += f" At its threshold it rejects {rates[0]:.0%} of good parts and passes {rates[1]:.0%} of defects."
     if left_out := [site for site in group.honest_sites if site not in group.sites]:
         names = ", ".join(group.cells[0].summary["clients"][site]["name"] for site in left_out[:10])
         sentence += f" These means leave out the sites that attack in other settings: {names}."
@@ -44,14 +52,21 @@ def _privacy(dataset: Dataset, metric: Metric) -> str | None:
     private = sorted((g for g in dataset.clean if g.config.privacy), key=lambda g: (g.epsilon, -g.mean(metric)))
     if not private:
         return None
-    plain, sentences = dataset.reference, []
+    sentences, references = [], []
     whole = [g for g in private if g.config.differential_privacy.unit != "patch"] or private
     for group in {g.method: g for g in (whole[0], max(whole, key=lambda g: g.mean(metric)))}.values():
-        cost = "" if plain.config.privacy else f" ({compare(group, plain, metric).against('no privacy')})"
-        floor = compare(group, group, metric, ("federated", "floor"))
+        plain, floor = dataset.without_privacy(group), compare(group, group, metric, ("federated", "floor"))
+        cost = compare(group, plain, metric).against("the same model with no privacy") if plain else ""
         learned = "" if floor.clear and floor.value > 0 else ", not clearly above a detector with no training data"
-        sentences.append(f"{group.method} scores {group.mean(metric):.3f}{cost}{learned}.")
-    return " ".join(sentences)
+        sentences.append(f"{group.method} scores {_scored(group, metric, aside=cost)}{learned}.")
+        if plain:
+            references.append(f"With no privacy, {plain.method} scores {_scored(plain, metric)}.")
+        else:
+            kind = group.config.detector
+            references.append(f"The cost of privacy itself was not measured: add a run of {kind} with no privacy.")
+    if not (usual := dataset.reference).config.privacy and usual.config.detector != whole[0].config.detector:
+        references.append(f"Another kind of model, {usual.method}, scores {_scored(usual, metric)}.")
+    return " ".join([*sentences, *dict.fromkeys(references)])
 
 
 def _lying(dataset: Dataset, metric: Metric) -> str | None:
@@ -63,10 +78,13 @@ def _lying(dataset: Dataset, metric: Metric) -> str | None:
     for method in dict.fromkeys(m for m in (dataset.reference.method, best.method) if m in attacked):
         worst = min((g for g in dataset.groups if g.method == method and g.attacked), key=lambda g: g.mean(metric))
         clean = dataset.find(method)
-        change = f" ({compare(worst, clean, metric)})" if clean else ""
+        change = compare(worst, clean, metric) if clean else ""
         role = f"The best worst case is that of {method}:" if sentences else f"At worst {method} scores"
-        sentences.append(f"{role} {worst.mean(metric):.3f}{change}, under {worst.threat}.")
-    return " ".join([*sentences, f"Going alone scores {dataset.reference.mean(metric, 'local'):.3f}."])
+        sentences.append(f"{role} {_scored(worst, metric, aside=change)}, under {worst.threat}.")
+        most = max((g for g in dataset.groups if g.method == method and g.attacked), key=lambda g: g.mean(ESCAPES))
+        if most.mean(ESCAPES) > worst.mean(ESCAPES):
+            sentences.append(f"It passes most defects under {most.threat}, {_mistakes(most)}.")
+    return " ".join([*sentences, f"Going alone scores {_scored(dataset.reference, metric, 'local')}."])
 
 
 def losers(group: Group, metric: Metric) -> dict[str, float]:
@@ -94,10 +112,15 @@ def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
     if not found:
         return f"{scope}, no site is clearly over {LOSS} worse off than alone."
     method = max(found, key=lambda name: max(found[name].values()))
-    worst = max(found[method], key=lambda name: found[method][name])
+    worst, group = (
+        max(found[method], key=lambda name: found[method][name]),
+        next(g for g in groups if g.method == method),
+    )
+    own = replace(group, sites=[n for n in group.honest_sites if group.cells[0].summary["clients"][n]["name"] == worst])
     return (
         f"{scope}, {len(found)} of {len(groups)} settings leave a site over {LOSS} worse off than alone. "
-        f"The most is {found[method][worst]:.3f}, for site {worst} under {method}."
+        f"The most is {found[method][worst]:.3f}, for site {worst} under {method}, {_mistakes(own)}; alone it ends "
+        f"{_mistakes(own, 'local')}."
     )
 
 
@@ -122,12 +145,17 @@ def _choice(dataset: Dataset, metric: Metric, limits: Limits) -> str:
         return f"With {limits}: no setting in this study was tested under such limits."
     methods = list(dict.fromkeys(group.method for group in allowed if group.attackers == min(enough)))
     best, second = _best(dataset, methods, metric, min(enough))
-    sentence = f"With {limits}: {best.method}, which scores {best.mean(metric):.3f}" + " at worst" * bool(min(enough))
-    if second:
-        sentence += f" ({compare(best, second, metric).against(second.method)})"
+    lead = compare(best, second, metric).against(second.method) if second else ""
+    when = "at worst " * bool(min(enough))
+    sentence = f"With {limits}: {best.method}, which {when}scores {_scored(best, metric, aside=lead)}"
+    # A better heat map or ranking is not yet a better decision.
+    rivals = [g for g in allowed if g.threat == best.threat and g.method in methods]
+    safest = min(rivals, key=lambda group: group.mean(ESCAPES) + group.mean(FALSE_ALARMS))
+    if safest.mean(ESCAPES) + safest.mean(FALSE_ALARMS) < best.mean(ESCAPES) + best.mean(FALSE_ALARMS) - LOSS:
+        sentence += f". At its own threshold {safest.method} makes fewer mistakes, {_mistakes(safest)}"
     alone = compare(best, best, metric, ("federated", "local"))
     if not (alone.clear and alone.value > 0):
-        sentence += f". Going alone, which shares nothing, scores {best.mean(metric, 'local'):.3f}"
+        sentence += f". Going alone, which shares nothing, scores {_scored(best, metric, 'local')}"
     return sentence + "."
 
 

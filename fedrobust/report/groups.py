@@ -9,6 +9,7 @@ import numpy as np
 from fedrobust.config.keys import Config
 from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.models.kinds import PATCHCORE
+from fedrobust.report.words import plain
 from fedrobust.study.results import Result, Results
 
 NO_ATTACK = "no attack"
@@ -27,7 +28,7 @@ _METHOD_KEYS = (
 
 @dataclass(frozen=True)
 class Metric:
-    """Image AUROC, an error rate, or AUC-sPRO up to `limit`."""
+    """A figure of the summary, such as image AUROC, or AUC-sPRO up to `limit`."""
 
     key: str
     limit: float = 0.3
@@ -37,18 +38,17 @@ class Metric:
 
     @property
     def name(self) -> str:
-        return {"auc_spro": f"AUC-sPRO@{self.limit:g}", "image_auroc": "image AUROC"}.get(
-            self.key, self.key.replace("_", " ")
-        )
+        return plain(f"auc_spro_{self.limit:g}" if self.key == "auc_spro" else self.key)
 
     def of(self, figures: Mapping[str, Any] | None) -> float:
         if not figures:  # not every kind of model has every arm
             return np.nan
-        value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures[self.key]
+        value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures.get(self.key)
         return np.nan if value is None else value
 
 
 AUROC, FALSE_ALARMS, ESCAPES = Metric("image_auroc"), Metric("false_alarm_rate"), Metric("escape_rate")
+OTHER_METRICS = tuple(map(Metric, ("escapes_at_false_alarm_rate", "average_precision", "f1_max", "aupimo")))
 
 
 @dataclass
@@ -119,6 +119,14 @@ class Dataset:
             return group.attacked, bool(group.config.privacy), group.config.model.detector != PATCHCORE, not plain_union
 
         return min(self.groups, key=fancy)
+
+    def without_privacy(self, private: Group) -> Group | None:
+        """The setting that differs from it least but for the noise. Another kind of model is no measure of its cost."""
+        ours = private.config
+        alike = [g for g in self.clean if not g.config.privacy and g.config.detector == ours.detector]
+        return min(
+            alike, key=lambda g: (g.config.aggregation != ours.aggregation, g.config.model != ours.model), default=None
+        )
 
     @property
     def methods(self) -> list[str]:

@@ -1,8 +1,9 @@
-"""Writes report.html, and beside it the same as Markdown, CSV and figure files."""
+"""Writes report.html, and beside it the same as Markdown, CSV, LaTeX and figure files."""
 
 import base64
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import jinja2
 import yaml
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from fedrobust.core.files import atomic, read_versioned, write_csv, write_json, write_text
-from fedrobust.core.text import markdown_table, markdown_text
+from fedrobust.core.text import latex_table, latex_text, markdown_table, markdown_text
 from fedrobust.report import charts
+from fedrobust.report.words import Glossary
 
 _FILE_LIST = ".report_files.json"
 
@@ -52,16 +55,43 @@ class Page:
     config: dict[str, Any]
 
 
-def _write_items(section: Section, out: Path, kind: str, used: Counter[str], markdown: list[str]) -> dict[str, Any]:
+def rendered(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader("fedrobust.report")
+    return jinja2.Environment(loader=loader, autoescape=True).get_template(template).render(values)
+
+
+def _uri(image: bytes, kind: str) -> str:
+    return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image).decode()}"
+
+
+def _words(section: Section) -> Iterator[str]:
+    for item in section.items:
+        if isinstance(item, Table):
+            yield from (item.title, *item.header, *{text for row in item.rows for text in row})
+        else:
+            yield from (text.get_text() for text in item.figure.findobj(Text))
+
+
+def _explained(terms: dict[str, str]) -> list[str]:
+    return ["\n".join(f"- *{markdown_text(term)}*: {markdown_text(text)}." for term, text in terms.items())] * bool(
+        terms
+    )
+
+
+def _write_items(
+    section: Section, out: Path, kind: str, used: Counter[str], markdown: list[str], glossary: Glossary
+) -> dict[str, Any]:
     """Each chart and table as a file and as Markdown. Returns what the page needs."""
-    drawn = []
-    markdown += [f"## {markdown_text(section.title)}", markdown_text(section.text)]
+    drawn, terms = [], glossary.new_in(_words(section))
+    markdown += [f"## {markdown_text(section.title)}", markdown_text(section.text), *_explained(terms)]
     for item in section.items:
         folder = "figures" if isinstance(item, Chart) else "tables"
         used[f"{folder}/{item.name}"] += 1
         name = f"{folder}/{item.name}_{used[f'{folder}/{item.name}']}"
         if isinstance(item, Table):
             write_csv(out / f"{name}.csv", ["table", *item.header], [[item.title, *row] for row in item.rows])
+            header, *rows = ([latex_text(text) for text in row] for row in (item.header, *item.rows))
+            write_text(out / f"{name}.tex", latex_table(item.title, header, rows))
             markdown += [f"### {markdown_text(item.title)}", markdown_table(item.header, item.rows)]
             continue
         image = charts.render(item.figure, kind)
@@ -69,10 +99,11 @@ def _write_items(section: Section, out: Path, kind: str, used: Counter[str], mar
             file.write(image)
         title = re.sub(r"\s+", " ", item.figure.get_suptitle())
         markdown.append(f"![{markdown_text(title)}]({name}.{kind})")
-        uri = f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image).decode()}"
-        drawn.append({"title": title, "uri": uri, "wide": item.figure.get_figwidth() > 1.2 * charts.WIDTH})
+        wide = item.figure.get_figwidth() > 1.2 * charts.WIDTH
+        narrow = charts.narrowed(item.figure) and _uri(charts.render(item.figure, kind), kind)
+        drawn.append({"title": title, "uri": _uri(image, kind), "wide": wide, "narrow": narrow})
     tables = [item for item in section.items if isinstance(item, Table)]
-    return {"title": section.title, "text": section.text, "charts": drawn, "tables": tables}
+    return {"title": section.title, "text": section.text, "terms": terms, "charts": drawn, "tables": tables}
 
 
 def write_page(page: Page, out: Path, figure_format: str = "png") -> None:
@@ -83,18 +114,24 @@ def write_page(page: Page, out: Path, figure_format: str = "png") -> None:
             f"### {markdown_text(name)}",
             "\n".join(f"- **{q}** {markdown_text(a)}" for q, a in answers.items()),
         ]
-    markdown += ["### Before you rely on this", "\n".join(f"- {markdown_text(caveat)}" for caveat in page.caveats)]
+    glossary = Glossary()
+    terms = glossary.new_in(
+        [page.lead, *(text for answers in page.findings.values() for pair in answers.items() for text in pair)]
+    )
+    markdown += [
+        *_explained(terms),
+        "### Before you rely on this",
+        "\n".join(f"- {markdown_text(caveat)}" for caveat in page.caveats),
+    ]
     if (out / _FILE_LIST).exists():  # an earlier report's numbered files would pass for this one's
         listed = read_versioned(out / _FILE_LIST, 1)["files"]
         for path in [*out.glob("figures/*"), *out.glob("tables/*")]:
             if f"{path.parent.name}/{path.stem}" in listed:
                 path.unlink()
     used: Counter[str] = Counter()
-    sections = [_write_items(section, out, figure_format, used, markdown) for section in page.sections]
-    template = jinja2.Template((Path(__file__).parent / "page.html.j2").read_text("utf-8"), autoescape=True)
-    html = template.render(
-        vars(page) | {"sections": sections, "config": yaml.safe_dump(page.config, allow_unicode=True)}
-    )
+    sections = [_write_items(section, out, figure_format, used, markdown, glossary) for section in page.sections]
+    parts = {"sections": sections, "terms": terms, "config": yaml.safe_dump(page.config, allow_unicode=True)}
+    html = rendered("page.html.j2", **vars(page) | parts)
     files = [f"{name}_{number + 1}" for name, count in used.items() for number in range(count)]
     write_json(out / _FILE_LIST, {"format_version": 1, "files": files})
     write_text(out / "report.md", "\n\n".join(markdown) + "\n")

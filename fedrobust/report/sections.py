@@ -11,7 +11,7 @@ from PIL import Image
 from fedrobust.evaluation.spro import CURVE_FPRS
 from fedrobust.fairness import compute_all_metrics
 from fedrobust.report import charts
-from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, Dataset, Group, Metric
+from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, OTHER_METRICS, Dataset, Group, Metric
 from fedrobust.report.page import Chart, Item, Table
 from fedrobust.report.statistics import compare, half_width, pareto_front, with_interval
 
@@ -58,8 +58,9 @@ def privacy(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     for (name, groups), colour, marker in zip(kinds.items(), cycle(charts.COLOURS), cycle(charts.MARKERS)):
         values, spread = _series([group.values(metric) for group in groups])
         axes.errorbar([g.epsilon for g in groups], values, spread, marker=marker, color=colour, lw=1.4, label=name)
-    if not dataset.reference.config.privacy:
-        axes.axhline(dataset.reference.mean(metric), color="black", ls="--", lw=1, label="no privacy")
+    plain = {group.method: dataset.without_privacy(group) for group in private}
+    for group, dashes in zip({g.method: g for g in plain.values() if g}.values(), cycle(("--", "-."))):
+        axes.axhline(group.mean(metric), color="black", ls=dashes, lw=1, label=f"{group.method}, no privacy")
     axes.axhline(private[0].mean(metric, "floor"), color="#777777", ls=":", label="floor: no training data")
     ticks = sorted({group.epsilon for group in private})
     axes.set(xscale="log", xlabel="epsilon for a whole image (smaller is more private)", ylabel=metric.name)
@@ -72,13 +73,13 @@ def privacy(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     yield Table(
         "privacy",
         f"{dataset.name}: private settings",
-        ["setting", "epsilon for an image", "metric", "private", "with own bank", "floor", "no privacy"],
+        ["setting", "epsilon for an image", "metric", "private", "with own bank", "floor", "same model, no privacy"],
         [
             [g.method, f"{g.epsilon:,.4g}", m.name]
             + [with_interval(g.values(m, arm)) for arm in ("federated", "with_own_bank", "floor")]
-            + ["-" if dataset.reference.config.privacy else with_interval(dataset.reference.values(m))]
+            + [with_interval(same.values(m)) if (same := plain[g.method]) else "not run"]
             for g in private
-            for m in dict.fromkeys((metric, AUROC))
+            for m in dict.fromkeys((metric, AUROC, ESCAPES, FALSE_ALARMS))
         ],
     )
 
@@ -101,7 +102,7 @@ def attacks(dataset: Dataset, metric: Metric) -> Iterator[Item]:
         status = dataset.unfinished.get((method, threat), "-").split(":")[0]
         return with_interval(group.values(shown)) if group else status
 
-    for shown in dict.fromkeys((metric, AUROC, ESCAPES)):
+    for shown in dict.fromkeys((metric, AUROC, ESCAPES, FALSE_ALARMS)):
         rows = [
             [threat, *(entry(group, method, threat, shown) for group, method in zip(row, methods, strict=True))]
             for threat, row in zip(threats, grid, strict=True)
@@ -222,6 +223,13 @@ def errors(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     yield Chart("errors", charts.dots(title, [name for name, _, _ in rows], series, "share of test images", True))
 
 
+def all_metrics(dataset: Dataset, metric: Metric) -> Iterator[Item]:
+    metrics = dict.fromkeys((ESCAPES, FALSE_ALARMS, AUROC, metric, *OTHER_METRICS))
+    known = [m for m in metrics if not all(np.isnan(group.mean(m)) for group in dataset.groups)]
+    rows = [[g.method, g.threat, *(with_interval(g.values(m)) for m in known)] for g in dataset.groups]
+    yield Table("metrics", dataset.name, ["setting", "attack", *(m.name for m in known)], rows)
+
+
 def spro_curves(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     plain = dataset.reference
     others = sorted(
@@ -304,7 +312,7 @@ PARTS: list[tuple[str, str, Part]] = [
     ("Finding the attackers", "Sites that z-scores flagged, or whose replies were invalid.", detection),
     (
         "What is certain",
-        "Verdicts that would stand at the same threshold, whatever that many sites had sent.",
+        "Decisions that would stand whatever that many sites had sent.",
         certificates,
     ),
     (
@@ -320,6 +328,7 @@ PARTS: list[tuple[str, str, Part]] = [
         "With no attack, at each model's own threshold, which was set from held-out good training images only.",
         errors,
     ),
+    ("All metrics", "Means over seeds and honest sites, with half the 95% interval over seeds.", all_metrics),
     ("Where the defects are found", "How much of each defect is covered as more good pixels are flagged.", spro_curves),
     ("Bytes sent", "The payload of all messages in one run, for all sites together.", traffic),
 ]

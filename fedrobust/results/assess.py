@@ -102,12 +102,12 @@ class Assessment:
     def sites_are_alike(self) -> bool:
         return len(set(map(self.view, self.sites))) == 1
 
-    def evidence(self, sites: Sequence[SitePlan]) -> Evidence | None:
-        """On those of the sites that have test images of their own, and a threshold for both models."""
+    def evidence(self, sites: Sequence[SitePlan], own_test: bool = True) -> Evidence | None:
+        """On those of the sites that have such test images, and a threshold for both models."""
         tested, rejected = list[Sample](), {"federated": list[bool](), "local": list[bool]()}
         for site in sites:
             arms = {arm: self.measured[site.number][arm] for arm in rejected}
-            if site.own_test and all(figures["threshold"] is not None for figures in arms.values()):
+            if site.own_test == own_test and all(figures["threshold"] is not None for figures in arms.values()):
                 tested += site.test
                 for arm, figures in arms.items():
                     rejected[arm] += [score > figures["threshold"] for score in figures["image_scores"]]
@@ -118,7 +118,7 @@ class Assessment:
         )
         return Evidence.of(defective, federated, alone, cluster_numbers([sample.photo for sample in tested]))
 
-    def verdict(self, *sites: SitePlan) -> Figures | None:
-        """Federate or not: for one site, or for several together."""
-        evidence = self.evidence(sites)
+    def verdict(self, *sites: SitePlan, own_test: bool = True) -> Figures | None:
+        """Federate or not: for one site, or for several together if each has test images of its own."""
+        evidence = self.evidence(sites, own_test)
         return evidence.verdict() if evidence else None

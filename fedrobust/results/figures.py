@@ -11,7 +11,7 @@ from fedrobust.core.progress import check_cancelled
 from fedrobust.data.layout import Sample
 from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.influence import Influence
-from fedrobust.evaluation.metrics import auroc, escapes_at
+from fedrobust.evaluation.metrics import auroc, escapes_at, precision_figures
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.models.base import Model
 from fedrobust.models.false_alarms import FalseAlarms
@@ -25,7 +25,7 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
     require(np.isfinite(grids).all(), "the model gave a score that is NaN or infinite")
 
     def compute() -> np.ndarray:
-        pixels, influence, peaks = PixelScores(limits, pixel_auroc=True), Influence(), list[float]()
+        pixels, influence, peaks = PixelScores(limits, True, len(test)), Influence(), list[float]()
         has_masks = any(sample.truth for sample in test)
         for grid, sample in zip(grids, test, strict=True):
             check_cancelled()
@@ -35,8 +35,11 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
                 influence.add(len(peaks), prediction.anomaly_map, sample.truth)
             peaks.append(prediction.score)
         found, defective = pixels.finish(), np.array([sample.defective for sample in test], bool)
+        by_label = np.array(peaks)[~defective], np.array(peaks)[defective]
         figures = {
-            "image_auroc": auroc(np.array(peaks)[~defective], np.array(peaks)[defective]),
+            "image_auroc": auroc(*by_label),
+            **precision_figures(*by_label),
+            "aupimo": found.aupimo,
             "pixel_auroc": found.pixel_auroc,
             "auc_spro": found.overall.areas(),
             "per_defect_type": {name: curve.areas() for name, curve in found.by_folder.items()},
@@ -49,7 +52,7 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
     labels = [(s.photo.size, s.photo.ignore_file, s.folder, s.truth and s.truth.key) for s in test]
     return json.loads(
         scoring.store.cache.fetch(
-            scoring.store.key("measured", model.scores_images, grids, labels, limits), compute
+            scoring.store.key("figures", model.scores_images, grids, labels, limits), compute
         ).tobytes()
     )
 

@@ -1,18 +1,20 @@
 """The files of one category's folder. docs/run-folder.md describes them."""
 
+import shutil
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
-from PIL import Image
 
 from fedrobust.core.errors import FedRobustError
-from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.core.files import atomic, write_arrays, write_json, write_text
 from fedrobust.core.folder import PRIVACY_REPORT, SHARE, refuse_finished
 from fedrobust.data.holdout import cluster_numbers
+from fedrobust.data.images import Photo
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.store import FeatureStore
@@ -24,17 +26,21 @@ from fedrobust.models.base import Model
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.planning.plan import Plan
+from fedrobust.results import wrong_images
 from fedrobust.results.assess import Assessment, Outcome
-from fedrobust.results.certificate import certified_liars, certify
 from fedrobust.results.gallery import draw_samples
+from fedrobust.results.notes import SHARED_PART_ONLY
+from fedrobust.results.per_image import SCORES_FILE, write_test_scores
 from fedrobust.results.privacy import accountant_report
-from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY, Summary
+from fedrobust.results.summary import FORMAT_VERSION, Summary
 
 UPLOADS, LEARNER_FILE = "uploads", "learner.npz"
+SUMMARY_FILE, REPORT_FILE = "summary.json", "report.html"
+_GENERATED = "generated_parts"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
-    *("client_stats.json", "training_log.json", PRIVACY_REPORT, "samples.png", "test_scores.csv"),
-    *("figures.json", "checkpoints", "sites", SHARE, UPLOADS),
+    *("client_stats.json", "training_log.json", PRIVACY_REPORT, "samples.png", SCORES_FILE),
+    *("figures.json", "checkpoints", "sites", SHARE, UPLOADS, _GENERATED, wrong_images.FOLDER),
 )
 
 
@@ -118,38 +124,25 @@ def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
                 file.write((folder / name).read_bytes())
 
 
-def _write_test_scores(path: Path, assessment: Assessment) -> None:
-    rows, liars = list[list[object]](), certified_liars(assessment)
-    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
-        figures = assessment.measured[site.number]["federated"]
-        threshold, name = figures["threshold"], "all" if assessment.sites_are_alike else site.name
-        verdicts = certify(assessment, site, liars) if liars is not None else [""] * len(site.test)
-        estimated = {at for _, images in assessment.arms[site.number]["federated"].left_out for at in images}
-        for at, (sample, score, verdict) in enumerate(zip(site.test, figures["image_scores"], verdicts, strict=True)):
-            decision = None if threshold is None else score > threshold
-            rows.append([name, str(sample.photo.path), sample.folder, score, decision, verdict, at in estimated])
-    header = ["site", "path", "folder", "score", "is_defective", "certified"]
-    header += ["estimate"] * assessment.plan.config.lessons
-    write_csv(path, header, [row[: len(header)] for row in rows])
+def _keep_generated_parts(folder: Path, target: Path, plan: Plan) -> Callable[[Photo], str]:
+    """They lie in the scratch folder. Returns where any photo will be once `folder` has moved to `target`."""
+    if not plan.category.synthetic:
+        return lambda photo: str(photo.path)
+    root = plan.category.train[0].path.parents[2]
+    shutil.copytree(root, folder / _GENERATED)
+    return lambda photo: str(target.absolute() / _GENERATED / photo.path.relative_to(root))
 
 
-def write_maps(folder: Path, assessment: Assessment) -> None:
-    """float32 maps in the evaluator's layout; a set for each site where sites differ."""
-    for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
-        base = folder if assessment.sites_are_alike else folder / f"site_{site.number}"
-        for sample, grid in zip(site.test, assessment.grids(site), strict=True):
-            with atomic(base / "test" / sample.folder / f"{sample.photo.path.stem}.tiff") as file:
-                Image.fromarray(assessment.prediction(site, grid, sample.photo).anomaly_map).save(file, "TIFF")
-
-
-def write_category(folder: Path, assessment: Assessment, outcome: Outcome, summary: Summary) -> None:
+def write_category(folder: Path, target: Path, assessment: Assessment, outcome: Outcome, summary: Summary) -> None:
+    """Into `folder`, which is to move to `target`."""
     plan, coordinator, output = assessment.plan, outcome.coordinator, assessment.plan.config.output
     _write_settings(folder, plan, assessment.scoring.store)
+    path_of = _keep_generated_parts(folder, target, plan)
     published, sizes = coordinator.publish(), {str(site.number): len(site.indices) for site in plan.sites}
     partition = {
         "partition": {str(site.number): site.indices for site in plan.sites},
         "held_out": {str(site.number): site.indices[: len(site.held_out)] for site in plan.sites},
-        "images": [str(photo.path.name if plan.category.synthetic else photo.path) for photo in plan.category.train],
+        "images": list(map(path_of, plan.category.train)),
         "set_aside": [f"{sample.folder}/{sample.photo.path.name}" for sample in plan.set_aside],
         "num_clients": len(sizes),
         "total_samples": sum(sizes.values()),
@@ -174,7 +167,7 @@ def write_category(folder: Path, assessment: Assessment, outcome: Outcome, summa
     if plan.config.privacy:
         _write_privacy(folder, summary, plan)
     if tested := [site for site in assessment.honest if site.test]:
-        _write_test_scores(folder / "test_scores.csv", assessment)
+        write_test_scores(folder, assessment, path_of)
         draw_samples(folder / "samples.png", assessment, tested[0])
     for site in tested:
         if site.own_test:

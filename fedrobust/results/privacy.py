@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedrobust.core.notes import Note, NoteType
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.private_site import rows_per_image
 from fedrobust.models.gaussian import LEAST_SIGNAL, Whitening, signal
@@ -66,11 +67,10 @@ def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
     return guarantee(plan) | found
 
 
-def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[str]:
+def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[Note]:
     if not (privacy := plan.config.privacy):
         return []
-    facts = entry(plan, coordinator)
-    found = [facts["condition"]] if "condition" in facts else []
+    facts, found = entry(plan, coordinator), []
     if implied := facts.get("image_epsilon"):
         found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
     if (
@@ -86,4 +86,4 @@ def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) ->
     for name, ours, floor in zip(("image AUROC", "AUC-sPRO@0.3"), *pairs, strict=True):
         if ours is not None and floor is not None and ours <= floor:
             found.append(f"on {name} the private model does no better than a detector with no training data")
-    return found
+    return Note.of(NoteType.SECURE_SUM, [facts.get("condition", "")]) + Note.of(NoteType.PRIVACY, found)

@@ -101,7 +101,12 @@ def _print_category(name: str, category: Summary) -> None:
             if (m := category.get(arm))
         ],
     )
-    if (stated := category["federated"])["false_alarm_limit"] is not None:
+    stated, names = (
+        category["federated"],
+        {"f1_max": "F1-max", "average_precision": "average precision", "aupimo": "AUPIMO"},
+    )
+    say("Federated: " + ", ".join(f"{name} {shown(stated[key])}" for key, name in names.items()))
+    if stated["false_alarm_limit"] is not None:
         say(
             f"On new good parts, expect {stated['expected_false_alarm_rate']:.1%} false alarms from the federated "
             f"model, and at most {stated['false_alarm_limit']:.0%} at 95% confidence"

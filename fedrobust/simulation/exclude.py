@@ -24,7 +24,8 @@ from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import Threshold, at_site
 from fedrobust.results import outputs
-from fedrobust.results.summary import FORMAT_VERSION, SHARED_PART_ONLY
+from fedrobust.results.notes import SHARED_PART_ONLY
+from fedrobust.results.summary import FORMAT_VERSION
 
 _OWN_BANK_ONLY = "its threshold does not allow for other sites' rows, so it may be high; run 'fedrobust calibrate'"
 _CARRIED_OVER = (

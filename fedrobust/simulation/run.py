@@ -12,18 +12,18 @@ from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plans
 from fedrobust.results import outputs
 from fedrobust.results.assess import Assessment
+from fedrobust.results.per_image import write_maps
 from fedrobust.results.summary import Summary, summarise_category, summarise_run
 from fedrobust.simulation.federate import federate
 from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
 
-SUMMARY_FILE = "summary.json"
-
 
 def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, flat: bool = False) -> Summary:
     """Run the config and write its output folder. With `flat`, a single category goes into that folder itself."""
     out = config.output.dir
-    refuse_finished([out / SUMMARY_FILE], overwrite)
+    overviews = [out / outputs.SUMMARY_FILE, out / outputs.REPORT_FILE]
+    refuse_finished(overviews, overwrite)
     with claim(out) as scratch:
         plans = make_plans(config, scratch)
         targets = [out if flat and len(plans) == 1 else out / plan.category.name for plan in plans]
@@ -49,17 +49,18 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
                 assessment = Assessment.of(plan, outcome, Scoring(store))
                 categories[name] = summarise_category(assessment, outcome)
-                outputs.write_category(staged, assessment, outcome, categories[name])
-                (out / SUMMARY_FILE).unlink(missing_ok=True)
+                outputs.write_category(staged, target, assessment, outcome, categories[name])
+                for path in overviews:
+                    path.unlink(missing_ok=True)
                 publish(staged, target, outputs.OWNED)
                 if overwrite:  # the old model's maps must not pass for the new one's
                     shutil.rmtree(maps[name], ignore_errors=True)
                 if config.output.save_maps:
-                    outputs.write_maps(maps[name], assessment)
+                    write_maps(maps[name], assessment)
                 cache.trim(0)
 
         nodes = 1 + max(site.number for plan in plans for site in plan.sites)
         run_federation(nodes, config.training, scratch, work, verbose)
         summary = summarise_run(categories, config.fairness)
-        write_json(out / SUMMARY_FILE, summary)
+        write_json(out / outputs.SUMMARY_FILE, summary)
     return summary

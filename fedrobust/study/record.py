@@ -4,29 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter
 
 from fedrobust.core.files import atomic
 from fedrobust.core.hashing import digest
 from fedrobust.data.layout import Sample
 from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.results.summary import summarise_category
+from fedrobust.results.wrong_images import outlined
 from fedrobust.study.results import FORMAT_VERSION
 
-_THUMBNAIL = (256, 256)
+_THUMBNAIL = 256
 
 
 def _thumbnail(sample: Sample, folder: Path) -> str:
     """A small copy with the true defect outlined, so that a report needs no data folder."""
     name = f"{digest(sample.photo.key, sample.truth and sample.truth.key)[:24]}.jpg"
     if not (folder / name).exists():
-        image = sample.photo.read()
-        image.thumbnail(_THUMBNAIL)
-        if sample.truth:
-            mask = Image.fromarray(sample.truth.union()).convert("L").resize(image.size).point(lambda v: 255 * (v > 0))
-            image.paste((0, 255, 255), mask=mask.filter(ImageFilter.MaxFilter(5)).filter(ImageFilter.FIND_EDGES))
         with atomic(folder / name) as file:
-            image.save(file, "JPEG", quality=85)
+            outlined(sample.photo.read(), sample.truth, _THUMBNAIL).save(file, "JPEG", quality=85)
     return name
 
 

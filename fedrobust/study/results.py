@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.config.keys import STORED, Config
-from fedrobust.core.errors import require
+from fedrobust.core.errors import DamagedFile, require
 from fedrobust.core.files import read_versioned, write_csv
 from fedrobust.core.schema import validate
 from fedrobust.evaluation.spro import MAX_FPRS
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"
+_ARMS = {"federated": "", "local": "local_", "centralized": "centralized_"}
 _FIGURES = ("image_auroc", "pixel_auroc", "false_alarm_rate", "escape_rate")
+_LATER_FIGURES = ("f1_max", "average_precision", "escapes_at_false_alarm_rate", "aupimo")  # older cells lack them
 
 
 def cell_path(folder: Path, key: str) -> Path:
@@ -53,9 +55,12 @@ def read_results(folder: Path) -> Results:
     require((folder / MANIFEST).exists(), f"{folder}: holds no {MANIFEST}, so it is not the output of a study")
     manifest, cells = read_versioned(folder / MANIFEST, FORMAT_VERSION), []
     for entry in manifest["cells"]:
-        path = cell_path(folder, entry["key"])
-        record = read_versioned(path, FORMAT_VERSION) if path.exists() else None
-        status = "finished" if record else f"failed: {entry['failure']}" if entry["failure"] else "not run yet"
+        record, status = None, f"failed: {entry['failure']}" if entry["failure"] else "not run yet"
+        if (path := cell_path(folder, entry["key"])).exists():
+            try:
+                record, status = read_versioned(path, FORMAT_VERSION), "finished"
+            except DamagedFile as error:
+                status = f"damaged: {error}"
         status = f"not applicable: {entry['impossible']}" if entry["impossible"] else status
         config = validate(Config, entry["config"], folder / MANIFEST, context=STORED)
         hashes = entry["data_sha256"], entry["weights_sha256"]
@@ -90,8 +95,11 @@ def write_results_csv(results: Results) -> None:
         for number, site in cell.summary["clients"].items():
             row = _settings(cell) | {"site": number, "site_name": site["name"], "images": site["images"]}
             row["flagged"] = int(number) in cell.summary["flagged_clients"]
-            for arm, prefix in (("federated", ""), ("local", "local_"), ("centralized", "centralized_")):
+            for arm, prefix in _ARMS.items():
                 row |= {prefix + name: site[arm][name] for name in _FIGURES}
                 row |= {f"{prefix}auc_spro_{limit}": site[arm]["auc_spro"][str(limit)] for limit in MAX_FPRS}
-            rows.append(row | {"detector": cell.summary.get("detector", cell.config.detector)})
+            row["detector"] = cell.summary.get("detector", cell.config.detector)
+            rows.append(
+                row | {prefix + name: site[arm].get(name) for arm, prefix in _ARMS.items() for name in _LATER_FIGURES}
+            )
     write_csv(results.folder / "results.csv", list(rows[0]) if rows else [], [list(row.values()) for row in rows])

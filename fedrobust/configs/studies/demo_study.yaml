@@ -21,3 +21,4 @@ study:
         robust: {aggregation.strategy: robust}
       attack: [none, flood, plant_defects]
     - epsilon: [2, 10]
+    - detector: [gaussian]  # the private runs' kind of model, with no noise

@@ -22,3 +22,8 @@ study:
       trust: *trust
     - category: [commutator]
       epsilon: [1, 5, 10]
+    - category: [bottle, commutator]  # the private runs' kind of model, with no noise
+      detector: [gaussian]
+    - category: [bottle]
+      model.backbone: [resnet18]
+      detector: [gaussian]

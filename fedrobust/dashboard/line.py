@@ -1,0 +1,120 @@
+"""The page of a running line: its rates, its drift, and a queue of decisions for an operator to mark."""
+
+import io
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.express as px
+import streamlit as st
+
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.text import markdown_text, shown
+from fedrobust.dashboard.drawing import chart
+from fedrobust.dashboard.finding import naming_errors
+from fedrobust.data.images import read_image
+from fedrobust.line.marks import mark
+from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, Record
+from fedrobust.report.charts import COLOURS
+
+_CHARTED, _LISTED, _QUEUED, _SHOWN_SIDE = 100_000, 50, 6, 480
+_PERIODS = {"1s": "second", "1min": "minute", "1h": "hour", "1D": "day"}
+_MOST_PERIODS = 300
+
+
+def _mark(folder: Path, number: int, right: bool, content: bytes | None = None) -> None:
+    try:
+        with closing(Record(folder)) as record:
+            st.session_state["marked"] = (
+                st.success,
+                f"Decision {number}: the part was {mark(record, number, right, content)}.",
+            )
+    except FedRobustError as error:
+        st.session_state["marked"] = st.error, str(error)
+
+
+def _rates(decisions: pd.DataFrame) -> None:
+    span = decisions["time"].max() - decisions["time"].min()
+    period = next((p for p in _PERIODS if span <= _MOST_PERIODS * pd.Timedelta(p)), "1D")
+    flags = {"rejected": decisions["decision"] == DEFECTIVE, "errors": decisions["decision"] == ERROR}
+    flags["with drift"] = decisions["drift"] != ""
+    shares = pd.DataFrame(flags).groupby(decisions["time"].dt.floor(period)).mean()
+    figure = px.line(
+        shares, markers=True, labels={"value": "", "time": ""}, color_discrete_sequence=COLOURS, height=280
+    )
+    chart(figure.update_yaxes(tickformat=".0%", rangemode="tozero"), f"Share of the frames in each {_PERIODS[period]}")
+
+
+def _drift(decisions: pd.DataFrame) -> None:
+    last, drifting = decisions.iloc[0], decisions[decisions["drift"] != ""]
+    if last["drift"]:
+        st.warning(markdown_text(f"Drift: {last['drift']}. Check the lamp, the lens and the camera."))
+    elif len(drifting):
+        earlier = drifting.iloc[0]
+        st.info(markdown_text(f"No drift now. The last ended at {earlier['time']:%Y-%m-%d %H:%M}: {earlier['drift']}."))
+    else:
+        st.info("No drift has been named.")
+
+
+def _queued(record: Record, row: dict[str, Any]) -> None:
+    try:
+        picture, file = read_image(record.image_path(row["image"])), io.BytesIO()
+        picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+        picture.save(file, "PNG", compress_level=1)
+        st.image(file, width="stretch")
+    except FedRobustError as error:
+        st.warning(markdown_text(str(error)))
+    verdict = "Passed" if row["decision"] == GOOD else "Rejected"
+    st.markdown(f"**{row['id']}: {verdict}**, score {shown(row['score'], '.3g')} of {shown(row['threshold'], '.3g')}")
+    st.text(Path(row["source"]).name)
+    with st.container(horizontal=True):
+        for name, right in (("Right", True), ("Wrong", False)):
+            st.button(name, f"{name} {row['id']}", on_click=_mark, args=(record.folder, row["id"], right))
+
+
+def _queue(record: Record) -> None:
+    st.subheader("Was the decision right?")
+    say, text = st.session_state.pop("marked", (None, ""))
+    if say:
+        say(markdown_text(text))
+    rows = record.unmarked(_QUEUED)
+    st.caption(
+        "Rejected and borderline frames that nobody has marked, the newest first." if rows else "None is waiting."
+    )
+    for at in range(0, len(rows), 3):
+        for column, row in zip(st.columns(3), rows[at : at + 3], strict=False):
+            with column.container(border=True):
+                _queued(record, row)
+    with st.expander("Mark any other decision, or correct a mark"):
+        number = st.number_input("Its number", 1)
+        upload = st.file_uploader("Its image, if it passed clearly and was wrong")
+        with st.container(horizontal=True):
+            for name, right in (("It was right", True), ("It was wrong", False)):
+                st.button(name, on_click=_mark, args=(record.folder, number, right, upload and upload.getvalue()))
+
+
+def line(found: list[Path]) -> None:
+    folder = st.selectbox("Line", found)
+    st.button("Refresh")
+    with naming_errors(folder), closing(Record(folder)) as record:
+        if not len(decisions := pd.DataFrame(record.latest(_CHARTED))):
+            st.info("This line has made no decision yet.")
+            return
+        local = datetime.now().astimezone().tzinfo
+        decisions["time"] = pd.to_datetime(decisions["time"]).dt.tz_convert(local).dt.tz_localize(None)
+        counts = decisions["decision"].value_counts()
+        st.markdown(
+            f"Of the last {len(decisions):,} frames, **{counts.get(GOOD, 0):,} passed**, "
+            f"**{counts.get(DEFECTIVE, 0):,} were rejected** and **{counts.get(ERROR, 0):,} gave an error**."
+        )
+        _drift(decisions)
+        _rates(decisions)
+        _queue(record)
+        st.subheader("Recent decisions")
+        names = {"id": "number", "label": "marked as"}
+        columns = ["id", "decision", "score", "time", "source", "label", "error", "drift"]
+        st.dataframe(
+            decisions.head(_LISTED)[columns].fillna({"label": "", "error": ""}).rename(columns=names), hide_index=True
+        )
