@@ -1,74 +1,121 @@
 """The dashboard in a real browser."""
 
 import os
+import shutil
 import socket
-import subprocess
-import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import FIXTURES, browser_page, free_port, wait_for
+from helpers import FIXTURES, browser_page, free_port, inspector, recorded, started, wait_for
+from playwright.sync_api import expect
 
+from fedrobust import load_model
 from fedrobust.compat import streamlit_server as server
+from fedrobust.line.inspector import Frame
 
 SHOTS = os.environ.get("SCREENSHOTS")  # a folder, to look at the pages
+expect.set_options(timeout=120_000)
 
 
-def test_the_lab_follows_its_controls_and_every_page_draws(detector_audit, plant_run, tmp_path):
-    port, log = free_port(), tmp_path / "log"
-    folders = [plant_run / "out/default/sites/a", detector_audit, FIXTURES / "study"]
-    command = [sys.executable, "-m", "fedrobust", "dashboard", *folders, "--port", str(port)]
-    (tmp_path / "bad.png").write_text("junk")
-    with browser_page() as page, log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        from playwright.sync_api import expect
-
-        expect.set_options(timeout=120_000)
+@pytest.fixture(scope="module")
+def dashboard(detector_audit, plant_run, lesson_run, tmp_path_factory):
+    """Yields the page, and a folder that it shows with a model and a line's record."""
+    port, own = free_port(), tmp_path_factory.mktemp("dashboard")
+    shutil.copytree(plant_run / "out/default/sites/a", own / "model")
+    line = inspector(own / "model", own / "line")
+    for path in (plant_run / "plants/a/OK/00.png", *sorted(plant_run.glob("plants/a/NG/*"))):
+        line.inspect(Frame.decoded(f"<b>{path.name}", path.read_bytes()))
+    folders, log = [own, lesson_run / "out", FIXTURES / "run", detector_audit, FIXTURES / "study"], own / "log"
+    with (
+        browser_page() as page,
+        log.open("w") as file,
+        started("dashboard", *folders, "--port", port, stdout=file, stderr=file) as process,
+    ):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
-
-        def shoot(name):
-            if SHOTS:
-                page.wait_for_timeout(2000)
-                page.screenshot(path=Path(SHOTS) / f"{name}.png")
 
         def listening():
             return {c.laddr.ip for c in psutil.Process(process.pid).net_connections() if c.status == psutil.CONN_LISTEN}
 
-        try:
-            wait_for(listening, log.read_text)
-            assert listening() == {"127.0.0.1"}
-            page.goto(f"http://127.0.0.1:{port}")
-            expect(page.get_by_text("The decision")).to_be_visible()
-            images = page.get_by_test_id("stImage").locator("img")
-            expect(images).to_have_count(4)
-            before = [image.get_attribute("src") for image in images.all()]
-            alike = page.get_by_text("The decision").inner_text()
-            page.get_by_role("slider").press("ArrowRight")
-            expect(page.get_by_text("Shifted: gaussian_blur 2")).to_be_visible()
-            expect(images.nth(3)).not_to_have_attribute("src", before[3])  # a file's address is its content's hash
-            assert images.nth(0).get_attribute("src") == before[0]
-            expect(page.get_by_text("The decision")).not_to_have_text(alike)
-            shoot("lab")
-
-            page.locator("input[type=file]").set_input_files(tmp_path / "bad.png")
-            expect(page.get_by_text("bad.png cannot be read")).to_be_visible()
-            shoot("upload")
-            page.locator("input[type=file]").set_input_files(plant_run / "plants/b/NG/n0.png")
-            expect(page.get_by_text("The decision")).to_be_visible()
-
-            page.get_by_text("Audits", exact=True).click()
-            page.get_by_role("tab", name="Shifted images").click()
-            expect(page.locator(".legendtext", has_text="<b>x").first).to_be_visible()
-            shoot("audits")
-            page.get_by_text("Studies", exact=True).click()
-            expect(page.locator(".ytick", has_text="robust")).to_be_visible()
-            shoot("studies")
-            assert page.get_by_test_id("stException").count() == 0
-        finally:
-            process.terminate()
+        wait_for(listening, log.read_text)
+        assert listening() == {"127.0.0.1"}
+        page.goto(f"http://127.0.0.1:{port}")
+        yield page, own
+        assert page.get_by_test_id("stException").count() == 0
     assert all(url.startswith((f"http://127.0.0.1:{port}", "data:", "blob:")) for url in requests)
     assert "Traceback" not in log.read_text()
+
+
+def shoot(page, name):
+    if SHOTS:
+        page.wait_for_timeout(2000)
+        page.screenshot(path=Path(SHOTS) / f"{name}_{page.viewport_size['width']}.png")
+
+
+def open_page(page, name):
+    page.get_by_test_id("stRadio").get_by_text(name, exact=True).click()
+
+
+@pytest.mark.slow
+def test_every_page_works_wide_and_on_a_phone(dashboard):
+    page, own = dashboard
+    first, second = (page.frame_locator("iframe >> nth=" + n) for n in "01")
+    expect(first.get_by_text("Should we federate?")).to_be_visible()  # it opens on what the folders hold
+    for width, number in ((1400, 5), (380, 4)):
+        page.set_viewport_size({"width": width, "height": 1700})
+        open_page(page, "Runs")
+        page.get_by_role("combobox", name="Beside").click()
+        page.get_by_role("option").click()
+        expect(second.get_by_role("heading", name="run: synthetic_plate")).to_be_visible()
+        first.get_by_label("Times its threshold").fill("1e12")
+        expect(first.locator("[name=escapes]")).to_have_text("12 of 12 (100.0%)")
+        shoot(page, "runs")
+
+        open_page(page, "Line")
+        expect(page.get_by_text(f"<b>n{number - 2}.png").first).to_be_visible()
+        shoot(page, "line")
+        page.get_by_role("button", name="Wrong", exact=True).first.click()
+        expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
+        assert recorded(own / "line")[number - 1]["label"] == "good"
+
+        open_page(page, "Audits")
+        page.get_by_role("tab", name="Shifted images").click()
+        expect(page.locator(".legendtext", has_text="<b>x").first).to_be_visible()
+        shoot(page, "audits")
+        open_page(page, "Studies")
+        expect(page.locator(".ytick", has_text="robust")).to_be_visible()
+        shoot(page, "studies")
+        assert page.evaluate("document.querySelector('[data-testid=stMain]').scrollWidth") <= width
+
+
+@pytest.mark.slow
+def test_the_lab_follows_its_controls_and_its_model_beside_a_damaged_audit(dashboard, plant_run):
+    page, own = dashboard
+    (own / "audit.json").write_text("{")
+    page.set_viewport_size({"width": 1400, "height": 1000})
+    open_page(page, "Live lab")
+    expect(page.get_by_text(f"{own}/audit.json: not valid JSON")).to_be_visible()
+    page.locator("input[type=file]").set_input_files(own / "audit.json")
+    expect(page.get_by_text("audit.json: cannot be read as an image")).to_be_visible()
+    page.locator("input[type=file]").set_input_files(plant_run / "plants/a/NG/n0.png")
+    images = page.get_by_test_id("stImage").locator("img")
+    expect(images).to_have_count(4)
+    expect(page.get_by_text("The decision")).to_be_visible()
+    before, alike = (
+        [image.get_attribute("src") for image in images.all()],
+        page.get_by_text("The decision").inner_text(),
+    )
+    page.get_by_role("slider").press("ArrowRight")
+    expect(page.get_by_text("Shifted: blur (Gaussian), severity 2")).to_be_visible()
+    expect(images.nth(3)).not_to_have_attribute("src", before[3])  # a file's address is its content's hash
+    assert images.nth(0).get_attribute("src") == before[0]
+    expect(page.get_by_text("The decision")).not_to_have_text(alike)
+    shoot(page, "lab")
+    replace(load_model(own / "model"), threshold=777.0).save(own / "model")
+    page.get_by_role("slider").press("ArrowRight")
+    expect(page.get_by_text("777").first).to_be_visible()
 
 
 def test_a_page_of_another_origin_makes_streamlit_look_nothing_up(monkeypatch):

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import average_precision_score, precision_recall_curve
 
 from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps, sorting
 from fedrobust.evaluation.heatmap import heat_map
-from fedrobust.evaluation.metrics import auroc
+from fedrobust.evaluation.metrics import auroc, precision_figures
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.results.figures import error_rates
 
@@ -114,3 +115,24 @@ def test_a_score_at_the_threshold_passes_as_it_does_on_the_line():
     tests = [SimpleNamespace(defective=defective) for defective in (False, False, True, True)]
     rates = error_rates(np.array([1.0, 2, 2, 3]), tests, 2.0, 0.05)
     assert (rates["false_alarm_rate"], rates["escape_rate"]) == (0, 0.5)
+
+
+@given(*[st.lists(st.integers(0, 6), min_size=1, max_size=15)] * 2)
+def test_f1_max_and_average_precision_are_scikit_learns(good, defective):
+    labels, scores = [0] * len(good) + [1] * len(defective), good + defective
+    precision, recall, _ = precision_recall_curve(labels, scores)
+    expected = np.max(2 * precision * recall / (precision + recall + 1e-30)), average_precision_score(labels, scores)
+    assert tuple(precision_figures(good, defective).values()) == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(("levels", "stream"), [(10**9, False), (10**9, True), (3, False), (20, True)])
+def test_aupimo_is_its_definition_with_ties_and_mixed_sizes(levels, stream):
+    rng = np.random.default_rng(levels)
+    good = [np.rint(levels * rng.standard_normal(shape)) for shape in ((300, 200), (100, 150), (400, 400))]
+    defects = [np.rint(levels * rng.normal(3.9, 0.5, (n, 5))) for n in (4, 9)]
+    values = np.unique(np.concatenate([*(np.sort(m, None)[-200:] for m in good), *map(np.ravel, defects)]))[::-1]
+    fpr, tpr = ([0, *(np.mean([(m >= v).mean() for m in maps]) for v in values)] for maps in (good, defects))
+    expected = np.interp(np.geomspace(1e-5, 1e-4, 2_000_000), fpr, tpr).mean()
+    maps, masks = good + defects, [None] * 3 + [np.ones(m.shape) for m in defects]
+    found = evaluate_maps(iter(maps) if stream else maps, masks)["localization"]["aupimo"]
+    assert 0.1 < expected < 0.9 and found == pytest.approx(expected, abs=1e-6)

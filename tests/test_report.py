@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps
 from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc
+from fedrobust.report.build import _caveats
 from fedrobust.report.findings import Limits, findings
 from fedrobust.report.groups import AUROC, Metric, arrange
 from fedrobust.report.statistics import Difference, compare, half_width, pareto_front, weighted_auroc
@@ -35,6 +37,7 @@ def study(tmp_path_factory, weights):
     grids = [
         {"defence": defences, "attack": ["none", "flood"]},
         {"epsilon": [5, 50]},
+        {"detector": ["gaussian"]},
         {"strategy": ["bulyan"], "attack": ["flood"]},
     ]
     settings = {"study": {"title": "<script>alert(1)</script>", "seeds": [0, 1], "grids": grids}}
@@ -58,9 +61,14 @@ def test_the_page_in_a_browser(study):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == len(os.listdir(study / "figures")) >= 7 and min(widths) > 500  # noqa: PTH208
         assert page.inner_text("h1") == "<script>alert(1)</script>" and NAME in page.inner_text(".card h3")
-        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 13
+        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 14
         page.set_viewport_size({"width": 380, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        page.wait_for_function("document.images[0].naturalWidth < 500")  # the chart that is laid out for a phone
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= 380)")
+        explained, text = page.locator("dfn").all_inner_texts(), page.text_content("body").split("The config")[0]
+        assert len(set(explained)) == len(explained) and {"AUC-sPRO", "escapes", "F1-max", "AUPIMO"} <= set(explained)
+        assert not re.search(r"\b(arms?|cells?|auc_spro|image_auroc)\b", text)
     assert not problems and [url for url in requests if not url.startswith("data:")] == [
         (study / "report.html").as_uri()
     ]
@@ -81,6 +89,35 @@ def test_the_findings_are_the_results(study):
     plain, attacked = dataset.reference, dataset.find("federated_coreset", "flood")
     assert plain.sites == ["1", "2", "3", "4"] and compare(attacked, plain, SPRO).over_images[1] < 0
     assert compare(plain, plain, AUROC) == Difference(0, (0, 0), (0, 0)) and not compare(plain, plain, AUROC).clear
+
+
+def test_privacy_is_compared_with_the_same_kind_of_model_and_every_score_has_its_mistakes(study):
+    results = read_results(study)
+    (dataset,) = arrange(results)
+    answers, private, plain = (
+        findings(dataset, SPRO, Limits()),
+        dataset.find("ε=5 site noise"),
+        dataset.find("gaussian"),
+    )
+    cost = f"({private.mean(SPRO) - plain.mean(SPRO):+.3f} against the same model with no privacy"
+    assert cost in answers["What does privacy cost?"]
+    assert f"with {private.mean(Metric('escape_rate')):.0%} escapes" in answers["What does privacy cost?"]
+    for answer in answers.values():
+        assert len(re.findall(r"scores? \d", answer)) <= len(re.findall(r"% escapes and \d+% false alarms", answer))
+    results.cells[:] = [cell for cell in results.cells if cell.config.model.detector != "gaussian"]
+    assert "privacy itself was not measured" in findings(arrange(results)[0], SPRO, Limits())["What does privacy cost?"]
+
+
+def test_notes_are_chosen_by_type_and_a_damaged_run_is_named_beside_the_rest(study, tmp_path):
+    shutil.copytree(study, tmp_path, ignore=shutil.ignore_patterns("cache"), dirs_exist_ok=True)
+    first, second, *_ = sorted(tmp_path.glob("cells/*"))
+    record = json.loads(first.read_text())
+    record["summary"] |= {"notes": ["site synthetic has a leak", "in other words"], "note_types": ["leak", "synthetic"]}
+    first.write_text(json.dumps(record))
+    second.write_text("{")
+    results = read_results(tmp_path)
+    said = str(_caveats(results, arrange(results)))
+    assert "site synthetic has a leak" in said and "in other words" not in said and f"{second}: not valid JSON" in said
 
 
 def test_a_setting_with_fewer_seeds_is_marked_and_not_recommended(study):
@@ -107,6 +144,8 @@ def test_the_files_beside_the_page(study, tmp_path):
     assert (tmp_path / "figures/attacks_1.svg").exists() and "<b>" not in text + latex
     assert table(tmp_path / "tables/sharing_1.csv")[0]["table"].startswith("'=<b>x")
     values = arrange(read_results(study))[0].reference.values(AUROC)
+    assert rf"{values.mean():.3f} $\pm$ " in (tmp_path / "tables/metrics_1.tex").read_text("utf-8")
+    assert float(table(study / "results.csv")[0]["local_f1_max"]) > 0.5
     assert rf"federated\_coreset & ${values.mean():.3f} \pm {values.std(ddof=1):.3f}$ \\" in latex
 
 

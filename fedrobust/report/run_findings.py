@@ -22,20 +22,25 @@ def verdict_of(site: Summary) -> Summary | None:
     return found
 
 
+def _what_would_settle(verdict: Summary) -> str:
+    counts = {"defective": verdict["caught"], "good": verdict["false_alarms"]}
+    more = [
+        f"{n:,} more {kind} parts or lots" for kind, found in counts.items() if (n := found.get("more_groups_needed"))
+    ]
+    return f" Roughly {' and '.join(more)} would settle it." * bool(more and verdict["verdict"] == CANNOT_TELL)
+
+
 def _should_federate(run: CategoryRun) -> tuple[str, str]:
     if whole := run.summary.get("verdict"):
-        counts = {"defective": whole["caught"], "good": whole["false_alarms"]}
-        more = [f"{n:,} more {kind} parts" for kind, found in counts.items() if (n := found["more_groups_needed"])]
-        settle = f" Roughly {' and '.join(more)} would settle it." * bool(more and whole["verdict"] == CANNOT_TELL)
-        return _ANSWERS[whole["verdict"]], f"Over all sites together, {whole['reason']}.{settle}"
+        return _ANSWERS[whole["verdict"]], f"Over all sites together, {whole['reason']}.{_what_would_settle(whole)}"
     verdicts = [verdict for site in run.honest if (verdict := verdict_of(site))]
     if not verdicts:
         return "Cannot tell", "This run holds no image-by-image comparison with going alone."
-    tally = Counter(verdict["verdict"] for verdict in verdicts)
-    ((verdict, count),) = tally.most_common(1)
-    reason = Counter(each["reason"] for each in verdicts if each["verdict"] == verdict).most_common(1)[0][0]
-    others = "".join(f" For {n} the answer is: {_ANSWERS[v].lower()}." for v, n in tally.items() if v != verdict)
-    return f"{_ANSWERS[verdict]}, for {count} of {len(run.honest)} sites", f"For them, {reason}.{others}"
+    ((reason, count),) = Counter(verdict["reason"] for verdict in verdicts).most_common(1)
+    usual, sites = next(verdict for verdict in verdicts if verdict["reason"] == reason), len(run.honest)
+    agreed = sum(verdict["verdict"] == usual["verdict"] for verdict in verdicts)
+    answer = _ANSWERS[usual["verdict"]] + f", for {agreed} of {sites} sites" * (agreed < sites)
+    return answer, f"At {count} of {sites} sites, {reason}.{_what_would_settle(usual)}"
 
 
 def _evidence(run: CategoryRun, defective: bool) -> tuple[float, int] | None:
@@ -120,7 +125,7 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
             "changes": changes,
             "auroc": "{} alone, {} federated".format(*ranked)
             + f" ({shown(site['gain_over_local']['image_auroc'], '+.3f')})",
-            "verdict": f"{_ANSWERS[verdict['verdict']]}: {verdict['reason']}." if verdict else "",
+            "verdict": f"Federate? {_ANSWERS[verdict['verdict']]}." if verdict else "",
         }
 
 

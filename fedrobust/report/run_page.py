@@ -25,8 +25,8 @@ def _sites(run: CategoryRun) -> list[dict[str, Any]]:
     for row in run.rows:
         if row.decided.threshold is None or row.decided.threshold > 0:
             if row.site not in found:
-                model = run.model_of(row.site).absolute()
-                paths = (shlex.quote(str(path)) for path in (model, model.with_name(f"{model.name}_calibrated")))
+                target = run.folder / "calibrated" / Path(row.site).name
+                paths = (shlex.quote(str(path.absolute())) for path in (run.model_of(row.site), target))
                 command = "fedrobust calibrate --model {} --output_dir {} --threshold ".format(*paths)
                 found[row.site] = {"name": row.site, "threshold": row.decided.threshold, "command": command}
                 found[row.site] |= {"good": [], "defective": []}
