@@ -75,6 +75,7 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
         open_page(page, "Line")
         expect(page.get_by_text(f"<b>n{number - 2}.png").first).to_be_visible()
+        assert page.locator(".nsewdrag").first.bounding_box()["width"] > 0.6 * width  # the legend leaves it room
         shoot(page, "line")
         page.get_by_role("button", name="Wrong", exact=True).first.click()
         expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()

@@ -19,9 +19,9 @@ def label(text: str, width: int = 20) -> str:
 def chart(figure: Figure, title: str = "") -> None:
     if title:
         st.markdown(f"**{markdown_text(title)}**")
-    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "xref": "container", "title": None}
-    figure.update_layout(legend=legend, margin={"t": 10, "l": 0, "r": 0}, dragmode=False, coloraxis_showscale=False)
-    st.plotly_chart(figure, config={"displayModeBar": False})
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "title": None}
+    figure.update_layout(legend=legend, margin={"t": 10, "r": 0}, dragmode=False, coloraxis_showscale=False)
+    st.plotly_chart(figure.update_yaxes(automargin=True), config={"displayModeBar": False})
 
 
 def explain(glossary: Glossary, texts: Iterable[str]) -> None:

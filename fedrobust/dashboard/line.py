@@ -67,7 +67,8 @@ def _queued(record: Record, row: dict[str, Any]) -> None:
     except FedRobustError as error:
         st.warning(markdown_text(str(error)))
     verdict = "Passed" if row["decision"] == GOOD else "Rejected"
-    st.markdown(f"**{row['id']}: {verdict}**, score {shown(row['score'], '.3g')} of {shown(row['threshold'], '.3g')}")
+    score, threshold = (shown(row[key], ".3g") for key in ("score", "threshold"))
+    st.markdown(f"**{row['id']}: {verdict}**, score {score}, threshold {threshold}")
     st.text(Path(row["source"]).name)
     with st.container(horizontal=True):
         for name, right in (("Right", True), ("Wrong", False)):
