@@ -10,6 +10,7 @@ from helpers import REPOSITORY, local_federation, python, small_config, write_pl
 from hypothesis import HealthCheck, settings
 
 from fedrobust.cli import main
+from fedrobust.compat import offline
 from fedrobust.data.synthetic import write_parts
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import find_weights
@@ -20,6 +21,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+offline.switch_off()
 gc.set_threshold(200_000)  # as the commands do
 logging.getLogger("flwr").setLevel(logging.ERROR)
 

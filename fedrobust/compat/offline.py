@@ -1,4 +1,4 @@
-"""Switches off every outside call that Flower, Ray and the model hub make by default."""
+"""Switches off every outside call that Flower, Ray, ONNX Runtime and the model hub make by default."""
 
 import os
 import sys
@@ -19,6 +19,7 @@ VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
 }
 READ_AT_IMPORT = {
     "flwr.supercore.telemetry:FLWR_TELEMETRY_ENABLED": "0",

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fedrobust.compat import offline, onnx_runtime
 from fedrobust.core import __version__
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
@@ -42,6 +42,7 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     frames = [np.array(image.resize(frame_size, Image.Resampling.BICUBIC)) for image in (blotches, *trials)]
     expected = np.array([prediction.score for prediction in model.predict_batch(frames)])
     graph = DetectorGraph(model.embedder.network, model.features, model.model, frame_size, model.ignore)
+    offline.switch_off()
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -59,8 +60,7 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     facts = {"format_version": 1, "fedrobust": __version__, "category": model.category, "threshold": model.threshold}
     program.model.metadata_props.update({key: str(value) for key, value in facts.items()})
     content = program.model_proto.SerializeToString()
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = onnx_runtime.session(content)
     found = np.array([session.run(["score"], {"image": frame})[0] for frame in frames])
     # An image that is in the bank scores next to nothing, where a relative difference means nothing.
     worst = float((np.abs(found - expected) / expected.clip(0.1 * (model.threshold or expected[0]))).max())
