@@ -97,6 +97,18 @@ def test_it_runs_again_in_an_event_loop_and_leaves_the_callers_settings_alone(we
     assert result.returncode == 0 and not result.stdout and not result.stderr, result.stderr
 
 
+def test_a_ray_that_cannot_start_gives_one_line_that_names_the_way_round(weights, tmp_path, monkeypatch, caplog):
+    def busy(**_):
+        raise Exception("The current node timed out during startup.\nSee the logs.")
+
+    monkeypatch.setattr("fedrobust.compat.ray_start.start", busy)
+    config = SMALL | {"training.ray_workers": 2, "data.synthetic": {"train_images": 15, "test_images": 2}}
+    with caplog.at_level("INFO", "fedrobust"), pytest.raises(fedrobust.FedRobustError) as raised:
+        fedrobust.run_simulation(config, output_dir=tmp_path)
+    assert "training.ray_workers: 0" in str(raised.value) and str(raised.value).endswith("during startup.")
+    assert "Ray is starting" in caplog.text
+
+
 @pytest.mark.slow
 def test_the_callers_own_ray_is_left_running(weights, tmp_path):
     config = SMALL | {"data.synthetic": {"train_images": 15, "test_images": 2}}

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from fedrobust import load_model
 from fedrobust.audit import explanations
 from fedrobust.audit.ball import Ball
 from fedrobust.audit.cascade import Cascade
-from fedrobust.audit.detector.inputs import examples_of, open_category, references_of
+from fedrobust.audit.detector import duration
+from fedrobust.audit.detector.inputs import examples_of, open_audit, open_category, references_of
 from fedrobust.audit.detector.subject import DetectorSubject, handled_by_detector
 from fedrobust.audit.naming import name_sources
+from fedrobust.audit.runner import SHARED_PARTS
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.audit.shifts import shifted
 from fedrobust.audit.subject import Decisions, as_tensor
@@ -78,6 +81,36 @@ def test_explanations_add_up_and_an_unshifted_image_is_perfectly_stable(cascade)
         smooth = float(subject.explained(as_tensor([image]), 1))
     assert smooth == pytest.approx(subject.model.predict(image).score, rel=1e-3)
     assert explanations.share_on(np.array([[2.0, 4, 1]]), np.array([[False, True, False]])) == 0.75
+
+
+def test_integrated_gradients_refines_its_sum_without_repeating_a_step():
+    seen = []
+
+    def explained(x, _):
+        seen.extend(x.detach()[:, 0, 0, 0].tolist() * x.requires_grad)
+        return x.flatten(1).pow(9).sum(1)
+
+    config = load_audit_config("detector", None, {})
+    subject = SimpleNamespace(explained=explained, config=config, batch_size=1)
+    found = explanations._integrated_gradients(subject, torch.ones(1, 1, 2, 2), torch.zeros(1, 1, 2, 2), 1)
+    steps = np.arange(1, 129) / 128  # the error is about 4.5 over the number of steps
+    assert sorted(seen) == pytest.approx(steps) and found.heat == pytest.approx(np.mean(9 * steps**8), rel=1e-5)
+
+
+def test_the_estimate_brackets_the_work_that_an_audit_does(plant_run, tmp_path, monkeypatch, caplog):
+    settings = {"shifts.names": "fog", "shifts.severities": 1, "adversarial.images": 2, "adversarial.steps": 2}
+    settings |= {"adversarial.attacks": "momentum", "explanations.images": 1, "explanations.max_steps": 4}
+    source, work = name_sources([str(plant_run / "out/default/sites/a")], [], []), []
+    audit = open_audit(source, None, load_audit_config("detector", None, settings), "cpu", tmp_path, True)
+    with caplog.at_level("INFO", "fedrobust"):
+        duration.announce(audit, SHARED_PARTS)
+    (subject,), (least, most, borrowed) = audit.subjects, duration.gradients(audit, SHARED_PARTS)
+    forward, predict = subject._forward, subject._predict
+    monkeypatch.setattr(subject, "_forward", lambda x: work.append(1 if x.requires_grad else 0.5) or forward(x))
+    monkeypatch.setattr(subject, "_predict", lambda picture: work.append(0.5) or predict(picture))
+    for part in SHARED_PARTS.values():
+        part(audit)
+    assert least < sum(work) < 2 * most and not borrowed and "This audit will take about" in caplog.text
 
 
 def test_good_and_defective_parts_weigh_equally():

@@ -3,7 +3,7 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from helpers import distances
+from helpers import distances, python
 
 from fedrobust.bank.search import Search
 from fedrobust.models.memory_bank import MemoryBank
@@ -41,5 +41,15 @@ def test_torch_stands_in_for_a_faiss_that_is_absent_or_has_no_gpu(monkeypatch):
         monkeypatch.setattr(faiss, "get_num_gpus", lambda gpus=gpus: gpus)
         assert Search.best("cuda").backend == expected
     assert (Search.best("cpu").backend, Search.best("cpu", use_faiss=False).backend) == ("faiss-cpu", "torch-cpu")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "faiss")
     assert Search.best("cpu").backend == "torch-cpu"
+
+
+def test_faiss_multiplies_with_the_kernels_that_numpy_chose():
+    code = """
+import os, threadpoolctl
+from fedrobust.bank.search import Search
+Search.best()
+print(len({each["architecture"] for each in threadpoolctl.threadpool_info() if "architecture" in each}))
+print("OPENBLAS_CORETYPE" in os.environ)"""
+    assert python("-c", code).stdout.split() == ["1", "False"]

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedrobust.audit.shifts import SHIFTS, shifted
+from fedrobust.audit.settings import load_audit_config
+from fedrobust.audit.shifts import CORRUPTIONS, SHIFTS, shifted
 from fedrobust.audit.unrecognisable import unrecognisable
 from fedrobust.cli import main
 from fedrobust.data.synthetic import draw_part
@@ -15,10 +16,10 @@ def change(image):
     return np.abs(np.asarray(image, float) - IMAGE).mean()
 
 
-@pytest.mark.parametrize("name", SHIFTS)
+@pytest.mark.parametrize("name", CORRUPTIONS)
 def test_each_shift_is_as_strong_as_the_reference_librarys(name):
     reference = pytest.importorskip("imagecorruptions", exc_type=ImportError)
-    assert set(SHIFTS) == set(reference.get_corruption_names("all"))
+    assert set(CORRUPTIONS) == set(reference.get_corruption_names("all"))
     seeds = range(1 if name in EXACT or name == "zoom_blur" else 24 if name in ("fog", "frost") else 4)
     for severity in (2, 5):
         np.random.seed(0)  # noqa: NPY002 (the reference draws from the global generator)
@@ -40,6 +41,21 @@ def test_shifts_are_seeded_and_keep_any_shape(size):
         assert not np.array_equal(first, image) and shifted(image, name, 0) is image, name
         assert shifted(np.zeros_like(image), name, 1).shape == image.shape
     assert not np.array_equal(shifted(image, "fog", 5), shifted(image, "fog", 5, seed=1))
+
+
+def test_slight_shifts_have_the_sizes_stated_and_run_only_if_named():
+    grey, dot = np.full((41, 41, 3), 200, np.uint8), np.zeros((41, 41, 3), np.uint8)
+    dot[20, 20] = 255
+    for name, levels in (("dimming", [198, 196, 194, 190, 184]), ("brightening", [202, 204, 206, 210, 216])):
+        assert [shifted(grey, f"slight_{name}", n).mean() for n in range(1, 6)] == levels
+    offsets = np.indices((41, 41)).reshape(2, -1) - 20
+    for severity, pixels in enumerate([0.25, 0.5, 1, 2, 3], 1):
+        weights = shifted(dot, "slight_movement", severity)[..., 0].ravel()
+        assert np.hypot(*np.average(offsets, 1, weights)) == pytest.approx(pixels, abs=0.01)
+    bell = 255 * np.exp(-np.square(offsets).sum(0) / 2) / (2 * np.pi)
+    assert shifted(dot, "slight_blur", 5)[..., 0].ravel() == pytest.approx(bell, abs=0.5)
+    assert len(load_audit_config("detector", None, {}).shifts.names) == 19
+    assert load_audit_config("detector", None, {"shifts.names": "slight_blur"}).shifts.names == ["slight_blur"]
 
 
 def test_unrecognisable_images_keep_what_they_should():

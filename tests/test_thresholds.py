@@ -57,6 +57,7 @@ def test_the_stated_rate_and_limit_hold_on_new_lots(lots, size, shared):
             [norm.sf(np.log(threshold.value)), threshold.false_alarms.expected, threshold.false_alarms.upper_limit]
         )
     true, stated, limit = np.transpose(found)
+    print(f"stated {stated.mean():.1%}, true {true.mean():.1%}, above the limit in {np.mean(true > limit):.1%}")
     assert abs(true.mean() - stated.mean()) < 0.02 and np.mean(true > limit) <= 0.08
     assert lots < 19 or true.mean() < 0.055
 

@@ -1,6 +1,6 @@
 """fedrobust beside anomalib and beside the floor: the same images, backbone, size and cores, in one run.
 
-python -m venv ANOMALIB && ANOMALIB/bin/pip install anomalib
+python -m venv ANOMALIB && ANOMALIB/bin/pip install anomalib openvino
 python experiments/benchmarks/against_anomalib.py --data_root DATA/bottle --anomalib ANOMALIB/bin/python [--ratio 0.1]
 """
 
@@ -50,6 +50,7 @@ def ours(out: Path, ratio: float, workers: int = 0) -> dict[str, float]:
 
 def anomalib(step: str, folder: Path) -> dict[str, float]:
     os.environ["HF_HUB_OFFLINE"] = "1"  # the weights are cached by now
+    os.environ["CI"] = "true"  # OpenVINO's converter sends usage statistics otherwise
     found = measure([ARGUMENTS.anomalib, Path(__file__).with_name("anomalib_job.py"), step, folder])
     return found | json.loads((folder / f"anomalib_{step}.json").read_text())
 
@@ -100,6 +101,12 @@ def compare(folder: Path, ratio: float) -> None:
         "coreset": (seconds(lambda: build_bank(patches, patches.__getitem__, count, 0)), theirs["coreset"]),
         "one image": (seconds(lambda: model.predict(next(paths)), 30), parts["one image"]),
         "metric": (seconds(lambda: evaluate_maps(maps, masks)), parts["metric"]),
+    }
+    model.save(folder / "bundle", bundle=True)
+    bundle, again, exported = load_model(folder / "bundle"), iter(job["test"]), anomalib("openvino", folder)
+    bundled = seconds(lambda: bundle.predict(next(again)), 30)
+    stages |= {
+        f"one image, bundle and OpenVINO in {name}": (bundled, exported[name]) for name in ("default", "float32")
     }
     for name, (fast, slow) in stages.items():
         print(f"{name}: fedrobust {fast:.3f} s, anomalib {slow:.3f} s, {slow / fast:.1f}x")

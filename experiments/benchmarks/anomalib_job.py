@@ -59,8 +59,27 @@ def parts(job: dict, out: Path) -> None:
     (out / "anomalib_parts.json").write_text(json.dumps(found))
 
 
+def openvino(job: dict, out: Path) -> None:
+    """One image at a time through anomalib's own export and inferencer, as they come and then in float32."""
+    from anomalib.deploy import OpenVINOInferencer
+
+    module = Patchcore("resnet18", num_neighbors=1, post_processor=False).eval()
+    module.model.memory_bank = torch.from_numpy(np.load(out / "anomalib.npz")["bank"])
+    path, found = module.to_openvino(out, input_size=(256, 256)), {}
+    for name, config in (("default", {}), ("float32", {"INFERENCE_PRECISION_HINT": "f32"})):
+        inferencer, times = OpenVINOInferencer(path, device="CPU", config=config), []
+        for image in job["test"][:30]:
+            start = time.perf_counter()
+            inferencer.predict(image)
+            times.append(time.perf_counter() - start)
+        found[name] = float(np.median(times))
+    (out / "anomalib_openvino.json").write_text(json.dumps(found))
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     torch.manual_seed(0)
     with torch.no_grad():
-        {"fit": fit, "parts": parts}[sys.argv[1]](json.loads((folder / "job.json").read_text()), folder)
+        {"fit": fit, "parts": parts, "openvino": openvino}[sys.argv[1]](
+            json.loads((folder / "job.json").read_text()), folder
+        )

@@ -90,7 +90,11 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
             both = THREE_OF_TEN | {"differential_privacy.epsilon": epsilon, "attack.type": "poison_covariance"}
             yield f"epsilon {epsilon}, reverse_lesson", both | {"attack.type": "reverse_lesson"}
             yield f"epsilon {epsilon}, poison_covariance", both
-            yield f"epsilon {epsilon}, poison_covariance, Gaussian", both | {"config": "plants"}
+            if data == "commutator":
+                yield f"epsilon {epsilon}, poison_covariance, Gaussian", both | {"config": "plants"}
+    elif table == "precision":
+        masks = {"masks": True} if data == "commutator" else {}
+        yield from ((precision, masks | {"model.precision": precision}) for precision in ("float32", "int8"))
     elif table == "false_scores":
         for backbone, shared in product(("dinov2_small", "resnet18"), (False, True)):
             honest = {"config": "plants", "model.backbone": backbone, "inference.expect_other_sites_parts": shared}
@@ -104,7 +108,7 @@ TABLES = {
     "main": ("elpv", "elpv_by_cell", "commutator"),
     "good_only": ("elpv", "commutator", "bottle"),
     "unseen": ("bottle",),
-    **dict.fromkeys(("gain", "liars", "private", "private_attacked"), ("elpv", "commutator")),
+    **dict.fromkeys(("gain", "liars", "private", "private_attacked", "precision"), ("elpv", "commutator")),
     "false_scores": ("commutator",),
 }
 
@@ -238,6 +242,10 @@ def show(table: str, data: str) -> None:
         rates = frame.set_index(["variant", "seed", "site"])[["false alarms", "escapes"]]
         true = rates.loc[[(f"{name.split(':')[0]}: true", *rest) for name, *rest in rates.index]].to_numpy()
         print(f"largest move at any site and seed\n{(rates - true).abs().groupby('variant').max().to_string()}")
+    if table == "precision":
+        means = by_seed(frame).astype(float).filter([*COLUMNS, "spro"])
+        change = (means.loc["int8"] - means.loc["float32"]).groupby("arm", sort=False).agg(interval)
+        print(f"int8 less float32\n{change.to_string()}")
     for label, arms in COMPARISONS.items():
         if len(found := gains(frame, *arms).dropna()):
             means = found.groupby(["variant", "seed"], sort=False).mean().groupby("variant", sort=False).agg(interval)

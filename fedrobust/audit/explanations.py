@@ -12,7 +12,7 @@ from skimage.metrics import structural_similarity
 from fedrobust.audit.subject import Subject, as_tensor
 
 COMPLETENESS = 0.05
-_FIRST_STEPS = 32
+FIRST_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,20 @@ def baseline_for(subject: Subject, image: np.ndarray) -> np.ndarray:
 
 
 def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Tensor, label: int) -> Explanation:
-    """With twice the steps until the attributions add up to the change in score."""
-    method = IntegratedGradients(lambda z: subject.explained(z, label))
-    steps = _FIRST_STEPS
-    most = subject.config.explanations.max_steps
+    """With twice the steps until the attributions add up to the change in score. New steps lie between the old."""
+    method, most = IntegratedGradients(lambda z: subject.explained(z, label)), subject.config.explanations.max_steps
+
+    def summed(steps: int, rule: str) -> torch.Tensor:
+        return method.attribute(
+            x, baseline, n_steps=steps, method=rule, internal_batch_size=subject.batch_size
+        ).detach()
+
     with torch.no_grad():
         change = float(subject.explained(x, label) - subject.explained(baseline, label))
-    while True:
-        parts = method.attribute(
-            x, baseline, n_steps=min(steps, most), method="riemann_middle", internal_batch_size=subject.batch_size
-        )
-        error = abs(float(parts.detach().sum()) - change) / max(abs(change), 1e-12)
-        if error <= COMPLETENESS or steps >= most:
-            return Explanation(parts[0].sum(0).abs().detach().cpu().numpy(), error)
-        steps *= 2
+    parts = summed(steps := min(FIRST_STEPS, most), "riemann_right")
+    while (error := abs(float(parts.sum()) - change) / max(abs(change), 1e-12)) > COMPLETENESS and 2 * steps <= most:
+        parts, steps = (parts + summed(steps, "riemann_middle")) / 2, 2 * steps
+    return Explanation(parts[0].sum(0).abs().cpu().numpy(), error)
 
 
 def explain(subject: Subject, image: np.ndarray, method: str, label: int, baseline: np.ndarray) -> Explanation | None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from fedrobust.audit.shifts import SHIFTS
+from fedrobust.audit.shifts import CORRUPTIONS, SHIFTS
 from fedrobust.config.files import overridden, read_settings, shipped
 from fedrobust.config.keys import ANY_CASE, LISTED, Count, Names, Natural, Probability, UserPath
 from fedrobust.core.errors import FedRobustError, require, unknown
@@ -39,7 +39,7 @@ Method = Literal["anomaly_map", "grad_cam", "integrated_gradients"]
 
 class ShiftSettings(Record):
     images: Count
-    names: Shifts = list(SHIFTS)  # noqa: RUF012 (pydantic copies it)
+    names: Shifts = list(CORRUPTIONS)  # noqa: RUF012 (pydantic copies it)
     severities: Severities = [1, 2, 3, 4, 5]  # noqa: RUF012
 
     @property

@@ -1,6 +1,7 @@
 """The 19 common corruptions of Hendrycks and Dietterich (2019), seeded, on NumPy, SciPy and Pillow alone.
 
-The strengths are those of ImageNet-C, or of CIFAR-10-C for images of up to 64 pixels a side.
+The strengths are those of ImageNet-C, or of CIFAR-10-C for images of up to 64 pixels a side. The slight shifts are
+our own, and have the sizes that an inspection cell meets.
 """
 
 import io
@@ -155,6 +156,11 @@ def _spatter(
     return x * (1 - cover) + cover * (0.247, 0.165, 0.078)
 
 
+def _moved(x: Pixels, rng: Generator, pixels: float) -> Pixels:
+    angle = rng.uniform(0, 2 * np.pi)
+    return ndimage.shift(x, (pixels * np.sin(angle), pixels * np.cos(angle), 0), order=1, mode="nearest")
+
+
 # By name: the function, its five strengths for large images, and those for small ones.
 # fmt: off
 _SHIFTS: dict[str, tuple[Callable[..., Pixels], list[Any], list[Any]]] = {
@@ -196,6 +202,15 @@ _SHIFTS: dict[str, tuple[Callable[..., Pixels], list[Any], list[Any]]] = {
     "jpeg_compression": (_jpeg, [25, 18, 15, 10, 7], [80, 65, 58, 50, 40]),
 }
 # fmt: on
+CORRUPTIONS = tuple(_SHIFTS)
+_LIGHT = [0.01, 0.02, 0.03, 0.05, 0.08]
+_SLIGHT: dict[str, tuple[Callable[..., Pixels], list[float]]] = {
+    "slight_dimming": (lambda x, _, share: x * (1 - share), _LIGHT),
+    "slight_brightening": (lambda x, _, share: x * (1 + share), _LIGHT),
+    "slight_blur": (lambda x, _, sigma: _blur(x, sigma), [0.4, 0.5, 0.6, 0.8, 1]),
+    "slight_movement": (_moved, [0.25, 0.5, 1, 2, 3]),
+}
+_SHIFTS |= {name: (function, strengths, strengths) for name, (function, strengths) in _SLIGHT.items()}
 SHIFTS = tuple(_SHIFTS)
 
 

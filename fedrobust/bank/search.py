@@ -2,10 +2,12 @@
 
 import importlib.util
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 
+from fedrobust.compat import faiss_library
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
 
@@ -21,17 +23,23 @@ class Index(Protocol):
         """`[n]` mean distances to those rows, recomputed directly and so free of the rounding in a search."""
 
 
+@cache
+def _gpu_resources() -> Any:
+    """For all indexes of this process, since each set takes scratch memory of its own."""
+    return faiss_library.load().StandardGpuResources()
+
+
 class _FaissIndex:
     @_searching
     def __init__(self, rows: np.ndarray, gpu: bool) -> None:
-        import faiss
+        faiss = faiss_library.load()
 
         # By default faiss 1.16 searches one DINOv2 frame's patches without BLAS, which takes nine times as long.
         faiss.cvar.distance_compute_blas_threshold = 20
         self._rows = rows
-        self._index: faiss.Index = faiss.IndexFlatL2(rows.shape[1])
+        self._index = faiss.IndexFlatL2(rows.shape[1])
         if gpu:
-            self._index = faiss.index_cpu_to_all_gpus(self._index, ngpu=1)
+            self._index = faiss.index_cpu_to_gpu(_gpu_resources(), 0, self._index)
         self._index.add(rows)
 
     @_searching
@@ -43,17 +51,22 @@ class _FaissIndex:
 
 
 def nearest_in_torch(queries: Any, rows: Any, norms: Any, k: int) -> Any:
-    """`Index.nearest` on tensors. `norms` are the rows' squared lengths."""
+    """`Index.nearest` on tensors, with `queries` `[..., n, d]`. `norms` are the rows' squared lengths."""
     import torch
 
-    chunks = queries.detach().split(max(64, _ENTRIES_AT_ONCE // len(rows) * (16 if rows.is_cuda else 1)))
-    products = (torch.addmm(norms, chunk, rows.T, alpha=-2) for chunk in chunks)
-    return torch.cat([p.min(1, keepdim=True).indices if k == 1 else p.topk(k, largest=False).indices for p in products])
+    def nearest(chunk: Any) -> Any:
+        squared = torch.addmm(norms, chunk.flatten(0, -2), rows.T, alpha=-2)
+        found = squared.min(1, keepdim=True) if k == 1 else squared.topk(k, largest=False)
+        return found.indices.reshape(*chunk.shape[:-1], k)
+
+    chunks = queries.detach().split(max(64, _ENTRIES_AT_ONCE // len(rows) * (16 if rows.is_cuda else 1)), -2)
+    return torch.cat([nearest(chunk) for chunk in chunks], -2)
 
 
 def distances_in_torch(queries: Any, rows: Any, norms: Any, k: int) -> Any:
     """`Index.distances` on tensors, differentiable in the queries."""
-    return sum((queries - rows[found]).norm(dim=1) for found in nearest_in_torch(queries, rows, norms, k).unbind(1)) / k
+    nearest = nearest_in_torch(queries, rows, norms, k).unbind(-1)
+    return sum((queries - rows[found]).norm(dim=-1) for found in nearest) / k
 
 
 class _TorchIndex:
@@ -82,12 +95,11 @@ class Search:
     @classmethod
     def best(cls, device: str = "cpu", use_faiss: bool = True) -> "Search":
         if use_faiss and importlib.util.find_spec("faiss"):
-            import faiss
-
             if device == "cpu":
                 return cls("faiss-cpu")
-            if faiss.get_num_gpus():
+            if faiss_library.load().get_num_gpus():
                 return cls("faiss-gpu")
+        require(importlib.util.find_spec("torch"), "searching a bank needs faiss or torch: pip install faiss-cpu")
         return cls(f"torch-{device}")
 
     @property

@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     config, sources = auditing.prepare(arguments)
 
+    from fedrobust.audit.detector.duration import announce
     from fedrobust.audit.detector.inputs import open_audit
     from fedrobust.audit.runner import SHARED_PARTS, run_audit
     from fedrobust.core.folder import claim
@@ -20,6 +21,7 @@ def run(arguments: Namespace) -> None:
     names, root = arguments.parts or auditing.PARTS, arguments.data_root and arguments.data_root.absolute()
     with claim(arguments.output_dir) as scratch:
         audit = open_audit(sources, root, config, arguments.device, scratch, bool({"adversarial", "dar"} & set(names)))
+        announce(audit, names)
         facts = {"kind": "detector", "models": sources, "data": root, "size": None}
         chosen = [part for name, part in SHARED_PARTS.items() if name in names]
         auditing.print_audit(run_audit(audit, chosen, facts, arguments.output_dir, scratch), arguments)

@@ -17,7 +17,9 @@ MODULES = ("captum", "skimage", "pyautoattack", "foolbox")
 
 
 def add_shift_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--shift", nargs="+", metavar="NAME", help="such as gaussian_blur; default: all 19")
+    parser.add_argument(
+        "--shift", nargs="+", metavar="NAME", help="such as fog or slight_blur; default: the 19 corruptions"
+    )
     parser.add_argument("--severity", nargs="+", type=int, choices=range(6), metavar="N", help="1 to 5; default: all")
 
 

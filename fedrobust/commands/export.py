@@ -22,10 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar=("WIDTH", "HEIGHT"),
         help="for ONNX; default: that of the training images",
     )
+    parser.add_argument("--batch", action="store_true", help="for ONNX: take a stack of frames, of any length")
 
 
 def _to_onnx(arguments: Namespace) -> None:
-    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    require_extra("onnx", "torch", "onnx", "onnxscript", "onnxruntime")
     from fedrobust.core.folder import refuse_finished, refuse_shared
     from fedrobust.data.images import list_inputs, read_image
     from fedrobust.detector.onnx_export import export_onnx
@@ -41,8 +42,8 @@ def _to_onnx(arguments: Namespace) -> None:
         min(size) >= 1 and max(size) <= _MOST_SIDE and width * height <= MAX_IMAGE_PIXELS,
         f"--frame_size: sides run from 1 to {_MOST_SIDE:,}, with at most {MAX_IMAGE_PIXELS:,} pixels",
     )
-    worst = export_onnx(model, path, (width, height), trials)
-    print(f"{path}: takes uint8 RGB [{height}, {width}, 3]")
+    worst = export_onnx(model, path, (width, height), trials, arguments.batch)
+    print(f"{path}: takes uint8 RGB [{'frames, ' * arguments.batch}{height}, {width}, 3]")
     print(f"On {1 + len(trials)} images, onnxruntime's scores are within {worst:.1e} of ours")
 
 
@@ -52,7 +53,10 @@ def run(arguments: Namespace) -> None:
     if arguments.format == "onnx":
         _to_onnx(arguments)
         return
-    require(not arguments.inputs and not arguments.frame_size, "images and --frame_size are for --format onnx")
+    require(
+        not (arguments.inputs or arguments.frame_size or arguments.batch),
+        "images, --frame_size and --batch are for --format onnx",
+    )
     with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
         open_model(arguments).save(staged, bundle=True)
     print(f"{arguments.output_dir}: holds the model and its backbone, and needs no network")

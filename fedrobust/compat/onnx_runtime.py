@@ -5,7 +5,7 @@ from typing import Any
 from fedrobust.compat import offline
 
 
-def session(graph: bytes, threads: int = 0) -> Any:
+def session(graph: bytes, threads: int) -> Any:
     """On the CPU. A graph that comes as bytes can name no other file."""
     offline.switch_off()  # its own switch comes too late: by then it has queued an event, and stored a device's id
     import onnxruntime

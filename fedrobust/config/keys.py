@@ -22,7 +22,7 @@ from fedrobust.core.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_SITES
 from fedrobust.core.schema import Record
 from fedrobust.data.synthetic import MAX_VARIANTS
 from fedrobust.fairness import FairnessConfig
-from fedrobust.features.spec import DINO, DINO_BLOCKS, LEAST_SIDE
+from fedrobust.features.spec import DINO, DINO_BLOCKS, LEAST_SIDE, Precision
 from fedrobust.models.base import LESSONS, Kind, Shape
 from fedrobust.models.kinds import GAUSSIAN, PATCHCORE, KindInputs, find_kind, make_kind
 from fedrobust.models.merge import max_rows
@@ -123,6 +123,7 @@ class Model(Record):
     weights: UserPath | None = None
     layers: Names = Field(default=["layer2", "layer3"], min_length=1)
     blocks: Annotated[list[Annotated[int, Field(ge=1, le=DINO_BLOCKS)]], LISTED] = Field(default_factory=list)
+    precision: Annotated[Precision, ANY_CASE] = "float32"
     coreset_ratio: Share = 0.1
     neighborhood_size: int = Field(default=3, ge=1, le=31)
     use_faiss: bool = True

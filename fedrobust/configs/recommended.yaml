@@ -3,6 +3,7 @@ model:
   detector: lessons
   backbone: dinov2_small
   blocks: [3, 6, 8]
+  precision: int8
 aggregation:
   strategy: robust
   global_bank_size: 3000

@@ -3,15 +3,22 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require
+
+_GPU_FILES = [Path("/dev", name) for name in ("nvidiactl", "dxg", "kfd")]  # of NVIDIA's driver, WSL's and AMD's
 
 
 def pick_device(device: str) -> str:
     """`auto`, `cpu` or `cuda`, as `cpu` or `cuda`."""
     require(device in ("auto", "cpu", "cuda"), f"unknown device {device!r}; valid choices: auto, cpu, cuda")
-    if device == "cpu":
-        return device
+    # Importing torch takes seconds, and a line may not have it.
+    possible = sys.modules.get("torch") or (any(path.exists() for path in _GPU_FILES) and find_spec("torch"))
+    if device == "cpu" or (device == "auto" and not possible):
+        return "cpu"
+    require(find_spec("torch"), "device: cuda needs torch, which is not installed")
     import torch
 
     require(device == "auto" or torch.cuda.is_available(), "device: cuda was asked for, but torch finds no GPU")

@@ -14,6 +14,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def threads() -> int:
+    """For one computation. Ray sets this variable to a worker's share of the cores."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() and int(asked) else cores()
+
+
 def read_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
     if threads < 1:
         yield from map(function, items)

@@ -18,11 +18,20 @@ from fedrobust.core.devices import pick_device
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import atomic
 from fedrobust.core.hashing import file_digest
+from fedrobust.core.progress import log
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import Frame, as_picture
 from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.reference import Reference
-from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, Description, read_model, write_model
+from fedrobust.detector.storage import (
+    BANK_FILE,
+    MODEL_FILE,
+    ONNX_FILE,
+    WEIGHTS_FILE,
+    Description,
+    read_model,
+    write_model,
+)
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
@@ -58,6 +67,8 @@ class Detector:
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
     tuned_on: list[str] = field(default_factory=list)  # and of the good samples that set up a lesson from feedback
     reference: Reference | None = None
+    onnx: Path | None = None  # a bundle's backbone, which needs no torch
+    onnx_sha256: str = ""
 
     @cached_property
     def embedder(self) -> Embedder:
@@ -67,7 +78,11 @@ class Detector:
             f"{weights}: not the {self.features.backbone} weights that this model was built with "
             f"(SHA-256 {self.features.weights_sha256})",
         )
-        return Embedder(self.features, weights, pick_device(self.device))
+        require(
+            not self.onnx or file_digest(self.onnx) == self.onnx_sha256,
+            f"{self.onnx}: is damaged, or not the backbone that {MODEL_FILE} describes",
+        )
+        return Embedder(self.features, weights, pick_device(self.device), onnx=self.onnx)
 
     @cached_property
     def model(self) -> Model:
@@ -114,13 +129,24 @@ class Detector:
             found += [self.from_patches(rows, p.size) for rows, p in zip(self.patches(pictures), pictures, strict=True)]
         return found
 
+    def _bundle(self, folder: Path) -> str:
+        """Returns the hash of the backbone in ONNX."""
+        with self.embedder.weights.open("rb") as source, atomic(folder / WEIGHTS_FILE) as target:
+            shutil.copyfileobj(source, target)
+        try:
+            graph = self.embedder.graph()
+        except FedRobustError as error:
+            log.warning("this bundle needs torch: %s", error)
+            return ""
+        with atomic(folder / ONNX_FILE) as target:
+            target.write(graph)
+        return file_digest(folder / ONNX_FILE)
+
     def save(self, folder: str | PathLike[str], *, bundle: bool = False) -> None:
-        """With `bundle` the backbone's weights go into the folder too, and it then works with no network."""
-        folder = Path(folder)
+        """With `bundle` the backbone goes into the folder too, and it then works with no network and no torch."""
+        folder, fields = Path(folder), {name: getattr(self, name) for name in Description.model_fields}
         if bundle:
-            with self.embedder.weights.open("rb") as source, atomic(folder / WEIGHTS_FILE) as target:
-                shutil.copyfileobj(source, target)
-        fields = {name: getattr(self, name) for name in Description.model_fields}
+            fields["onnx_sha256"] = self._bundle(folder)
         fields["weights"] = self.weights.absolute() if self.weights and not bundle else None
         others = {} if self.ignore is None else {"ignore": self.ignore}
         others |= {_REFERENCE + name: array for name, array in (vars(self.reference) if self.reference else {}).items()}
@@ -147,4 +173,5 @@ def load_model(
         raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
     local = next((file for file in (folder / WEIGHTS_FILE, stored.weights) if file and os.path.isfile(file)), None)  # noqa: PTH113
     fields: dict[str, Any] = dict(stored) | {"weights": Path(weights).expanduser() if weights else local}
+    fields["onnx"] = folder / ONNX_FILE if stored.onnx_sha256 and (folder / ONNX_FILE).is_file() else None
     return Detector(shared=shared, own=own, device=device, ignore=ignore, reference=reference, **fields)

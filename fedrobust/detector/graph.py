@@ -1,11 +1,15 @@
 """A whole detector as one torch module: differentiable for the audit, and exportable to ONNX."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedrobust.data.ignore import BLANK, at_size, watched_patches
 from fedrobust.evaluation.heatmap import lifted, map_axis
+from fedrobust.features.int8 import Int8Linear
 from fedrobust.features.spec import FeatureSpec, Size
 from fedrobust.models.base import Model
 
@@ -39,8 +43,7 @@ class _Resize(nn.Module):
 class DetectorGraph(nn.Module):
     """From RGB `[n, 3, height, width]` in [0, 1], of one `frame_size`, to anomaly maps `[n, height, width]`.
 
-    Pillow rounds to whole grey levels after resizing each axis. So does this, with a straight-through
-    gradient, unless `rounding` is switched off.
+    Pillow rounds to whole grey levels after resizing each axis. So does this, with a straight-through gradient.
     """
 
     def __init__(
@@ -64,6 +67,18 @@ class DetectorGraph(nn.Module):
         self.seen = buffer(1 if ignore is None else ~at_size(ignore, frame_size))
         self.watched = buffer(watched_patches(ignore, grid))
         self.to(device).eval()
+
+    @contextmanager
+    def without_rounding(self) -> Iterator[None]:
+        """The score is then the integral of its gradient."""
+        parts = [part for part in self.modules() if isinstance(part, DetectorGraph | Int8Linear)]
+        try:
+            for part in parts:
+                part.rounding = False
+            yield
+        finally:
+            for part in parts:
+                part.rounding = True
 
     def forward(self, images: Tensor) -> Tensor:
         levels = _through(255 * images, (255 * images).round()) if self.rounding else 255 * images

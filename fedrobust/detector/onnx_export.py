@@ -1,7 +1,5 @@
 """A model as one ONNX file, which is checked with onnxruntime before it is kept."""
 
-import logging
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,30 +8,33 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fedrobust.compat import offline, onnx_runtime
-from fedrobust.core import __version__
+from fedrobust.compat import onnx_runtime
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
+from fedrobust.core.parallel import threads
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.graph import DetectorGraph
+from fedrobust.features.conversion import to_onnx
 from fedrobust.features.spec import Size
 
 TOLERANCE = 1e-3
+_INT8_TOLERANCE = 0.1  # a sum in another order can round the other way, and later layers magnify that
 _MOST_BYTES = 1.5e9  # one ONNX file holds 2 GB
 
 
-class _OneFrame(nn.Module):
-    def __init__(self, graph: DetectorGraph, threshold: float | None) -> None:
+class _Frames(nn.Module):
+    def __init__(self, graph: DetectorGraph, threshold: float | None, batch: bool) -> None:
         super().__init__()
-        self.detector, self.threshold = graph, threshold
+        self.detector, self.threshold, self.batch = graph, threshold, batch
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        anomaly_map = self.detector(image.permute(2, 0, 1)[None] / 255)[0]
-        score = anomaly_map.amax((0, 1))
+        maps = self.detector((image if self.batch else image[None]).permute(0, 3, 1, 2) / 255)
+        anomaly_map = maps if self.batch else maps[0]
+        score = anomaly_map.amax((-2, -1))
         return (score, anomaly_map) if self.threshold is None else (score, anomaly_map, score > self.threshold)
 
 
-def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Image.Image]) -> float:
+def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Image.Image], batch: bool = False) -> float:
     """Returns the largest relative difference in score, over `trials` and a generated image."""
     size = sum(array.nbytes for array in model.model.dump().values())
     require(size < _MOST_BYTES, "the model is too large for one ONNX file")
@@ -42,29 +43,17 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     frames = [np.array(image.resize(frame_size, Image.Resampling.BICUBIC)) for image in (blotches, *trials)]
     expected = np.array([prediction.score for prediction in model.predict_batch(frames)])
     graph = DetectorGraph(model.embedder.network, model.features, model.model, frame_size, model.ignore)
-    offline.switch_off()
-    for name in ("torch.onnx", "onnxscript"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            _OneFrame(graph, model.threshold).eval(),
-            (torch.from_numpy(frames[0]),),
-            input_names=["image"],
-            output_names=["score", "anomaly_map", "is_defective"][: 2 + (model.threshold is not None)],
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    facts = {"format_version": 1, "fedrobust": __version__, "category": model.category, "threshold": model.threshold}
-    program.model.metadata_props.update({key: str(value) for key, value in facts.items()})
-    content = program.model_proto.SerializeToString()
-    session = onnx_runtime.session(content)
-    found = np.array([session.run(["score"], {"image": frame})[0] for frame in frames])
+    names = ["image", "score", "anomaly_map", "is_defective"][: 3 + (model.threshold is not None)]
+    example = torch.from_numpy(np.stack([frames[0]] * 2) if batch else frames[0])
+    facts = {"category": model.category, "threshold": model.threshold, "precision": model.features.precision}
+    content = to_onnx(_Frames(graph, model.threshold, batch), example, names, facts, batch)
+    session = onnx_runtime.session(content, threads())
+    inputs = [np.stack(frames[at : at + 3]) for at in range(0, len(frames), 3)] if batch else frames
+    found = np.hstack([session.run(["score"], {"image": each})[0] for each in inputs])
     # An image that is in the bank scores next to nothing, where a relative difference means nothing.
     worst = float((np.abs(found - expected) / expected.clip(0.1 * (model.threshold or expected[0]))).max())
-    require(worst <= TOLERANCE, f"onnxruntime's scores differ from ours by {worst:.1e}, so {path} was not written")
+    allowed = _INT8_TOLERANCE if model.features.precision == "int8" else TOLERANCE
+    require(worst <= allowed, f"onnxruntime's scores differ from ours by {worst:.1e}, so {path} was not written")
     with atomic(path) as file:
         file.write(content)
     return worst

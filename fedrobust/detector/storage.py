@@ -21,7 +21,8 @@ from fedrobust.models.kinds import GAUSSIAN, PATCHCORE
 FORMAT_VERSION = 2
 MODEL_FILE = "model.json"
 BANK_FILE = "global_memory_bank.npz"
-WEIGHTS_FILE = "backbone.safetensors"
+WEIGHTS_FILE, ONNX_FILE = "backbone.safetensors", "backbone.onnx"  # of a bundle
+FILES = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE, ONNX_FILE)
 _STORED_AS = {
     "bank": "features",
     "sites": "sites",
@@ -38,6 +39,7 @@ class Description(Record):
     private: bool
     features: FeatureSpec
     weights: Path | None
+    onnx_sha256: str = ""
     threshold: float | None
     notes: list[str]
     threshold_note: str
@@ -94,9 +96,8 @@ def model_version(folder: Path) -> str:
 @contextmanager
 def new_model_folder(source: Path, target: Path, overwrite: bool) -> Iterator[Path]:
     """Yields a folder to save in, whose files then move to `target`."""
-    files = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE)
     require(source.resolve() != target.resolve(), "--output_dir: must differ from --model, which is left as it is")
-    refuse_finished([target / name for name in files], overwrite)
+    refuse_finished([target / name for name in FILES], overwrite)
     with claim(target) as scratch:
         yield scratch / "staged"
-        publish(scratch / "staged", target, files)
+        publish(scratch / "staged", target, FILES)

@@ -1,19 +1,29 @@
 """Runs the backbone over images."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from platformdirs import user_cache_path
 
+from fedrobust.compat import onnx_runtime
+from fedrobust.core import __version__
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
+from fedrobust.core.hashing import digest
+from fedrobust.core.parallel import threads
+from fedrobust.core.progress import log
+from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import FeatureSpec
+from fedrobust.features.weights import ONLY_BUNDLES
 
+_CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22
 
 
@@ -31,19 +41,64 @@ def exact_inference() -> Iterator[None]:
 
 
 class Embedder:
-    """Loads torch and the backbone only when the first image comes."""
+    """Loads the backbone only when the first image comes.
 
-    def __init__(self, spec: FeatureSpec, weights: Path, device: str = "cpu", batch_size: int = 32) -> None:
-        self.spec, self.weights, self.device = spec, weights, device
+    On a CPU it runs in ONNX Runtime if it is given as an `onnx` file, or if its precision is not torch's float32.
+    """
+
+    def __init__(
+        self, spec: FeatureSpec, weights: Path, device: str = "cpu", batch_size: int = 32, onnx: Path | None = None
+    ) -> None:
+        self.spec, self.weights, self.device, self.onnx = spec, weights, device, onnx
+        self.in_torch = device != "cpu" or (spec.precision == "float32" and not onnx)
         # One image at a time is no slower on a CPU, and its features then never depend on its neighbours.
         most = max(1, _PIXELS_IN_A_BATCH // (spec.size[0] * spec.size[1]))
         self.batch_size = 1 if device == "cpu" else min(batch_size, most)
 
     @cached_property
     def network(self) -> Any:
+        require(find_spec("torch") and find_spec("timm"), ONLY_BUNDLES)
         from fedrobust.features.network import load_network
 
         return load_network(self.spec, self.weights, self.device)
+
+    def _converted(self) -> bytes:
+        network = self.network if self.device == "cpu" else Embedder(self.spec, self.weights).network
+        log.info("Converting %s for ONNX Runtime, which is done once for each size of image", self.spec.backbone)
+        import torch
+
+        from fedrobust.features.conversion import to_onnx
+
+        return to_onnx(network, torch.zeros(1, 3, *self.spec.size[::-1]), ["images", "patches"], {})
+
+    def graph(self) -> bytes:
+        """The backbone in ONNX, for one image."""
+        if self.onnx:
+            return self.onnx.read_bytes()
+        cache, key = ArrayCache(user_cache_path("fedrobust")), digest(__version__, self.spec)
+        with suppress(OSError):
+            if (found := cache.get(key)) is not None:
+                return found.tobytes()
+        graph = self._converted()
+        with suppress(OSError):  # a service may have no home to write in
+            cache.put(key, np.frombuffer(graph, np.uint8))
+            cache.trim(_CACHED_BYTES)
+        return graph
+
+    @cached_property
+    def _session(self) -> Any:
+        return onnx_runtime.session(self.graph(), threads())
+
+    def _patches(self, images: np.ndarray) -> np.ndarray:
+        if not self.in_torch:
+            return np.asarray(self._session.run(None, {"images": images.transpose(0, 3, 1, 2)})[0])
+        network = self.network
+        import torch
+
+        with exact_inference(), torch.autocast(self.device, torch.float16, self.spec.precision == "float16"):
+            return np.asarray(
+                network(torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2)).float().contiguous().cpu()
+            )
 
     def prepare(self, image: Image.Image) -> np.ndarray:
         """The whole RGB image, resized and normalised: `[H, W, 3]`."""
@@ -57,10 +112,6 @@ class Embedder:
         """`[h, w, d]` patches for each prepared image."""
         images = iter(prepared)
         while batch := list(islice(images, self.batch_size)):
-            import torch
-
-            with exact_inference():
-                inputs = torch.from_numpy(np.stack(batch)).to(self.device).permute(0, 3, 1, 2)
-                patches = self.network(inputs).contiguous().cpu().numpy()
+            patches = self._patches(np.stack(batch))
             require(np.isfinite(patches).all(), f"{self.weights}: these weights give NaN or infinite features")
             yield from patches

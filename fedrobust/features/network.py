@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.features.int8 import quantise
 from fedrobust.features.spec import BACKBONES, DINO, DINO_BLOCKS, FeatureSpec, tile_step
 
 _STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
@@ -157,6 +158,10 @@ def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:
         raise FedRobustError(f"{weights}: not a safetensors file ({error}); pickles are not read") from error
     except (RuntimeError, KeyError) as error:
         raise FedRobustError(f"{weights}: these are not weights of {spec.backbone}") from error
+    if spec.precision == "int8":
+        first, *others = network.body.blocks
+        for part in (first.attn, *others):  # the outliers in the first MLP would move the features three times as far
+            quantise(part)
     return _whole(spec, network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,7 @@ LEAST_SIDE = 32
 _DEFAULT_AREA = 256 * 256
 
 Size = tuple[int, int]  # width, height
+Precision = Literal["float32", "float16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class FeatureSpec:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     tiles: tuple[int, int] = (1, 1)
+    precision: Precision = "float32"
 
     def __post_init__(self) -> None:
         require(
@@ -45,6 +48,7 @@ class FeatureSpec:
         require(self.tiles == (1, 1) or all(whole), "the tiles do not divide the size")
         blocks = {str(block + 1) for block in range(DINO_BLOCKS)}
         require(self.backbone != DINO or set(self.layers) <= blocks, f"{DINO}'s blocks are 1 to {DINO_BLOCKS}")
+        require(self.backbone == DINO or self.precision != "int8", f"only {DINO} can have the precision int8")
         require(self.neighborhood_size in range(1, 32, 2), "neighborhood_size must be odd, and at most 31")
         require(
             np.isfinite([self.mean, self.std]).all() and min(self.std) > 0, "mean and std must be finite, std above 0"

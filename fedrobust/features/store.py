@@ -33,6 +33,7 @@ class FeatureStore:
     device: str = "cpu"
     batch_size: int = 32
     decode_threads: int = 1
+    onnx: Path | None = None
 
     @cached_property
     def _prefix(self) -> str:
@@ -43,7 +44,7 @@ class FeatureStore:
 
     @property
     def embedder(self) -> Embedder:
-        return _embedder(self.spec, self.weights, self.device, self.batch_size)
+        return _embedder(self.spec, self.weights, self.device, self.batch_size, self.onnx)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:

@@ -1,12 +1,18 @@
 """Finding a backbone's pretrained weights. Their download is the product's only use of the network."""
 
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 
 from fedrobust.compat import offline
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.progress import log
 from fedrobust.features.spec import BACKBONES, DINO
+
+ONLY_BUNDLES = (
+    "this needs torch and timm, which are not installed. Without them only a bundle can be scored: "
+    "make one with 'fedrobust export' where they are"
+)
 
 
 def _repository(backbone: str) -> str:
@@ -35,6 +41,7 @@ def find_weights(backbone: str, local: Path | None) -> Path:
         backbone not in entry_points(group=BACKBONES).names,
         f"model.weights: the backbone {backbone} comes from another package, so its weights must be given as a file",
     )
+    require(find_spec("huggingface_hub") and find_spec("timm"), ONLY_BUNDLES)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     repository = _repository(backbone)

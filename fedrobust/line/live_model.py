@@ -9,7 +9,7 @@ from pathlib import Path
 from fedrobust.core.errors import require
 from fedrobust.core.progress import log
 from fedrobust.detector.detector import Detector
-from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, model_version
+from fedrobust.detector.storage import FILES, MODEL_FILE, model_version
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 NO_THRESHOLD = "the model has no threshold; set one with 'fedrobust calibrate'"
@@ -33,7 +33,7 @@ class LiveModel:
 
     def _stamps(self) -> list[tuple[int, ...]]:
         found = list[tuple[int, ...]]()
-        for name in (MODEL_FILE, BANK_FILE, WEIGHTS_FILE, "."):
+        for name in (*FILES, "."):
             try:
                 status = (self._folder / name).stat()
                 found.append((status.st_ino, status.st_size, status.st_ctime_ns))

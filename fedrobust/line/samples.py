@@ -67,7 +67,8 @@ class Samples:
     def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
         embedder, self._pattern, self._ignore = model.embedder, pattern, None
         cache, search = ArrayCache(scratch / "cache"), Search.best(embedder.device)
-        self.scoring = Scoring(FeatureStore(model.features, embedder.weights, cache, search, embedder.device), keep)
+        store = FeatureStore(model.features, embedder.weights, cache, search, embedder.device, onnx=embedder.onnx)
+        self.scoring = Scoring(store, keep)
         self._sketches = dict[Path, np.ndarray]()
         if model.ignore is not None:
             Image.fromarray(model.ignore).save(mask := scratch / "ignore.png")

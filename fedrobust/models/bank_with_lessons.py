@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
-from fedrobust.models.base import Arrays, Model
+from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.lesson_scale import BEST_CANDIDATES, LEAST_DISTANCE, MOST_EXPONENT, SLOPE
 from fedrobust.models.sharp_bank import SCORE_NAMES, SharpBank
 
 if TYPE_CHECKING:
     from torch import nn
-
-# Stored models are scored with these, so changing one takes a new format version.
-BEST_CANDIDATES = 2  # whose mean is an image's score under a lesson
-_SLOPE = 0.15  # of the logarithm of the score, for one standard deviation
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ class BankWithLessons(Model):
 
     @property
     def most_threshold(self) -> float:
-        return math.exp(_SLOPE * (self.cut[1] - self.cut[0]))
+        return math.exp(SLOPE * (self.cut[1] - self.cut[0]))
 
     def standardised(self, scores: np.ndarray) -> np.ndarray:
         """Of the bank's."""
@@ -65,7 +63,7 @@ class BankWithLessons(Model):
 
     def level_of(self, score: float) -> float:
         """The standardised score that the model reports as this one."""
-        return float(self.cut[0]) + math.log(score) / _SLOPE
+        return float(self.cut[0]) + math.log(score) / SLOPE
 
     def with_lesson(self, direction: np.ndarray, weight: np.ndarray, offset: float) -> Self:
         return replace(
@@ -98,22 +96,34 @@ class BankWithLessons(Model):
     def bank_rows(self) -> int:
         return self.bank.bank_rows
 
-    def _decide(self) -> "nn.Module":
-        from fedrobust.models.lesson_modules import Decide
-
-        arrays = self.location, self.spread, self.directions, self.weights, self.offsets, self.centre
-        return Decide(self.bank.watched.shape, self.bank.layout, *arrays, float(self.cut[0]), BEST_CANDIDATES, _SLOPE)
-
     def module(self) -> "nn.Module":
         from torch import nn
 
-        return nn.Sequential(self.bank.module(), self._decide())
+        from fedrobust.models.lesson_modules import Decide
+
+        arrays = self.location, self.spread, self.directions, self.weights, self.offsets, self.centre
+        decide = Decide(self.bank.watched.shape, self.bank.layout, *arrays, float(self.cut[0]))
+        return nn.Sequential(self.bank.module(), decide)
+
+    def scorer(self, search: Search) -> Scorer:
+        measure = self.bank.scorer(search)
+        return lambda patches: self.from_parts([measure(patches)[None]])[0]
 
     @property
     def parts(self) -> list[Model]:
         return [self.bank]
 
     def from_parts(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        import torch
-
-        return self._decide()(torch.tensor(scores[0])).numpy()
+        measured, distances = self.bank.read(scores[0]), np.split(scores[0], np.cumsum(self.bank.layout), 1)[1]
+        standard = self.standardised(measured.scores)
+        image = standard.max(1, keepdims=True)
+        # Whichever of the bank's scores is highest, the map has the shape of the distances.
+        local = image + np.log(distances.clip(LEAST_DISTANCE) / measured.scores[:, :1]) / self.spread[0]
+        if len(self.directions):
+            along = (measured.vectors - self.centre) @ self.directions.T
+            taught = along * measured.distances[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
+            image = np.maximum(image, np.sort(taught, 1)[:, -BEST_CANDIDATES:].mean(1).max(1, keepdims=True))
+            chosen = np.arange(len(local))[:, None], np.argsort(-distances, kind="stable")[:, : self.bank.candidates]
+            local[chosen] = np.maximum(local[chosen], taught.max(2))
+        exponent = (SLOPE * (np.minimum(local, image) - self.cut[0])).clip(max=MOST_EXPONENT)
+        return (np.exp(exponent) * (distances > 0)).astype(np.float32).reshape(-1, *self.bank.watched.shape)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedrobust.bank.search import unit_rows
-from fedrobust.models.bank_with_lessons import BEST_CANDIDATES
+from fedrobust.models.lesson_scale import BEST_CANDIDATES
 from fedrobust.models.lessons import TEACHING_PATCHES
 from fedrobust.models.sharp_bank import Measured
 

@@ -76,10 +76,10 @@ class GoodScores:
 
     def _expected_above(self, higher: int) -> float:
         """The share of new images above the score that has `higher` above it, in groups as alike as these."""
-        from scipy.stats import rankdata
-
+        ordered = np.sort(self.values)
+        shares = (ordered.searchsorted(self.values) + ordered.searchsorted(self.values, "right")) / (2 * len(ordered))
         # Ranks hide how far apart the groups lie, and one wild score hides it in the logarithms.
-        scales = ndtri((rankdata(self.values) - 0.5) / len(self.values)), np.log(self.values.astype(float).clip(1e-30))
+        scales = ndtri(shares), np.log(self.values.astype(float).clip(1e-30))
         rng, shared = np.random.default_rng(0), max(map(self._correlation, scales))
         trials = min(_MOST_TRIALS, math.ceil(_MOST_DRAWS / len(self.values)))
         drawn = math.sqrt(shared) * rng.standard_normal((trials, len(self.sizes)))[:, self.groups]

@@ -1,4 +1,4 @@
-"""A site's bank and lessons as torch modules. docs/lessons.md has the method."""
+"""A site's bank and lessons as torch modules, for gradients and ONNX. docs/lessons.md has the method."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LEAST_DISTANCE = 1e-3  # an image that is in the bank has none, and a logarithm is taken
-_MOST_EXPONENT = 20
+from fedrobust.models.lesson_scale import BEST_CANDIDATES, LEAST_DISTANCE, MOST_EXPONENT, SLOPE
 
 
 def _buffer(values: np.ndarray | float) -> Tensor:
@@ -42,8 +41,8 @@ class Measure(nn.Module):
         mean = (patches * self.watched[:, None]).sum(1, keepdim=True) / self.count
         centred, whole = ((patches - mean) @ self.matrix)[:, None], (mean @ self.matrix)[:, None]
         found = torch.stack([bank(centred)[:, 0] for bank in self.patches]).amin(0)
-        unlike = torch.stack([bank(whole)[:, 0, 0] for bank in self.means]).amin(0).clamp(min=_LEAST_DISTANCE)
-        distances = found.clamp(min=_LEAST_DISTANCE) * self.watched
+        unlike = torch.stack([bank(whole)[:, 0, 0] for bank in self.means]).amin(0).clamp(min=LEAST_DISTANCE)
+        distances = found.clamp(min=LEAST_DISTANCE) * self.watched
         top = distances.topk(self.top).values.mean(1)
         chosen = distances.topk(self.candidates).indices
         candidates = patches.gather(1, chosen[:, :, None].expand(-1, -1, patches.shape[2]))
@@ -68,12 +67,10 @@ class Decide(nn.Module):
         offsets: np.ndarray,
         centre: np.ndarray,
         cut: float,
-        best: int,
-        slope: float,
     ) -> None:
         super().__init__()
         self.layout, self.candidates = layout, layout[2] // len(centre)
-        self.grid, self.cut, self.best, self.slope, self.taught = grid, cut, best, slope, bool(len(directions))
+        self.grid, self.cut, self.taught = grid, cut, bool(len(directions))
         self.location, self.spread, self.directions, self.weights, self.offsets, self.centre = map(
             _buffer, (location, spread, directions.T, weights, offsets, centre)
         )
@@ -83,15 +80,15 @@ class Decide(nn.Module):
         standard = (scores.log() - self.location) / self.spread
         image = standard.amax(1, keepdim=True)
         # Whichever of the bank's scores is highest, the map has the shape of the distances.
-        local = image + (distances.clamp(min=_LEAST_DISTANCE) / scores[:, :1]).log() / self.spread[0]
+        local = image + (distances.clamp(min=LEAST_DISTANCE) / scores[:, :1]).log() / self.spread[0]
         if self.taught:
             farthest, chosen = distances.topk(self.candidates)
             along = (vectors.unflatten(1, (self.candidates, -1)) - self.centre) @ self.directions
             taught = along * farthest[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
-            image = image.maximum(taught.topk(self.best, 1).values.mean(1).amax(1, keepdim=True))
+            image = image.maximum(taught.topk(BEST_CANDIDATES, 1).values.mean(1).amax(1, keepdim=True))
             local = local.scatter(1, chosen, local.gather(1, chosen).maximum(taught.amax(2)))
-        exponent = self.slope * (local.minimum(image) - self.cut)
-        return (exponent.clamp(max=_MOST_EXPONENT).exp() * (distances > 0)).unflatten(1, self.grid)
+        exponent = SLOPE * (local.minimum(image) - self.cut)
+        return (exponent.clamp(max=MOST_EXPONENT).exp() * (distances > 0)).unflatten(1, self.grid)
 
 
 class Centred(nn.Module):

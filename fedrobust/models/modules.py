@@ -36,9 +36,9 @@ class Nearest(nn.Module):
         self.matrix = None if matrix is None else nn.Buffer(torch.tensor(matrix, dtype=torch.float32))
 
     def forward(self, patches: Tensor) -> Tensor:
-        queries = patches.flatten(0, 2)
+        queries = patches.flatten(1, 2)
         if self.clip is not None:
-            queries = queries * (self.clip / queries.norm(dim=1, keepdim=True).clamp(min=self.clip))
+            queries = queries * (self.clip / queries.norm(dim=2, keepdim=True).clamp(min=self.clip))
         if self.matrix is not None:
             queries = queries @ self.matrix
         distances = [

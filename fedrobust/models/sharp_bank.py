@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from fedrobust.bank.search import Search, unit_rows
 from fedrobust.core.errors import require
-from fedrobust.models.base import Arrays, Model
+from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.lesson_scale import CANDIDATES, LEAST_DISTANCE, TOP_SHARE
 from fedrobust.models.memory_bank import MemoryBank
 
 if TYPE_CHECKING:
     from torch import nn
 
-# Stored models are scored with these, so changing one takes a new format version.
-_TOP_SHARE = 0.01  # of the patches, whose mean distance is the image's
-_CANDIDATES = 16  # the patches farthest from the bank, which lessons are learned from and applied to
 SCORE_NAMES = ("patches", "whole image")
 _SHRINKAGE = 0.1
 
@@ -95,7 +94,7 @@ class SharpBank(Model):
 
     @property
     def candidates(self) -> int:
-        return min(_CANDIDATES, self.watched.size)
+        return min(CANDIDATES, self.watched.size)
 
     @property
     def layout(self) -> list[int]:
@@ -144,11 +143,35 @@ class SharpBank(Model):
             kept = list(once.values())  # an image's mean stands beside each of its rows
             yield replace(self.others, rows=rows[kept] @ self.matrix, sites=self.others.sites[kept])
 
+    @property
+    def _top(self) -> int:
+        return math.ceil(TOP_SHARE * self.watched.sum())
+
+    def scorer(self, search: Search) -> Scorer:
+        to_patches, to_means = (
+            [b.scorer(search) for b in self._searched(own, half)] for half, own in enumerate((self.rows, self.means))
+        )
+        watched = self.watched.ravel()
+
+        def nearest(banks: list[Scorer], rows: np.ndarray) -> np.ndarray:
+            whitened = rows @ self.matrix
+            return np.min([bank(whitened) for bank in banks], 0).clip(LEAST_DISTANCE)
+
+        def measure(patches: np.ndarray) -> np.ndarray:
+            rows = patches.reshape(len(watched), len(self.origin))
+            mean = rows[watched].mean(0, keepdims=True)
+            distances = nearest(to_patches, rows - mean) * watched
+            farthest = np.argsort(-distances, kind="stable")
+            vectors = unit_rows((rows[farthest[: self.candidates]] - self.origin) @ self.axes)
+            scores = distances[farthest[: self._top]].mean(), nearest(to_means, mean)
+            return np.hstack([*scores, distances, vectors.ravel()])
+
+        return measure
+
     def module(self) -> "nn.Module":
         from fedrobust.models.lesson_modules import Measure
 
         patches, means = (
             [b.module() for b in self._searched(own, half)] for half, own in enumerate((self.rows, self.means))
         )
-        top = math.ceil(_TOP_SHARE * self.watched.sum())
-        return Measure(patches, means, self.matrix, self.origin, self.axes, self.watched, top, self.candidates)
+        return Measure(patches, means, self.matrix, self.origin, self.axes, self.watched, self._top, self.candidates)

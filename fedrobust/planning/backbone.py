@@ -33,6 +33,7 @@ def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> 
         mean=options.normalize_mean,
         std=options.normalize_std,
         tiles=options.tiles,
+        precision="float16" if convolutional and model.precision == "int8" else model.precision,
     )
 
 

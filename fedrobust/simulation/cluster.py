@@ -23,18 +23,35 @@ from fedrobust.core.devices import pick_device
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.host import loggers_kept, signals_kept
 from fedrobust.core.parallel import cores
-from fedrobust.core.progress import Cancelled, cancelled
+from fedrobust.core.progress import Cancelled, cancelled, log
 from fedrobust.transport.grid import WatchedGrid, convene
 
 _CONNECT_SECONDS = 10
 
 
-def _start(workers: int, device: str, options: dict[str, Any]) -> dict[str, float]:
+def _failure(what: str, cause: BaseException) -> FedRobustError:
+    first_line = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    return FedRobustError(f"Ray could not {what}; with training.ray_workers: 0 the sites work without it: {first_line}")
+
+
+def _import_backbones() -> None:
+    import timm  # noqa: F401
+
+
+def _gpu_count() -> int:
     import torch
 
-    threads, gpus = max(1, cores() // workers), min(workers, torch.cuda.device_count()) if device == "cuda" else 0
+    return torch.cuda.device_count()
+
+
+def _start(workers: int, device: str, options: dict[str, Any]) -> dict[str, float]:
+    threads, gpus = max(1, cores() // workers), min(workers, _gpu_count()) if device == "cuda" else 0
     os.environ.setdefault("RAY_worker_niceness", "0")
-    ray_start.start(num_cpus=threads * workers, num_gpus=gpus, **options)
+    log.info("Ray is starting, with %d worker%s", workers, "s" * (workers > 1))
+    try:
+        ray_start.start(num_cpus=threads * workers, num_gpus=gpus, **options)
+    except Exception as error:  # which is the class that Ray raises when a busy machine makes it time out
+        raise _failure("start", error) from error
     return {"num_cpus": threads, "num_gpus": gpu_share(gpus, workers)}
 
 
@@ -58,13 +75,14 @@ def gpu_share(gpus: int, workers: int) -> float:
 
 
 @contextmanager
-def _ray(training: Training, workers: int, scratch: Path, verbose: bool) -> Iterator[dict[str, float]]:
+def _ray(training: Training, workers: int, scratch: Path, verbose: bool, preload: bool) -> Iterator[dict[str, float]]:
     """A started or joined Ray. Yields what one worker takes of it."""
     device = pick_device(training.device)
+    environment: dict[str, Any] = {"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)} | offline.VARIABLES}
     options = {
         "log_to_driver": verbose,
         "logging_level": logging.INFO if verbose else logging.CRITICAL,
-        "runtime_env": {"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)} | offline.VARIABLES},
+        "runtime_env": environment | ({"worker_process_setup_hook": _import_backbones} if preload else {}),
     }
     os.environ["FLWR_HOME"] = str(scratch / "flwr")
     try:
@@ -87,6 +105,7 @@ def run_on_ray(
     scratch: Path,
     work: Callable[[WatchedGrid], None],
     verbose: bool,
+    preload: bool,
 ) -> None:
     server, running = ServerApp(), threading.Lock()
 
@@ -101,7 +120,7 @@ def run_on_ray(
                     ray_start.stop_workers()
 
     try:
-        with signals_kept() as signals, _ray(training, workers, scratch, verbose) as resources:
+        with signals_kept() as signals, _ray(training, workers, scratch, verbose, preload) as resources:
             for number in signals:  # an exception in Flower's main thread would leave its other threads waiting
                 signal.signal(number, lambda *_: cancelled.set())
             flower.simulate_on_ray(server, client, sites, resources)
@@ -110,7 +129,7 @@ def run_on_ray(
     except RuntimeError as error:
         if not error.__cause__:  # not Flower's wrapping of a failed start
             raise
-        raise FedRobustError(f"Ray could not run the simulation: {error.__cause__.__cause__ or error}") from error
+        raise _failure("run the simulation", error.__cause__.__cause__ or error) from error
     finally:
         cancelled.set()  # or after a failed start the ServerApp would go on waiting for its nodes
         with running:

@@ -36,9 +36,17 @@ def simulated_sites(scratch: Path) -> Any:
 
 
 def run_federation(
-    sites: int, training: Training, scratch: Path, work: Callable[[WatchedGrid], None], verbose: bool = False
+    sites: int,
+    training: Training,
+    scratch: Path,
+    work: Callable[[WatchedGrid], None],
+    verbose: bool = False,
+    preload: bool = False,
 ) -> None:
-    """Run `work` beside that many nodes. It may run any number of experiments, which then share one start of Ray."""
+    """Run `work` beside that many nodes. It may run any number of experiments, which then share one start of Ray.
+
+    With `preload`, workers import torch as they start, and so while this process does.
+    """
     workers, client = worker_count(training, sites), simulated_sites(scratch)
     if (workers or training.ray_address) and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         require(not training.ray_address, "training.ray_address: this program uses a Ray already; call ray.shutdown()")
@@ -49,7 +57,7 @@ def run_federation(
         if workers or training.ray_address:
             from fedrobust.simulation.cluster import run_on_ray
 
-            run_on_ray(client, sites, workers, training, scratch, work, verbose)
+            run_on_ray(client, sites, workers, training, scratch, work, verbose, preload)
         else:
             grid: Any = LocalGrid(client, (Context(1, 2 + n, {SITE: n}, RecordDict(), {}) for n in range(sites)))
             work(convene(grid, sites))

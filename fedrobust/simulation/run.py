@@ -33,16 +33,16 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
         refuse_finished(maps.values(), overwrite)
         cache = ArrayCache(scratch / "cache")
         stores = [plan.open_store(cache) for plan in plans]
-        for plan, store in zip(plans, stores, strict=True):
-            log.info(
-                "%s: %d sites, %s gives %d x %d patches of %d features, search on %s",
-                *(plan.category.name, len(plan.sites), store.spec.backbone, *store.shape, store.search.backend),
-            )
-            for note in plan.notes if plan.real else ():  # they come again at the end, but may be worth stopping for
-                log.warning("%s", note)
+        for note in (note for plan in plans if plan.real for note in plan.notes):
+            log.warning("%s", note)  # they come again at the end, but may be worth stopping for
         categories: dict[str, Summary] = {}
 
         def work(grid: WatchedGrid) -> None:
+            for plan, store in zip(plans, stores, strict=True):  # the backbones load while Ray's workers start
+                log.info(
+                    "%s: %d sites, %s gives %d x %d patches of %d features, search on %s",
+                    *(plan.category.name, len(plan.sites), store.spec.backbone, *store.shape, store.search.backend),
+                )
             for plan, store, target in zip(plans, stores, targets, strict=True):
                 name, staged = plan.category.name, scratch / "staged" / str(len(categories))
                 checkpoint = partial(outputs.write_checkpoint, staged, plan, store)
@@ -60,7 +60,7 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 cache.trim(0)
 
         nodes = 1 + max(site.number for plan in plans for site in plan.sites)
-        run_federation(nodes, config.training, scratch, work, verbose)
+        run_federation(nodes, config.training, scratch, work, verbose, preload=stores[0].embedder.in_torch)
         summary = summarise_run(categories, config.fairness)
         write_json(out / outputs.SUMMARY_FILE, summary)
     return summary

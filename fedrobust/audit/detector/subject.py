@@ -52,12 +52,8 @@ class DetectorSubject(Subject):
         return (outputs.amax((1, 2)) > self.threshold) != labels.bool()
 
     def explained(self, x: Tensor, label: int) -> Tensor:
-        graph = self._graph(*x.shape[2:])
-        graph.rounding = False  # or the score would not be the integral of its gradient
-        try:
+        with self._graph(*x.shape[2:]).without_rounding():
             return self.outputs(x).amax((1, 2))
-        finally:
-            graph.rounding = True
 
     def layer(self, x: Tensor) -> nn.Module:
         return self._graph(*x.shape[2:]).features
