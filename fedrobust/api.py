@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fedrobust.compat import offline
 from fedrobust.config.files import Source, load_config, with_flags
 from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.core.folder import as_command
 from fedrobust.core.host import settings_kept
 from fedrobust.detector.detector import Detector, load_model
 
@@ -86,8 +87,8 @@ def run_simulation(
         from fedrobust.report.run_page import write_run_page
         from fedrobust.simulation.run import simulate
 
-        summary = simulate(settings, overwrite=overwrite, verbose=verbose)
-        write_run_page(settings.output.dir)
+        with as_command(settings.model_dump_json()):
+            summary = simulate(settings, overwrite=overwrite, verbose=verbose, write_page=write_run_page)
     return Run(settings.output.dir.absolute(), json.loads(json.dumps(summary)))
 
 

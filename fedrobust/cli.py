@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from fedrobust.core import __version__
 from fedrobust.core.errors import FedRobustError
 
+_MEMORY_SETTINGS = "preprocessing.size, aggregation.global_bank_size or the size of the images"
 COMMANDS = {
     "simulate": "train a federated detector and compare it with pooling and with going alone",
     "elpv": "try it on real solar cells, laid out as eight plants",
@@ -35,6 +36,8 @@ COMMANDS = {
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     """Run `fedrobust.commands.<name>`. Bad input ends with one line on standard error, and exit code 1."""
+    from fedrobust.core.devices import memory_for
+    from fedrobust.core.folder import as_command
     from fedrobust.core.progress import show_progress
 
     # Importing torch and Flower makes a million lasting objects, which the collector would walk again and again.
@@ -45,10 +48,11 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     module.add_arguments(parser)
     arguments = parser.parse_args(argv)
     show_progress()
-    warnings.filterwarnings("ignore", "Image size")  # Pillow's; our lower limit refuses such files with a message
+    warnings.filterwarnings("ignore", "Image size")  # Pillow's; our own limit refuses files with a message
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        module.run(arguments)
+        with as_command(name, sys.argv[1:] if argv is None else list(argv)), memory_for(name, _MEMORY_SETTINGS):
+            module.run(arguments)
     except FedRobustError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -86,9 +86,6 @@ def test_a_kill_at_any_moment_of_publishing_leaves_the_old_files_or_the_new(tmp_
                 patch.setattr(os, name, step)
             publish(out / ".partial/staged", out / "plate", ["stale", "sites"])
             break
-        if moment:
-            with pytest.raises(FedRobustError, match="cut off"):
-                load_model(out / "plate")
         with claim(out):
             outcomes.add(tuple(sorted((p.name, p.read_text()) for p in (out / "plate").rglob("*") if p.is_file())))
     assert moment > 8 and outcomes == {

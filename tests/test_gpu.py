@@ -16,10 +16,12 @@ from safetensors.torch import save_file
 
 from fedrobust.bank.coreset import farthest_first
 from fedrobust.bank.search import Search
+from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import FedRobustError
 from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
-from fedrobust.features.embedder import Embedder, exact_inference
+from fedrobust.features.embedder import Embedder
+from fedrobust.features.exact import exact_inference
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.merge import merge_aligned, simple_concatenate
@@ -82,7 +84,7 @@ class TorchOnTheCpu(unittest.TestCase):
         np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
 
     def test_a_full_device_names_the_setting(self):
-        with self.assertRaisesRegex(FedRobustError, "lower training.batch_size"), exact_inference():
+        with self.assertRaisesRegex(FedRobustError, "GPU ran out .* lower its size"), memory_for("it", "its size"):
             if self.device == "cuda":
                 torch.empty(2**42, device="cuda")
             raise torch.OutOfMemoryError

@@ -15,7 +15,8 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.config.files import overridden
 from fedrobust.config.keys import Config
-from fedrobust.data.layout import find_categories, load_category
+from fedrobust.data.benchmarks import find_categories
+from fedrobust.data.layout import load_category
 from fedrobust.features.spec import FeatureSpec, input_size
 from fedrobust.simulation import run as simulation
 

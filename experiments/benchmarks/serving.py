@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 import fedrobust
-from fedrobust.data.images import images_below
+from fedrobust.data.files import images_below
 from fedrobust.line.record import Record
 
 

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fedrobust.data.images import CameraProfile, list_images, read_image
+from fedrobust.data.files import list_images
+from fedrobust.data.images import CameraProfile, read_image
 
 CAMERAS = {
     "north": CameraProfile(),

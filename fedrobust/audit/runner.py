@@ -12,7 +12,7 @@ from fedrobust.audit.parts import Audit, Tables
 from fedrobust.audit.settings import AuditConfig
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import write_csv, write_json
-from fedrobust.core.folder import publish, refuse_finished
+from fedrobust.core.folder import publish, refuse_finished, settle
 from fedrobust.core.progress import log
 from fedrobust.report.audit_record import AUDIT_FILE, AuditRecord, read_audit
 from fedrobust.report.audits import write_audit_report
@@ -41,6 +41,7 @@ def check_attacks(config: AuditConfig, logits: bool) -> None:
 
 
 def refuse_to_replace(out: Path, overwrite: bool) -> None:
+    settle(out)
     if (out / AUDIT_FILE).exists():
         refuse_finished([out / AUDIT_FILE], overwrite)
         return

@@ -9,7 +9,8 @@ from PIL import Image
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_arrays
 from fedrobust.core.limits import MAX_INPUT_SIDE
-from fedrobust.data.images import as_picture, images_below, list_images, subfolders
+from fedrobust.data.files import images_below, list_images, subfolders
+from fedrobust.data.images import as_picture
 from fedrobust.features.spec import Size
 
 

@@ -13,6 +13,7 @@ from fedrobust.classifiers.networks import ARCHITECTURES, Normalise
 from fedrobust.core import plugins
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_versioned
+from fedrobust.core.folder import settle
 from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import Size
 from fedrobust.features.weights import find_weights
@@ -51,6 +52,7 @@ class Classifier:
 
 
 def read_training(folder: Path) -> Training:
+    settle(folder)
     return validate(Training, read_versioned(folder / CLASSIFIER_FILE, FORMAT_VERSION), folder / CLASSIFIER_FILE)
 
 

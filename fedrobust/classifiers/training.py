@@ -20,7 +20,7 @@ from fedrobust.classifiers.loading import (
 from fedrobust.classifiers.recipes import RECIPES, moved
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic, write_json
-from fedrobust.core.folder import claim, refuse_finished
+from fedrobust.core.folder import claim, publish, refuse_finished
 from fedrobust.core.progress import stage
 
 _CHECKPOINT = "checkpoint.safetensors"
@@ -36,19 +36,23 @@ def train(
     training: Training, images: np.ndarray, labels: np.ndarray, folder: Path, device: str, overwrite: bool
 ) -> None:
     """SGD with momentum, a linear warm-up and a cosine decay. A finished folder of the same settings is left alone."""
-    with claim(folder):
+    with claim(folder) as scratch:
+        files = WEIGHTS_FILE, _CHECKPOINT, INITIAL_FILE
+        # A finished classifier stays until the new one is finished too.
+        work = scratch / "staged" if overwrite and (folder / WEIGHTS_FILE).exists() else folder
         if overwrite or not (folder / CLASSIFIER_FILE).exists():
-            files = [folder / name for name in (WEIGHTS_FILE, _CHECKPOINT, INITIAL_FILE)]
-            refuse_finished(files, overwrite)
-            for path in files:
-                path.unlink(missing_ok=True)
-            write_json(folder / CLASSIFIER_FILE, training.model_dump(mode="json"))
+            refuse_finished([work / name for name in files], overwrite)
+            for name in files:
+                (work / name).unlink(missing_ok=True)
+            write_json(work / CLASSIFIER_FILE, training.model_dump(mode="json"))
         require(
-            read_training(folder) == training,
+            read_training(work) == training,
             f"{folder}: holds a training with other settings or data; choose another --output_dir, or pass --overwrite",
         )
-        if not (folder / WEIGHTS_FILE).exists():
-            _fit(training, torch.tensor(images).permute(0, 3, 1, 2), torch.tensor(labels), folder, device)
+        if not (work / WEIGHTS_FILE).exists():
+            _fit(training, torch.tensor(images).permute(0, 3, 1, 2), torch.tensor(labels), work, device)
+        if work != folder:
+            publish(work, folder, files)
 
 
 def _fit(training: Training, images: Tensor, labels: Tensor, folder: Path, device: str) -> None:

@@ -13,12 +13,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from fedrobust.config.files import load_config, parse_overrides
-    from fedrobust.core.folder import refuse_finished
-    from fedrobust.deployment.terms import write_app
+    from fedrobust.core.folder import claim, publish, refuse_finished
+    from fedrobust.deployment.terms import schedule_of, write_app
 
     config, out = load_config(arguments.config, parse_overrides(arguments.set)), arguments.output_dir
     refuse_finished([out / name for name in ("pyproject.toml", "config.yaml")], arguments.overwrite)
-    write_app(config, out)
+    schedule_of(config)  # refuses what cannot be deployed, before a folder is made
+    with claim(out) as scratch:
+        write_app(config, scratch / "staged")
+        publish(scratch / "staged", out)
     print(
         f"{out}: an app for {config.federated.num_clients} sites. Source {out / 'offline.sh'} before any Flower command"
     )

@@ -12,7 +12,7 @@ from fedrobust.core.files import read_json, write_json
 from fedrobust.core.progress import log
 from fedrobust.core.schema import validate
 from fedrobust.core.text import say
-from fedrobust.data.images import subfolders
+from fedrobust.data.files import subfolders
 from fedrobust.data.masks import Annotations
 from fedrobust.data.truth import GOOD
 from fedrobust.evaluation.folders import evaluate_folder, list_objects

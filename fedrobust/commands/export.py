@@ -28,13 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _to_onnx(arguments: Namespace) -> None:
     require_extra("onnx", "torch", "onnx", "onnxscript", "onnxruntime")
     from fedrobust.core.folder import refuse_finished, refuse_shared
-    from fedrobust.data.images import list_inputs, read_image
+    from fedrobust.data.inventory import list_inputs
     from fedrobust.detector.onnx_export import export_onnx
 
     path = arguments.output_dir / "model.onnx"
     refuse_shared(arguments.output_dir)
     refuse_finished([path], arguments.overwrite)
-    trials, model = [read_image(file) for file in list_inputs(arguments.inputs)], open_model(arguments)
+    files, model = list_inputs(arguments.inputs), open_model(arguments)
+    trials = list(map(model.read, files))
     size: Any = arguments.frame_size or model.frame_size or (trials and trials[0].size)
     require(size, "--frame_size: this model does not record its images' size; give it, or an image of the line")
     width, height = size

@@ -59,7 +59,7 @@ def _to_learn(model: "Detector", mistakes: list["Mistake"], samples: "Samples") 
 
 def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], samples: "Samples") -> "Labelled":
     """Without the images that either model has learned from."""
-    from fedrobust.data.images import subfolders
+    from fedrobust.data.files import subfolders
     from fedrobust.line.samples import LABELS, listed, unseen
 
     folders = {label: [f for f in subfolders(folder) if LABELS.defective(f.name) is label] for label in (False, True)}
@@ -79,7 +79,7 @@ def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], sa
 
 def _learn(arguments: Namespace) -> None:
     """Make the next model from the marked mistakes. It replaces the one in --model if it is no worse on the samples."""
-    from fedrobust.core.folder import claim
+    from fedrobust.core.folder import claim, was_cut_off
     from fedrobust.core.text import say
     from fedrobust.detector.storage import model_version
     from fedrobust.line.learning import EQUAL_COSTS, next_model
@@ -92,6 +92,9 @@ def _learn(arguments: Namespace) -> None:
     costs, folder = costs_of(arguments), arguments.model
     require(folder.is_dir(), f"{folder}: is not a folder")
     with claim(folder) as scratch:
+        if was_cut_off(folder):
+            say(f"this command had already put model {model_version(folder)} in {folder}")
+            return
         with closing(Record(arguments.output_dir)) as record:
             marked = mistakes(record)
         model, old = open_model(arguments), model_version(folder)
@@ -112,12 +115,15 @@ def _learn(arguments: Namespace) -> None:
 
 def _rollback(arguments: Namespace) -> None:
     """Put back the model that the last 'learn' replaced."""
-    from fedrobust.core.folder import claim
+    from fedrobust.core.folder import claim, was_cut_off
     from fedrobust.detector.storage import model_version
     from fedrobust.line.promotion import roll_back
 
     require(arguments.model.is_dir(), f"{arguments.model}: is not a folder")
     with claim(arguments.model) as scratch:
+        if was_cut_off(arguments.model):
+            print(f"this command had already put model {model_version(arguments.model)} back")
+            return
         old = model_version(arguments.model)
         roll_back(arguments.model, scratch)
         print(f"model {model_version(arguments.model)} is back in place of {old}")

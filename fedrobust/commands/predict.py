@@ -17,20 +17,21 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.files import atomic, write_csv
     from fedrobust.core.folder import claim, publish, refuse_finished
     from fedrobust.core.progress import log, stage
-    from fedrobust.data.images import list_inputs, read_image
+    from fedrobust.data.inventory import sort_inputs
     from fedrobust.detector.prediction import Box
 
     out = arguments.output_dir
-    finished = (out / "predictions.csv").exists()
     refuse_finished([out / "predictions.csv"], arguments.overwrite)
-    for name in ("boxes.csv", "overlays"):
+    finished = (out / "predictions.csv").exists()
+    for name in ("boxes.csv", "skipped.csv", "overlays"):
         require(finished or not (out / name).exists(), f"{out / name}: would be replaced; choose another --output_dir")
     drawn = (out / "overlays").resolve()
     for given in arguments.inputs:
         require(
             not given.resolve().is_relative_to(drawn), f"{given}: is where overlays are written, and would be replaced"
         )
-    paths = [path for path in list_inputs(arguments.inputs) if not path.resolve().is_relative_to(drawn)]
+    photos, skipped = sort_inputs(arguments.inputs)
+    paths = [path for path in photos if not path.resolve().is_relative_to(drawn)]
     require(paths, f"{out / 'overlays'}: holds earlier results, and there is no other image to score")
     model, rows, boxes = open_model(arguments), [], []
     with claim(out) as scratch:
@@ -39,9 +40,10 @@ def run(arguments: Namespace) -> None:
             for path in paths:
                 advance(1)
                 try:
-                    picture = read_image(path)
+                    picture = model.read(path)
                 except FedRobustError as error:
                     log.warning("%s", error)
+                    skipped[path] = str(error).removeprefix(f"{path}: ")
                     continue
                 prediction = model.predict(picture)
                 rows.append((str(path), prediction.score, prediction.is_defective))
@@ -52,8 +54,12 @@ def run(arguments: Namespace) -> None:
         if rows:
             write_csv(staged / "predictions.csv", ["path", "score", "is_defective"], rows)
             write_csv(staged / "boxes.csv", ["path", *Box._fields], boxes)
-            publish(staged, out, ["overlays"])
+            if skipped:
+                write_csv(staged / "skipped.csv", ["path", "why"], [(str(path), why) for path, why in skipped.items()])
+            publish(staged, out, ["overlays", "skipped.csv"])
             verdict = "no threshold" if model.threshold is None else f"{sum(bool(row[2]) for row in rows)} defective"
             print(f"{len(rows)} images scored, {verdict}: {out / 'predictions.csv'}")
+            if skipped:
+                print(f"{len(skipped)} files skipped: {out / 'skipped.csv'}")
     unreadable = len(paths) - len(rows)
     require(not unreadable, f"{unreadable} of {len(paths)} images could not be scored; they are named above")

@@ -40,6 +40,7 @@ def run(arguments: Namespace) -> None:
     from fedrobust.report.run_page import write_run_page
     from fedrobust.simulation import run
 
-    summary = run.simulate(config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=True)
-    write_run_page(config.output.dir)
+    summary = run.simulate(
+        config, overwrite=arguments.overwrite, verbose=arguments.verbose, flat=True, write_page=write_run_page
+    )
     simulate.show(summary, config.output.dir)

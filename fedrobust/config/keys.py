@@ -226,6 +226,8 @@ class Preprocessing(Record):
     resize_large: tuple[Side, Side] | None = None
     normalize_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     normalize_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    normalize_as_trained: bool = False
+    bit_depth: int = Field(default=16, ge=8, le=16)
 
 
 class Training(Record):

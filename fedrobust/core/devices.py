@@ -1,5 +1,6 @@
-"""Choosing between the CPU and a GPU, and what to say when the GPU is full."""
+"""Choosing between the CPU and a GPU, and what to say when memory is full."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from pathlib import Path
 from fedrobust.core.errors import FedRobustError, require
 
 _GPU_FILES = [Path("/dev", name) for name in ("nvidiactl", "dxg", "kfd")]  # of NVIDIA's driver, WSL's and AMD's
+_GPU_FULL = "out of memory"
+_HOST_FULL = re.compile(r"(can't|cannot|failed to) allocate|bad_alloc|not enough memory", re.IGNORECASE)
 
 
 def pick_device(device: str) -> str:
@@ -27,13 +30,16 @@ def pick_device(device: str) -> str:
 
 @contextmanager
 def memory_for(work: str, setting: str) -> Iterator[None]:
-    """Turns torch's and faiss's out-of-memory errors into one that names the setting to lower."""
+    """Turns the libraries' out-of-memory errors into one that names the setting to lower."""
     try:
         yield
-    except RuntimeError as error:
-        full = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
-        if not isinstance(error, full) and "out of memory" not in str(error):
+    except FedRobustError:
+        raise
+    except Exception as error:  # ONNX Runtime's are of no narrower class
+        on_gpu = isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())) or _GPU_FULL in str(error)
+        if not (on_gpu or isinstance(error, MemoryError) or _HOST_FULL.search(str(error))):
             raise
         raise FedRobustError(
-            f"the GPU ran out of memory for {work}: lower {setting}, or training.ray_workers so fewer sites share it"
+            f"the {'GPU' if on_gpu else 'machine'} ran out of memory for {work}: lower {setting}, or "
+            "training.ray_workers so fewer sites share it"
         ) from error

@@ -17,6 +17,7 @@ import yaml
 from fedrobust.core.errors import DamagedFile, FedRobustError, require
 
 _MOST_PACKING = 200
+_PASTED_SPACES = re.compile(r"(^|[:,-])[ \xa0]+|[ \xa0]+(#|\r?$)", re.MULTILINE)  # web pages give no-break ones
 _FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
 
 
@@ -132,7 +133,8 @@ class _TextLoader(yaml.SafeLoader):
 
 def parse_yaml(text: bytes | str, source: object) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        return yaml.load(_PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text), _TextLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = re.sub(r'"<\w+ string>", ', "", " ".join(str(error).split()))
         raise FedRobustError(f"{source}: not valid YAML: {cause}") from error

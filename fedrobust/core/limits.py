@@ -1,7 +1,8 @@
 """Sizes past which input is refused at once. docs/data.md lists them."""
 
-MAX_IMAGE_PIXELS = 64_000_000
+MAX_IMAGE_PIXELS = 100_000_000
 MAX_FRAME_BYTES = 256 * 2**20  # of a file that `serve` or `watch` takes
+MAX_TABLE_BYTES = 256 * 2**20
 MAX_INPUT_SIDE = 4096
 MAX_SITES = 10_000
 MAX_BANK_ROWS = 2_000_000

@@ -22,7 +22,7 @@ from fedrobust.classifiers.loading import load_classifier
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
 from fedrobust.dashboard.finding import holding, last_change, naming_errors
-from fedrobust.data.images import read_image
+from fedrobust.data.images import FULL_DEPTH, peak_of, read_image, shallow_note
 from fedrobust.detector.detector import load_model
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.spec import Size
@@ -83,8 +83,11 @@ def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], st
     return DetectorSubject(source.name, model, config, references), images, ""
 
 
-def _uploaded(name: str, content: bytes, size: Size | None) -> np.ndarray:
-    picture = read_image(name, content)
+def _uploaded(name: str, content: bytes, size: Size | None, subject: Subject) -> np.ndarray:
+    depth = subject.model.features.bit_depth if isinstance(subject, DetectorSubject) else FULL_DEPTH
+    picture = read_image(name, content, depth)
+    if note := shallow_note(peak_of(picture), depth):
+        st.warning(markdown_text(f"{name}: {note}"))
     require(min(picture.size) >= _SHORTEST_SIDE, f"{name} is too small: a side needs {_SHORTEST_SIDE} pixels")
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return np.array(picture.resize(size, Image.Resampling.BILINEAR) if size else picture)
@@ -144,6 +147,6 @@ def lab(folders: list[Path], data_root: Path | None) -> None:
     if not upload and not caption:
         st.info(markdown_text(f"Upload an image. This model's own were not found: {reason}"))
         return
-    image = _uploaded(upload.name, upload.getvalue(), choice.size) if upload else images[caption or ""]
+    image = _uploaded(upload.name, upload.getvalue(), choice.size, subject) if upload else images[caption or ""]
     with _ONE_AT_A_TIME, st.spinner("Working"):
         _draw(subject, image, shift, severity, _METHODS[method])

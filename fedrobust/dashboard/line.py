@@ -60,7 +60,7 @@ def _drift(decisions: pd.DataFrame) -> None:
 
 def _queued(record: Record, row: dict[str, Any]) -> None:
     try:
-        picture, file = read_image(record.image_path(row["image"])), io.BytesIO()
+        picture, file = read_image(record.image_path(row["image"]), None, None), io.BytesIO()
         picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
         picture.save(file, "PNG", compress_level=1)
         st.image(file, width="stretch")

@@ -1,122 +1,98 @@
-"""The one place where image files are listed and decoded."""
+"""Photos as the models see them, in 8-bit RGB: from a file, a Pillow image or an array."""
 
 import hashlib
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
-from fedrobust.core.limits import MAX_IMAGE_PIXELS
+from fedrobust.core.progress import log
+from fedrobust.data.decoding import Decoded, check_size, decode, pixels_of
 from fedrobust.data.ignore import blanked
-from fedrobust.data.truth import solid
+from fedrobust.data.masks import read_mask
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP")
-
-
-def visible(folder: Path) -> list[Path]:
-    """The folder's entries by name, without hidden ones; none if there is no such folder."""
-    if not folder.is_dir():
-        return []
-    return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and p.name != "__MACOSX")
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.is_dir()]
-
-
-def list_images(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
-    return [path for path in visible(folder) if path.suffix.lower() in suffixes and not path.is_dir()]
-
-
-def images_below(folder: Path) -> list[Path]:
-    """The images in a folder and in all folders under it."""
-    return list_images(folder) + [path for child in subfolders(folder) for path in images_below(child)]
-
-
-def by_id(paths: list[Path]) -> dict[str, Path]:
-    """Files by their name without its extension, which is what pairs images, masks and maps."""
-    found: dict[str, Path] = {}
-    for path in paths:
-        require(path.stem not in found, f"{path}: has the same id as {found.get(path.stem)}; keep one")
-        found[path.stem] = path
-    return found
-
-
-@contextmanager
-def opened(path: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
-    """The decoded, upright image, in the mode it was stored in. With `content`, the path only names it."""
-    try:
-        with Image.open(path if content is None else io.BytesIO(content), formats=_FORMATS) as image:
-            require(
-                image.width * image.height <= MAX_IMAGE_PIXELS,
-                f"{image.width} x {image.height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels",
-            )
-            ImageOps.exif_transpose(image, in_place=True)
-            yield image
-    except Exception as error:  # a damaged header can make Pillow raise almost anything
-        unknown = isinstance(error, UnidentifiedImageError) and f"it is none of {', '.join(_FORMATS)}"
-        cause = unknown or getattr(error, "strerror", None) or error
-        raise FedRobustError(f"{path}: cannot be read as an image: {cause}") from error
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB. 16-bit values are scaled, and floats are taken to run from 0 to 1."""
-    if image.mode.startswith(("I", "F")):
-        full = 1 if image.mode == "F" else 65535
-        values = np.asarray(image, np.float32)
-        require(values.min() >= 0 and values.max() <= full, f"its values must lie between 0 and {full}")
-        image = Image.fromarray(np.rint(values * (255 / full)).astype(np.uint8))
-    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
-
-
-def read_image(path: Path | str, content: bytes | None = None) -> Image.Image:
-    with opened(path, content) as image:
-        return to_rgb(image)
-
+FULL_DEPTH = 16
+_PEAK = "peak"  # in a picture's info: the highest of the 16-bit values that it was made from
 
 Frame = str | PathLike[str] | Image.Image | np.ndarray
 
 
-def as_picture(frame: Frame) -> Image.Image:
+def _depth_for(peak: int) -> int:
+    return max(8, 2 * ((peak.bit_length() + 1) // 2))
+
+
+def to_rgb(decoded: Decoded, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
+    """Floats run from 0 to 1, and 16-bit values fill `bit_depth` bits: with None, as many as they need."""
+    if isinstance(values := decoded.pixels, Image.Image):
+        return values.convert("RGBA").convert("RGB") if values.mode == "P" else values.convert("RGB")
+    values, facts = values[..., : 1 if values.shape[2] < 3 else 3], {}
+    if values.dtype != np.uint8:
+        floats, low, high = values.dtype.kind == "f", values.min(), values.max()
+        most = 1 if floats else 65535
+        require(low >= 0 and high <= most, f"its values must lie between 0 and {most}")
+        white = 1 if floats else decoded.white or 2 ** (bit_depth or _depth_for(int(high))) - 1
+        require(high <= white, f"its values reach {high}, too high for a preprocessing.bit_depth of {bit_depth}")
+        facts = {} if floats or decoded.white else {_PEAK: int(high)}
+        high_byte = decoded.format and values.shape[2] == 3 and white == 65535  # as stored models have seen such files
+        values = values >> 8 if high_byte else np.rint(values.astype(np.float32) * (255 / white))
+    values = values.astype(np.uint8, copy=False)
+    values = 255 - values if decoded.white_is_zero else values
+    picture = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values).convert("RGB")
+    picture.info.update(facts)
+    return picture
+
+
+def peak_of(picture: Image.Image) -> int:
+    """0 unless it was made from 16-bit values."""
+    return int(picture.info.get(_PEAK, 0))
+
+
+def shallow_note(peak: int, bit_depth: int) -> str:
+    if not peak or _depth_for(peak) > bit_depth - 2:
+        return ""
+    return (
+        f"values reach only {peak}, as from a camera of {_depth_for(peak)} bits, but are read as {bit_depth} bits, "
+        f"which loses detail; if that is the camera's depth, make the model with preprocessing.bit_depth: "
+        f"{_depth_for(peak)}"
+    )
+
+
+def picture_of(path: Path | str, decoded: Decoded, bit_depth: int | None) -> Image.Image:
+    try:
+        return to_rgb(decoded, bit_depth)
+    except ValueError as error:
+        raise FedRobustError(f"{path}: cannot be read as an image: {error}") from error
+
+
+def read_image(path: Path | str, content: bytes | None = None, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
+    """With `content`, the path only names it."""
+    return picture_of(path, decode(path, content), bit_depth)
+
+
+def as_picture(frame: Frame, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
     """A file, a Pillow image, or an array `[height, width]` or `[height, width, 1, 3 or 4]` in RGB order."""
     if isinstance(frame, str | PathLike):
-        return read_image(Path(frame).expanduser())
+        return read_image(Path(frame).expanduser(), None, bit_depth)
     if isinstance(frame, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(frame))
+        if frame.format != "MPO" and getattr(frame, "n_frames", 1) > 1 and not frame.tell():
+            log.warning("this Pillow image has several pages or frames, and only the current one is read")
+        return to_rgb(Decoded("", pixels_of(frame)), bit_depth)
     values = np.atleast_3d(frame)
     require(
-        np.ndim(frame) in (2, 3) and values.shape[2] in (1, 3, 4) and 0 < values[..., 0].size <= MAX_IMAGE_PIXELS,
-        f"a frame must be [height, width] or [height, width, 1, 3 or 4], of at most {MAX_IMAGE_PIXELS:,} pixels, "
-        f"not {list(np.shape(frame))}",
+        np.ndim(frame) in (2, 3) and values.shape[2] in (1, 3, 4) and values.size,
+        f"a frame must be [height, width] or [height, width, 1, 3 or 4], not {list(np.shape(frame))}",
     )
-    if values.dtype != np.uint8:
-        full = 65535 if values.dtype == np.uint16 else 1
-        require(
-            (full > 1 or values.dtype.kind == "f") and values.min() >= 0 and values.max() <= full,
-            f"a frame must hold uint8, uint16, or floats from 0 to 1; this one holds other {values.dtype} values",
-        )
-        values = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
-    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values[..., :3]).convert("RGB")
-
-
-def list_inputs(given: list[Path]) -> list[Path]:
-    """The image files that a command line names, as files or as folders."""
-    paths: list[Path] = []
-    for path in given:
-        require(path.exists(), f"{path}: no such file or folder")
-        found = images_below(path) if path.is_dir() else [path]
-        require(found, f"{path}: holds no images")
-        paths += found
-    return paths
+    check_size(values.shape[1], values.shape[0])
+    require(
+        values.dtype in (np.uint8, np.uint16) or (values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1),
+        f"a frame must hold uint8, uint16, or floats from 0 to 1; this one holds other {values.dtype} values",
+    )
+    return to_rgb(Decoded("", values), bit_depth)
 
 
 @dataclass(frozen=True)
@@ -129,7 +105,7 @@ class IgnoreFile:
 
 @lru_cache(maxsize=8)
 def _read_ignore(file: IgnoreFile) -> np.ndarray:
-    return solid(np.asarray(read_image(file.path)).max(2))
+    return read_mask(file.path)
 
 
 @dataclass(frozen=True)
@@ -159,10 +135,12 @@ class Photo:
     group: str = ""  # as the user named it
     repeat_of: str = ""  # with no named group: the SHA-256 of the first of the photos that nearly repeat it
     calibration: bool = False  # the user set it apart for the threshold
+    bit_depth: int = FULL_DEPTH
+    peak: int = 0
 
     @classmethod
-    def of(cls, path: Path, image: Image.Image) -> "Photo":
-        return cls(path.absolute(), file_digest(path), image.size)
+    def of(cls, path: Path, image: Image.Image, bit_depth: int = FULL_DEPTH) -> "Photo":
+        return cls(path.absolute(), file_digest(path), image.size, bit_depth=bit_depth, peak=peak_of(image))
 
     @classmethod
     def checked(cls, path: Path) -> "Photo":
@@ -186,5 +164,5 @@ class Photo:
         """A camera may reuse a name, and caches and ledgers know a photo by its hash."""
         content = self.path.read_bytes()
         require(hashlib.sha256(content).hexdigest() == self.sha256, f"{self.path}: has changed since it was checked")
-        image = read_image(self.path, content)
+        image = read_image(self.path, content, self.bit_depth)
         return blanked(self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image, self.ignore)

@@ -1,8 +1,8 @@
-"""MVTec AD, MVTec LOCO and AutoVI folders, checked before any long work starts."""
+"""A category's images and masks, checked before any long work starts."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,16 @@ import numpy as np
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import log, stage
-from fedrobust.data.images import Photo, by_id, images_below, list_images, read_image, subfolders
+from fedrobust.data.benchmarks import Split, categories_in, list_folders
+from fedrobust.data.files import list_images, subfolders
+from fedrobust.data.images import FULL_DEPTH, Photo, read_image
+from fedrobust.data.inventory import MASK, Files
+from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import Sketches, sketch, with_repeats
 from fedrobust.data.truth import GOOD, GroundTruth
 
+DEFECTIVE = "defective"
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
 AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")
 
@@ -51,56 +56,20 @@ class Category:
     teaching: list[Photo] = field(default_factory=list)  # defective images that the user did not keep for the test
     sketches: dict[Path, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    uses: dict[Path, str] = field(default_factory=dict)  # of each file that was read
+    inventory: list[Files] = field(default_factory=list)  # of all the run's data
 
     @classmethod
     def of_sites(cls, name: str, sites: list["Category"], notes: Sequence[str] = ()) -> "Category":
         train, test = [p for site in sites for p in site.train], [s for site in sites for s in site.test]
-        return cls(name, train, test, sites=sites, notes=[*notes, *(note for site in sites for note in site.notes)])
-
-
-def is_category(folder: Path) -> bool:
-    return any((folder / name).is_dir() for name in ("train", "test"))
-
-
-def find_categories(root: Path, wanted: Sequence[str] = ()) -> dict[str, Path]:
-    """Category folders by name. `root` holds them, or is one."""
-    require(root.is_dir(), f"data.root: {root} is not a folder")
-    if is_category(root):
-        found = {Path(os.path.abspath(root)).name: root}  # noqa: PTH100 (a link keeps its own name)
-    else:
-        found = {folder.name: folder for folder in subfolders(root) if is_category(folder)}
-    require(
-        found,
-        f"data.root: {root} holds no category; expected <category>/train/good/ with images, "
-        "or <site>/OK/ (data.good_labels gives other names)",
-    )
-    for name in wanted:
-        require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
-    return {name: found[name] for name in wanted or found}
-
-
-def _list_tests(folder: Path, annotations: Annotations) -> list[tuple[Path, str, Path | None]]:
-    loose = list_images(folder / "test")
-    require(not loose, f"{folder / 'test'}: its images must be in test/good or test/<defect>, not beside them")
-    has_masks = bool(images_below(annotations.root))
-    listed = []
-    for kind in subfolders(folder / "test"):
-        require(
-            kind.name == GOOD or kind.name.lower() != GOOD,
-            f"{kind}: would count as a kind of defect; rename it to {GOOD!r}",
-        )
-        for nested in subfolders(kind):
-            require(not images_below(nested), f"{nested}: test images must lie directly in {kind}")
-        files = by_id(list_images(kind))
-        masks = annotations.pair(kind.name, files)[0] if has_masks and kind.name != GOOD else {}
-        listed += [(path, kind.name, masks.get(name)) for name, path in files.items()]
-    return listed
+        notes, uses = [*notes, *(note for site in sites for note in site.notes)], [site.uses.items() for site in sites]
+        return cls(name, train, test, sites=sites, notes=notes, uses=dict(chain(*uses)))
 
 
 def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotations) -> Sample:
     if mask is None:
         return Sample(photo, kind)
-    truth, (width, height) = annotations.read(mask), photo.size
+    truth, (width, height) = annotations.read(mask, photo.path), photo.size
     require(
         truth.shape == (height, width),
         f"{photo.path}: is {width} x {height}, but its mask {mask} is {truth.shape[1]} x {truth.shape[0]}",
@@ -117,17 +86,23 @@ def marking_repeats(samples: Sequence[Sample], good: Sequence[Photo], sketches: 
     return [replace(sample, photo=marked[sample.photo.path]) for sample in samples]
 
 
-def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
+def _uses(split: Split) -> dict[Path, str]:
+    masks = [file for _, _, mask in split.tests if mask for file in (mask, *list_images(mask))]
+    tested = {path: "good, for the test" if kind == GOOD else DEFECTIVE for path, kind, _ in split.tests}
+    uses = dict.fromkeys(split.tables, "table") | dict.fromkeys(masks, MASK) | tested
+    return {path.absolute(): use for path, use in (uses | dict.fromkeys(split.train, "good, for training")).items()}
+
+
+def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_depth: int = FULL_DEPTH) -> Category:
     """Decodes every image and mask once, so that a bad file is named now and not an hour in."""
-    annotations = Annotations.of(folder)
-    train_paths = images_below(folder / "train" / GOOD)
-    require(train_paths, f"{folder / 'train' / GOOD}: 0 training images; each site needs at least 1")
-    tests = _list_tests(folder, annotations)
+    split = list_folders(source) if isinstance(source, Path) else source
+    train_paths, tests, annotations = split.train, split.tests, split.annotations
+    require(train_paths, f"{name}: 0 training images; each site needs at least 1")
 
     def check(entry: tuple[Path, str, Path | None]) -> Sample:
         path, kind, mask = entry
-        image = read_image(path)
-        photo = Photo.of(path, image)
+        image = read_image(path, None, bit_depth)
+        photo = replace(Photo.of(path, image, bit_depth), group=split.groups.get(path, ""))
         sketches[photo.path] = sketch(image)
         return with_truth(photo, kind, mask, annotations)
 
@@ -140,24 +115,26 @@ def load_category(name: str, folder: Path, synthetic: bool = False) -> Category:
     train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
     marked = train if synthetic else with_repeats(train, train, sketches)
     if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
-        return Category(name, marked, marking_repeats(test, train, sketches), synthetic)
-    return Category(name, train, test, synthetic)
+        train, test = marked, marking_repeats(test, train, sketches)
+    return Category(name, train, test, synthetic, uses=_uses(split))
 
 
-def load_site_folders(root: Path, wanted: Sequence[str] = ()) -> list[Category]:
+def load_site_folders(root: Path, wanted: Sequence[str] = (), bit_depth: int = FULL_DEPTH) -> list[Category]:
     """`<root>/<site>/<category>/train/good`, or `<root>/<site>/train/good` for one category, `default`."""
     require(root.is_dir(), f"data.root: {root} is not a folder")
     require(not is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
-    found: dict[str, dict[str, Path]] = {}
+    found: dict[str, dict[str, Callable[[], Split]]] = {}
     for site in subfolders(root):
-        for name, folder in ({"default": site} if is_category(site) else find_categories(site)).items():
-            found.setdefault(name, {})[site.name] = folder
+        listers = categories_in(site)
+        require(listers, f"data.root: {site} holds no category; expected <category>/train/good/ with images")
+        for name, lister in listers.items():
+            found.setdefault("default" if is_category(site) else name, {})[site.name] = lister
     require(found, f"data.root: {root} holds no site; expected <site>/<category>/train/good/ with images")
     categories = []
     for name in wanted or found:
         require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
         sites = [
-            load_category(site.name, found[name][site.name])
+            load_category(site.name, found[name][site.name](), False, bit_depth)
             if site.name in found[name]
             else Category(site.name, [], [])
             for site in subfolders(root)

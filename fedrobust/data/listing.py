@@ -1,14 +1,13 @@
-"""Lists a plant's images as they lie: in camera folders such as OK and NG. Nothing is decoded here."""
+"""Lists a plant's images as they lie: in camera folders such as OK and NG."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrobust.core.errors import require
-from fedrobust.data.images import images_below, list_images, subfolders
-from fedrobust.data.layout import is_category
+from fedrobust.data.beside import MASK_FOLDERS, masks_of, separate
+from fedrobust.data.files import files_below, images_below, list_images, subfolders, visible
 
 DEFAULT_CATEGORY = "default"
 TRAIN, CALIBRATION, TEST = "train", "calibration", "test"
@@ -50,27 +49,44 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
 
+def is_category(folder: Path) -> bool:
+    return any((folder / name).is_dir() for name in (TRAIN, TEST))
+
+
+def own_name(folder: Path) -> str:
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
+
+
+def _entries(folder: Path, site: str, category: str, labels: Labels) -> list[Entry]:
+    verdicts = {child.name: labels.defective(child.name) for child in subfolders(folder)}
+    read = [name for name, verdict in verdicts.items() if verdict is not None or name.casefold() in MASK_FOLDERS]
+    files = [path for name in read for path in files_below(folder / name)]
+    photos, images = separate(files, folder)
+    label = {photo: photo.relative_to(folder).parts[0] for photo in photos}
+    defective = [photo for photo in photos if verdicts[label[photo]]]
+    masks = masks_of(defective, [*files, *filter(Path.is_file, visible(folder))], images)
+    return [
+        Entry(p, site, category, label[p], bad, mask=masks.get(p))
+        for p in photos
+        if (bad := verdicts[label[p]]) is not None
+    ]
+
+
 def list_camera_folders(root: Path, labels: Labels) -> Listing | None:
     """`<site>/OK` or `<site>/<category>/OK`; `root` holds the sites, or is one. None for any other layout."""
 
     def labelled(folder: Path) -> bool:
         return any(labels.defective(child.name) is not None for child in subfolders(folder))
 
-    if any(map(is_category, (root, *subfolders(root)))):
-        return None
     listing, sites = Listing(root), [root] if labelled(root) else subfolders(root)
     for site in sites:
-        name = Path(os.path.abspath(site)).name  # noqa: PTH100 (a link keeps its own name)
+        name = own_name(site)
         nested = {child.name: child for child in subfolders(site) if labelled(child)}
         for category, folder in ({DEFAULT_CATEGORY: site} if labelled(site) else nested).items():
             for path in [*list_images(site), *list_images(folder)]:
                 if path.stem.casefold() == "ignore":
                     listing.ignore[name, category] = path
-            for child in subfolders(folder):
-                if (defective := labels.defective(child.name)) is not None:
-                    listing.entries += [
-                        Entry(path, name, category, child.name, defective) for path in images_below(child)
-                    ]
+            listing.entries += _entries(folder, name, category, labels)
     if not listing.entries:
         return None
     found = {entry.site for entry in listing.entries}
@@ -78,11 +94,5 @@ def list_camera_folders(root: Path, labels: Labels) -> Listing | None:
         require(
             site.name in found or not (labelled(site) or images_below(site)),
             f"{site}: has no image in a folder named {' or '.join(labels.good)} (data.good_labels)",
-        )
-    used = {*(entry.path for entry in listing.entries), *listing.ignore.values()}
-    for folder, count in Counter(path.parent for path in images_below(root) if path not in used).items():
-        listing.notes.append(
-            f"{folder}: its {count} images are not used, as no folder that data.good_labels or data.defect_labels "
-            "names holds them"
         )
     return listing

@@ -1,7 +1,5 @@
 """Reads `data.manifest`: a table of images, as a spreadsheet saves it."""
 
-import csv
-import io
 import os
 import re
 import unicodedata
@@ -9,30 +7,38 @@ from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
+from fedrobust.data.sheets import Rows, readings
 
-_REQUIRED = ("path", "site", "label")
-_OPTIONAL = ("category", "group", "mask", "split")
+_REQUIRED = ("path", "label")
+_ONE_SITE = "site"
+_VISA_COLUMNS, _VISA_LABEL = {"image": "path", "object": "category"}, "anomaly"
+_OPTIONAL = ("site", "category", "group", "mask", "split")
 _SPLITS = {"": "", TRAIN: TRAIN, CALIBRATION: CALIBRATION, "val": CALIBRATION, "validation": CALIBRATION, TEST: TEST}
 
 
-def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def _below_header(rows: Rows) -> tuple[list[str], Rows] | None:
+    for at, (_, row) in enumerate(rows):
+        header = [cell.casefold() for cell in row]
+        if "path" not in header and "site" not in header:
+            header = [_VISA_COLUMNS.get(name, name) for name in header]
+        if set(_REQUIRED) <= set(header):
+            return header, [(line, row) for line, row in rows[at + 1 :] if any(row)]
+    return None
+
+
+def _table(path: Path) -> tuple[list[str], Rows]:
     """The header, which is the first line with the required columns, and the numbered rows below it."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise FedRobustError(f"{path}: is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise FedRobustError(f"{path}, line {reader.line_num}: {error}") from error
-        for at, (_, row) in enumerate(rows):
-            if set(_REQUIRED) <= set(header := [cell.casefold() for cell in row]):
-                return header, [(line, row) for line, row in rows[at + 1 :] if any(row)]
-    raise FedRobustError(
-        f"{path}: no line names the columns {', '.join(_REQUIRED)}, parted by commas, semicolons or tabs"
-    )
+    for sheets in readings(path):
+        if found := {name: table for name, rows in sheets.items() if (table := _below_header(rows))}:
+            require(len(found) == 1, f"{path}: its sheets {', '.join(found)} all list images; keep one")
+            return found.popitem()[1]
+    raise FedRobustError(f"{path}: no line names the columns path, site, label, parted by commas, semicolons or tabs")
+
+
+def _root(path: Path, first: str) -> Path:
+    """Paths start at the table's folder or, as in VisA, at the one above."""
+    folder, relative = path.absolute().parent, first.replace("\\", "/")
+    return folder.parent if os.path.isfile(folder.parent / relative) > os.path.isfile(folder / relative) else folder  # noqa: PTH113
 
 
 def _name(cells: dict[str, str], column: str, seen: dict[str, str]) -> str:
@@ -61,25 +67,34 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
         "or say what it means, in data.good_labels or data.defect_labels",
     )
     require(split in _SPLITS, unknown("split", split, filter(None, _SPLITS)))
-    site = _name(cells, "site", seen)
+    site = _name(cells, "site", seen) if "site" in cells else _ONE_SITE
     category = _name(cells, "category", seen) if "category" in cells else DEFAULT_CATEGORY
     mask = file("mask") if defective and cells.get("mask") else None
     group = cells.get("group", "").casefold()
     return Entry(file("path"), site, category, cells["label"], bool(defective), group, mask, _SPLITS[split])
 
 
-def read_manifest(path: Path, labels: Labels) -> Listing:
+def read_manifest(path: Path, labels: Labels, category: str = "") -> Listing:
+    """With `category`, only its rows are read."""
     require(path.is_file(), f"data.manifest: {path} is not a file")
     header, rows = _table(path)
     require(rows, f"{path}: lists no image")
-    listing, lines, names = Listing(path.absolute().parent), dict[Path, int](), dict[str, str]()
+    if category and "category" in header:
+        rows = [(line, row) for line, row in rows if row[header.index("category") :][:1] == [category]]
+        require(rows, f"{path}: lists no image of {category}")
+    first = "".join(rows[0][1][header.index("path") :][:1])
+    listing, lines, names = Listing(_root(path, first)), dict[Path, int](), dict[str, str]()
+    if "site" not in header:
+        listing.notes.append(f"{path}: has no column named site, so all its images are of one site")
+        labels = Labels(labels.good, [*labels.defect, _VISA_LABEL])
     for column in (*_REQUIRED, *_OPTIONAL):
         require(header.count(column) <= 1, f"{path}: has the column {column!r} twice; keep one")
     if others := [column for column in header if column and column not in (*_REQUIRED, *_OPTIONAL)]:
         listing.notes.append(
             f"{path}: the columns {', '.join(others)} are not read; the optional ones are {', '.join(_OPTIONAL)}"
         )
-    used = [(at, c) for at, c in enumerate(header) if c in _REQUIRED or any(row[at : at + 1] > [""] for _, row in rows)]
+    needed = (*_REQUIRED, "site")
+    used = [(at, c) for at, c in enumerate(header) if c in needed or any(row[at : at + 1] > [""] for _, row in rows)]
     for line, row in rows:
         try:
             require(not any(row[len(header) :]), "has more cells than the header; put quotes round a name with a comma")

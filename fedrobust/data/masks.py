@@ -1,17 +1,21 @@
 """The one place where ground truth is found and read."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from PIL import Image
 from pydantic import BaseModel, Field, model_validator
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_json
 from fedrobust.core.schema import validate
-from fedrobust.data.images import by_id, list_images, opened, subfolders
+from fedrobust.data.decoding import IMAGE_SUFFIXES, Decoded, decode
+from fedrobust.data.files import by_id, list_images, subfolders
+from fedrobust.data.polygons import read_polygons
 from fedrobust.data.truth import Defect, GroundTruth, solid
 
 
@@ -45,12 +49,37 @@ def read_defect_types(path: Path) -> dict[int, DefectType]:
     return types
 
 
+def _colours_and_alpha(decoded: Decoded) -> tuple[np.ndarray, np.ndarray | None]:
+    values = decoded.pixels
+    if isinstance(values, Image.Image):
+        plain = values.mode in ("1", "L", "RGB") and not values.has_transparency_data
+        values = np.atleast_3d(np.asarray(values.convert("RGBA" if not plain else values.mode.replace("1", "L"))))
+    colours = values[..., 0] if values.shape[2] < 3 else values[..., :3]
+    if decoded.white_is_zero and colours.dtype == np.uint8:
+        colours = 255 - colours
+    return colours, values[..., -1] if values.shape[2] in (2, 4) else None
+
+
 def read_planes(path: Path) -> np.ndarray:
     """The stored values, `[height, width]` or `[height, width, 3]`, without alpha."""
-    with opened(path) as image:
-        if len(image.getbands()) == 1 and image.mode != "P":
-            return np.asarray(image.convert("L") if image.mode == "1" else image)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGBA"))[..., :3]
+    return _colours_and_alpha(decode(path))[0]
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """Where a plain mask is marked: by its transparency if it has any, by a palette's classes, or by brightness."""
+    decoded = decode(path)
+    colours, alpha = _colours_and_alpha(decoded)
+    levels = colours if colours.ndim == 2 else colours.max(2)
+    if alpha is not None and alpha.min() < alpha.max():
+        painted_black = np.count_nonzero((levels == 0) & (alpha > 0)) > np.count_nonzero(alpha == 0)
+        return solid(levels * (alpha > 0) if painted_black and levels.any() else alpha)
+    if alpha is not None and not alpha.any() and levels.min() == levels.max():
+        return alpha > 0
+    if isinstance(decoded.pixels, Image.Image) and decoded.pixels.mode == "P":
+        numbers = np.asarray(decoded.pixels)
+        if numbers.min() == 0 < numbers.max() and (levels.all() or not levels.any()):  # the colours do not tell
+            return numbers > 0
+    return solid(levels)
 
 
 def read_plane(path: Path) -> np.ndarray:
@@ -76,19 +105,32 @@ class Annotations:
     @classmethod
     def of(cls, folder: Path) -> "Annotations":
         config = folder / "defects_config.json"
-        return cls(folder / "ground_truth", read_defect_types(config) if config.exists() else None)
+        root, public = folder / "ground_truth", folder / "test_public/ground_truth"  # the second is MVTec AD 2's
+        return cls(
+            public if public.is_dir() and not root.is_dir() else root,
+            read_defect_types(config) if config.exists() else None,
+        )
 
     def folders(self) -> list[str]:
         return [folder.name for folder in subfolders(self.root) if folder.name != "good"]
 
-    def pair(self, folder: str, files: dict[str, Path]) -> tuple[dict[str, Path], list[Path]]:
-        """The mask file or channel folder for each id in `files`, and the masks that match no id."""
+    def pair(
+        self, folder: str, files: dict[str, Path], optional: Collection[Path] = ()
+    ) -> tuple[dict[str, Path], list[Path]]:
+        """The mask file or channel folder for each id in `files`, and the masks that match no id.
+
+        The `optional` files need none. A label file counts where no image has its id, as tools export one from it.
+        """
+        labels = by_id(list_images(self.root / folder, (".json",))) if self.types is None else {}
         masks = by_id(list_images(self.root / folder))
         channels = {path.name: path for path in subfolders(self.root / folder)}
         paired = {}
         for name, path in files.items():
             suffixed = None if f"{name}_mask" in files else masks.pop(f"{name}_mask", None)
             found = [mask for mask in (channels.pop(name, None), suffixed, masks.pop(name, None)) if mask]
+            found = found or ([labels[name]] if name in labels else [])
+            if not found and path in optional:
+                continue
             require(
                 found,
                 f"{path}: has no ground truth; expected {name}_mask.png, {name}.png "
@@ -98,19 +140,20 @@ class Annotations:
             paired[name] = found[0]
         return paired, [*channels.values(), *masks.values()]
 
-    def read(self, path: Path) -> GroundTruth:
-        """A mask file, or a folder of channels."""
+    def read(self, path: Path, photo: Path = Path()) -> GroundTruth:
+        """A mask file, a folder of channels, or a label file, in which `photo` is looked up."""
+        if path.suffix.lower() == ".json":
+            return GroundTruth.of_regions(read_polygons(path, photo))
         files = [path]
         if path.is_dir():
-            files = list_images(path) if self.types is None else list_images(path, (".png",))
+            files = list_images(path, IMAGE_SUFFIXES if self.types is None else (".png",))
             require(files, f"{path}: this ground-truth folder holds no PNG file")
-        planes = [read_planes(file) if self.types is None else read_plane(file) for file in files]
+        planes = [read_mask(file) if self.types is None else read_plane(file) for file in files]
         shape = planes[0].shape[:2]
         for file, plane in zip(files, planes, strict=True):
             require(plane.shape[:2] == shape, f"{file}: its size differs from that of {files[0]}")
         if self.types is None:
-            masks = [solid(plane if plane.ndim == 2 else plane.max(2)) for plane in planes]
-            return GroundTruth.of_regions(np.logical_or.reduce(masks))
+            return GroundTruth.of_regions(np.logical_or.reduce(planes))
         return GroundTruth(shape, [_channel(f, p, self.types) for f, p in zip(files, planes, strict=True)])
 
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.hashing import file_digest
+from fedrobust.core.limits import MAX_SITES
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import stage
 from fedrobust.data import holdout
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import IgnoreFile, Photo, read_image
-from fedrobust.data.layout import Category, Sample, marking_repeats, with_truth
+from fedrobust.data.images import FULL_DEPTH, IgnoreFile, Photo, read_image
+from fedrobust.data.inventory import MASK
+from fedrobust.data.layout import DEFECTIVE, Category, Sample, marking_repeats, with_truth
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import sketch
 from fedrobust.data.truth import GOOD
-
-_DEFECTIVE = "defective"
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class _Checked:
     sketch: np.ndarray
 
 
-def _check(entry: Entry, kind: str, ignore: IgnoreFile | None) -> _Checked:
-    image = read_image(entry.path)
-    photo = replace(Photo.of(entry.path, image), ignore_file=ignore, group=entry.group)
+def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, bit_depth: int) -> _Checked:
+    image = read_image(entry.path, None, bit_depth)
+    photo = replace(Photo.of(entry.path, image, bit_depth), ignore_file=ignore, group=entry.group)
     if ignore and (mask := photo.ignore) is not None:
         require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
         require(
@@ -132,9 +132,11 @@ def load_plants(
     group_pattern: re.Pattern[str] | None,
     ignore_masks: Mapping[str, Path],
     private: bool,
+    bit_depth: int = FULL_DEPTH,
 ) -> list[Category]:
     """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
+    require(len(sites) <= MAX_SITES, f"the data has {len(sites):,} sites, which is over the limit of {MAX_SITES:,}")
     for site, path in ignore_masks.items():
         require(site in sites, f"data.ignore_masks: {unknown('site', site, sites)}")
         require(path.is_file(), f"data.ignore_masks: {path} is not a file")
@@ -145,16 +147,19 @@ def load_plants(
         masks = {site: ignore_masks.get(site) or listing.ignore.get((site, name)) for site in sites}
         ignore = {site: IgnoreFile(path.absolute(), file_digest(path)) for site, path in masks.items() if path}
         several = len({entry.label.casefold() for entry in entries if entry.defective}) > 1
-        kinds = [GOOD if not e.defective else e.label.casefold() if several else _DEFECTIVE for e in entries]
+        kinds = [GOOD if not e.defective else e.label.casefold() if several else DEFECTIVE for e in entries]
         jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:
-            for image in read_ahead(lambda job: _check(*job), jobs, min(cores(), 8)):
+            for image in read_ahead(lambda job: _check(*job, bit_depth), jobs, min(cores(), 8)):
                 checked[image.entry.site].append(image)
                 advance(1)
         shares = [
             _site(site, found, test_share, private) if found else Category(site, [], [])
             for site, found in checked.items()
         ]
-        categories.append(Category.of_sites(name, shares, listing.notes))
+        uses = {file.path: "ignore mask" for file in ignore.values()}
+        uses |= {entry.mask.absolute(): MASK for entry in entries if entry.mask}
+        uses |= {entry.path.absolute(): DEFECTIVE if entry.defective else GOOD for entry in entries}
+        categories.append(replace(Category.of_sites(name, shares, listing.notes), uses=uses))
     return categories

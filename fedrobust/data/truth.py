@@ -9,6 +9,7 @@ from fedrobust.core.hashing import digest
 
 GOOD = "good"
 _LARGEST_LABEL = 31
+_MOST_CLASSES = 64
 
 
 def solid(mask: np.ndarray) -> np.ndarray:
@@ -20,6 +21,10 @@ def solid(mask: np.ndarray) -> np.ndarray:
     if np.count_nonzero(strong) < np.count_nonzero(marked):
         from scipy import ndimage
 
+        values = np.unique(mask)
+        lossy = 250 <= peak <= 255 and peak - 1 in values
+        if len(values) <= _MOST_CLASSES and not lossy:  # a soft edge rises everywhere, and a class is flat somewhere
+            return strong | (marked & np.isin(mask, mask[ndimage.maximum_filter(mask, 3) == mask]))
         # A region of one low value is another class, not the soft edge of anything.
         labels, count = ndimage.label(marked, np.ones((3, 3)))
         low, high = (f(mask, labels, np.arange(count + 1)) for f in (ndimage.minimum, ndimage.maximum))

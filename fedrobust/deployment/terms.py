@@ -71,7 +71,6 @@ def read_config(text: object) -> Config:
 
 
 def write_app(config: Config, folder: Path) -> None:
-    schedule_of(config)
     settings = yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), allow_unicode=True)
     write_text(folder / "config.yaml", settings)
     variables = offline.VARIABLES | {"RAY_ADDRESS": "local"}  # or Flower's simulation joins any cluster that it finds

@@ -17,10 +17,11 @@ from fedrobust.bank.search import Search
 from fedrobust.core.devices import pick_device
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import atomic
+from fedrobust.core.folder import staging
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import Frame, as_picture
+from fedrobust.data.images import Frame, as_picture, peak_of, shallow_note
 from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import (
@@ -105,6 +106,16 @@ class Detector:
         """Load and check the backbone now, not at the first image."""
         self.predict(Image.new("RGB", self.features.size))
 
+    def checked(self, picture: Image.Image) -> Image.Image:
+        """Says once that a picture looks shallower than this model reads it."""
+        if (note := shallow_note(peak_of(picture), self.features.bit_depth)) and not vars(self).get("_warned"):
+            vars(self)["_warned"] = True
+            log.warning("an image's %s", note)
+        return picture
+
+    def read(self, frame: Frame) -> Image.Image:
+        return self.checked(as_picture(frame, self.features.bit_depth))
+
     def patches(self, pictures: list[Image.Image]) -> list[np.ndarray]:
         return list(self.embedder.embed(self.embedder.prepare(blanked(picture, self.ignore)) for picture in pictures))
 
@@ -125,7 +136,7 @@ class Detector:
         require(not isinstance(images, str | PathLike | Image.Image), "predict_batch takes several images; use predict")
         require(not isinstance(images, np.ndarray) or images.ndim == 4, "a stack must be [n, height, width, channels]")
         frames, found = iter(images), []
-        while pictures := [as_picture(frame) for frame in islice(frames, self.embedder.batch_size)]:
+        while pictures := [self.read(frame) for frame in islice(frames, self.embedder.batch_size)]:
             found += [self.from_patches(rows, p.size) for rows, p in zip(self.patches(pictures), pictures, strict=True)]
         return found
 
@@ -144,13 +155,14 @@ class Detector:
 
     def save(self, folder: str | PathLike[str], *, bundle: bool = False) -> None:
         """With `bundle` the backbone goes into the folder too, and it then works with no network and no torch."""
-        folder, fields = Path(folder), {name: getattr(self, name) for name in Description.model_fields}
-        if bundle:
-            fields["onnx_sha256"] = self._bundle(folder)
+        fields = {name: getattr(self, name) for name in Description.model_fields}
         fields["weights"] = self.weights.absolute() if self.weights and not bundle else None
         others = {} if self.ignore is None else {"ignore": self.ignore}
         others |= {_REFERENCE + name: array for name, array in (vars(self.reference) if self.reference else {}).items()}
-        write_model(folder, Description(**fields), self.model.dump(), others)
+        with staging(Path(folder)) as staged:
+            if bundle:
+                fields["onnx_sha256"] = self._bundle(staged)
+            write_model(staged, Description(**fields), self.model.dump(), others)
 
 
 def load_model(

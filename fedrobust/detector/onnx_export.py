@@ -31,7 +31,8 @@ class _Frames(nn.Module):
         maps = self.detector((image if self.batch else image[None]).permute(0, 3, 1, 2) / 255)
         anomaly_map = maps if self.batch else maps[0]
         score = anomaly_map.amax((-2, -1))
-        return (score, anomaly_map) if self.threshold is None else (score, anomaly_map, score > self.threshold)
+        # A NaN is not at or below the threshold, and so does not pass.
+        return (score, anomaly_map) if self.threshold is None else (score, anomaly_map, ~(score <= self.threshold))
 
 
 def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Image.Image], batch: bool = False) -> float:

@@ -1,5 +1,6 @@
 """What scoring one image gives."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class Prediction:
 
     @property
     def is_defective(self) -> bool | None:
+        require(not math.isnan(self.score), "this score is NaN, so it decides nothing")
         return None if self.threshold is None else self.score > self.threshold
 
     @property
@@ -68,7 +70,7 @@ class Prediction:
 
     def overlay(self, image: Frame) -> Image.Image:
         """The scored image with its boxes. Orange sets in at 70% of the threshold, on one scale for all images."""
-        picture = as_picture(image).copy()
+        picture = as_picture(image, None).copy()
         require(picture.size == self.anomaly_map.shape[::-1], "this is not the image that was scored: its size differs")
         strength = ((self.anomaly_map / (self.threshold or self.score or 1) - 0.7) / 0.6).clip(0, 1)
         picture.paste((255, 110, 0), mask=Image.fromarray((170 * strength).astype(np.uint8)))

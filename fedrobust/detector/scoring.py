@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrobust.core.errors import require
 from fedrobust.core.progress import silently, stage
 from fedrobust.data.images import Photo
 from fedrobust.detector.prediction import Prediction
@@ -46,6 +47,7 @@ class Scoring:
                     found.append([score(rows.reshape(self.store.shape)) for score in scorers])
                     advance(1)
                 for (key, _), scores in zip(group, zip(*found, strict=True), strict=True):
+                    require(np.isfinite(scores).all(), "a model gave a score that is NaN or infinite")
                     self.store.cache.put(key, np.array(scores, np.float32))
 
     def grids(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_arrays, read_versioned, write_arrays, write_json
-from fedrobust.core.folder import INCOMING, claim, publish, refuse_finished
+from fedrobust.core.folder import claim, publish, refuse_finished, settle
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import FeatureSpec
@@ -70,7 +70,7 @@ def _from_format_1(content: dict[str, Any], model: Arrays) -> None:
 
 def read_model(folder: Path) -> tuple[Description, Arrays, Arrays]:
     """The description, the model's arrays and all arrays by their stored names, of this release or an earlier one."""
-    require(not (folder / INCOMING).exists(), f"{folder}: its writing was cut off; run the command that made it again")
+    settle(folder)
     inside = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/{MODEL_FILE}")))
     require(
         (folder / MODEL_FILE).exists(),

@@ -10,7 +10,8 @@ from PIL import Image
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.parallel import read_ahead
 from fedrobust.core.progress import log, stage
-from fedrobust.data.images import by_id, list_images, opened, subfolders
+from fedrobust.data.decoding import decode
+from fedrobust.data.files import by_id, list_images, subfolders
 from fedrobust.data.masks import Annotations, read_plane
 from fedrobust.data.truth import GOOD, GroundTruth
 from fedrobust.evaluation.metrics import evaluate_stream
@@ -20,7 +21,7 @@ _MAP_SUFFIXES = (".png", ".tif", ".tiff")
 
 def list_objects(dataset: Path) -> list[str]:
     require(dataset.is_dir(), f"{dataset}: the data set folder does not exist")
-    marks = ("defects_config.json", "ground_truth")
+    marks = ("defects_config.json", "ground_truth", "test_public/ground_truth")
     return [folder.name for folder in subfolders(dataset) if any((folder / m).exists() for m in marks)]
 
 
@@ -56,7 +57,7 @@ def evaluate_folder(dataset: Path, name: str, maps: Path, threads: int = 0) -> d
         path, folder, mask = entry
         scores = read_plane(path)
         require(scores.dtype.kind != "f" or np.isfinite(scores).all(), f"{path}: holds NaN or infinity")
-        return path, scores, folder, annotations.read(mask) if mask else None
+        return path, scores, folder, annotations.read(mask, path) if mask else None
 
     mask_shapes: set[tuple[int, ...]] = set()
 
@@ -65,8 +66,7 @@ def evaluate_folder(dataset: Path, name: str, maps: Path, threads: int = 0) -> d
         if mask_shapes == {stored}:
             return stored
         if path.stem in good_images and (annotations.types is None or len(mask_shapes) != 1):
-            with opened(good_images[path.stem]) as image:
-                return image.height, image.width
+            return decode(good_images[path.stem]).size[::-1]
         return next(iter(mask_shapes)) if len(mask_shapes) == 1 else stored
 
     def fitted() -> Iterator[tuple[np.ndarray, str, GroundTruth | None]]:

@@ -1,7 +1,7 @@
 """Runs the backbone over images."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import islice
@@ -25,19 +25,6 @@ from fedrobust.features.weights import ONLY_BUNDLES
 
 _CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22
-
-
-@contextmanager
-def exact_inference() -> Iterator[None]:
-    """TF32 convolutions would make a GPU's scores differ from the CPU's in the third digit."""
-    import torch
-
-    with (
-        memory_for("the backbone", "training.batch_size or preprocessing.size"),
-        torch.no_grad(),
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-    ):
-        yield
 
 
 class Embedder:
@@ -89,11 +76,14 @@ class Embedder:
     def _session(self) -> Any:
         return onnx_runtime.session(self.graph(), threads())
 
+    @memory_for("the backbone", "training.batch_size or preprocessing.size")
     def _patches(self, images: np.ndarray) -> np.ndarray:
         if not self.in_torch:
             return np.asarray(self._session.run(None, {"images": images.transpose(0, 3, 1, 2)})[0])
         network = self.network
         import torch
+
+        from fedrobust.features.exact import exact_inference
 
         with exact_inference(), torch.autocast(self.device, torch.float16, self.spec.precision == "float16"):
             return np.asarray(

@@ -162,7 +162,7 @@ def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:
         first, *others = network.body.blocks
         for part in (first.attn, *others):  # the outliers in the first MLP would move the features three times as far
             quantise(part)
-    return _whole(spec, network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _whole(spec, network).to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def patch_shape(spec: FeatureSpec) -> tuple[int, int, int]:

@@ -35,6 +35,7 @@ class FeatureSpec:
     std: tuple[float, float, float]
     tiles: tuple[int, int] = (1, 1)
     precision: Precision = "float32"
+    bit_depth: int = 16  # of the values in a 16-bit image
 
     def __post_init__(self) -> None:
         require(
@@ -49,6 +50,7 @@ class FeatureSpec:
         blocks = {str(block + 1) for block in range(DINO_BLOCKS)}
         require(self.backbone != DINO or set(self.layers) <= blocks, f"{DINO}'s blocks are 1 to {DINO_BLOCKS}")
         require(self.backbone == DINO or self.precision != "int8", f"only {DINO} can have the precision int8")
+        require(self.bit_depth in range(8, 17), "bit_depth must be from 8 to 16")
         require(self.neighborhood_size in range(1, 32, 2), "neighborhood_size must be odd, and at most 31")
         require(
             np.isfinite([self.mean, self.std]).all() and min(self.std) > 0, "mean and std must be finite, std above 0"

@@ -1,8 +1,10 @@
 """Finding a backbone's pretrained weights. Their download is the product's only use of the network."""
 
+from contextlib import suppress
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from fedrobust.compat import offline
 from fedrobust.core.errors import FedRobustError, require
@@ -15,9 +17,7 @@ ONLY_BUNDLES = (
 )
 
 
-def _repository(backbone: str) -> str:
-    if backbone == DINO:
-        return "facebook/dinov2-small"
+def _pretrained(backbone: str) -> Any:
     import timm
 
     try:
@@ -29,7 +29,24 @@ def _repository(backbone: str) -> str:
         f"model.backbone: no pretrained {backbone!r}; valid choices: {DINO}, "
         "or a timm CNN such as resnet18, resnet50 or wide_resnet50_2",
     )
-    return str(config.hf_hub_id)
+    return config
+
+
+def repository(backbone: str) -> str:
+    """Its name on Hugging Face, which for a timm model says exactly which weights a bare name gets."""
+    return "facebook/dinov2-small" if backbone == DINO else str(_pretrained(backbone).hf_hub_id)
+
+
+def trained_with(backbone: str) -> tuple[Any, Any] | None:
+    """The mean and deviation that timm records for its weights. DINOv2's are ImageNet's, which are the defaults."""
+    if backbone == DINO or backbone in entry_points(group=BACKBONES).names:
+        return None
+    import timm
+
+    with suppress(RuntimeError):  # an unknown name is refused where the backbone is made
+        if config := timm.models.get_pretrained_cfg(backbone):
+            return tuple(map(float, config.mean)), tuple(map(float, config.std))
+    return None
 
 
 def find_weights(backbone: str, local: Path | None) -> Path:
@@ -44,17 +61,17 @@ def find_weights(backbone: str, local: Path | None) -> Path:
     require(find_spec("huggingface_hub") and find_spec("timm"), ONLY_BUNDLES)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    repository = _repository(backbone)
-    cached = try_to_load_from_cache(repository, "model.safetensors")
+    source = repository(backbone)
+    cached = try_to_load_from_cache(source, "model.safetensors")
     if isinstance(cached, str):
         return Path(cached)
     offline.switch_off()
-    log.info("Downloading the weights of %s from huggingface.co/%s", backbone, repository)
+    log.info("Downloading the weights of %s from huggingface.co/%s", backbone, source)
     try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
+        return Path(hf_hub_download(source, "model.safetensors"))
     except Exception as error:  # the hub client passes on several HTTP libraries' errors
         raise FedRobustError(
             f"the weights of {backbone} are not cached and could not be downloaded ({type(error).__name__}). "
-            f"Fetch model.safetensors from https://huggingface.co/{repository} and give its path as "
+            f"Fetch model.safetensors from https://huggingface.co/{source} and give its path as "
             "model.weights (for predict: --weights)"
         ) from error

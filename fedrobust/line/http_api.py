@@ -90,7 +90,7 @@ async def _image(request: Request) -> tuple[str, bytes]:
 
 
 def _decide(inspector: Inspector, metrics: Metrics, source: str, content: bytes, overlay: bool) -> Response:
-    started, frame = time.perf_counter(), Frame.decoded(source, content)
+    started, frame = time.perf_counter(), Frame.decoded(source, content, inspector.model.current.detector)
     found, drawn = inspector.inspect(frame), io.BytesIO()
     decision, prediction = found.decision, found.prediction
     if overlay and prediction and frame.picture:

@@ -12,7 +12,8 @@ from PIL import Image
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.progress import log
 from fedrobust.data import picture
-from fedrobust.data.images import opened, to_rgb
+from fedrobust.data.decoding import decode
+from fedrobust.data.images import picture_of
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.prediction import Prediction
 from fedrobust.line.drift import Drift, DriftMonitor
@@ -40,12 +41,11 @@ class Frame:
     error: str = ""
 
     @classmethod
-    def decoded(cls, source: str, content: bytes) -> "Frame":
+    def decoded(cls, source: str, content: bytes, model: Detector | None = None) -> "Frame":
         try:
-            with opened(source, content) as image:
-                pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's JPEG with previews
-                require(pages == 1, f"it has {pages} pages, and a decision is on one")
-                return cls(source, content, to_rgb(image), f".{image.format}".lower())
+            found = decode(source, content)
+            image = picture_of(source, found, model.features.bit_depth if model else None)
+            return cls(source, content, model.checked(image) if model else image, found.suffix)
         except FedRobustError as error:
             return cls(source, content, error=str(error))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
 from fedrobust.core.hashing import file_digest
-from fedrobust.data.images import images_below, subfolders
+from fedrobust.data.files import images_below, subfolders
 from fedrobust.line.inspector import Frame
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, KeptImage, Record, Verdict
 from fedrobust.line.samples import LABELS

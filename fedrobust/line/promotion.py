@@ -26,7 +26,7 @@ def promote(model: Detector, folder: Path, scratch: Path) -> None:
     staged, bundled = scratch / "staged", (folder / WEIGHTS_FILE).exists()
     replace(model, weights=None if bundled else model.weights).save(staged)
     _copy(folder, folder / _PREVIOUS / model_version(staged))
-    publish(staged, folder, ())
+    publish(staged, folder)
 
 
 def roll_back(folder: Path, scratch: Path) -> None:
@@ -34,5 +34,5 @@ def roll_back(folder: Path, scratch: Path) -> None:
     require(earlier.is_dir(), f"{folder}: its model did not come from 'feedback learn', so there is none to go back to")
     load_model(earlier)
     _copy(earlier, scratch / "staged")
-    publish(scratch / "staged", folder, ())
+    publish(scratch / "staged", folder)
     shutil.rmtree(earlier)

@@ -15,7 +15,8 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import IgnoreFile, Photo, list_inputs, read_image
+from fedrobust.data.images import IgnoreFile, Photo
+from fedrobust.data.inventory import list_inputs
 from fedrobust.data.listing import Labels
 from fedrobust.data.plants import group_of
 from fedrobust.data.repeats import sketch, with_repeats
@@ -65,7 +66,7 @@ class Samples:
     """Reads images under the model's ignore mask. With `keep`, each is embedded once however many models score it."""
 
     def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
-        embedder, self._pattern, self._ignore = model.embedder, pattern, None
+        embedder, self._model, self._pattern, self._ignore = model.embedder, model, pattern, None
         cache, search = ArrayCache(scratch / "cache"), Search.best(embedder.device)
         store = FeatureStore(model.features, embedder.weights, cache, search, embedder.device, onnx=embedder.onnx)
         self.scoring = Scoring(store, keep)
@@ -78,8 +79,10 @@ class Samples:
         """Each picture once."""
         found = {}
         for path in paths:
-            image = read_image(path)
-            photo = found[path] = replace(Photo.of(path, image), ignore_file=self._ignore)
+            image = self._model.read(path)
+            photo = found[path] = replace(
+                Photo.of(path, image, self._model.features.bit_depth), ignore_file=self._ignore
+            )
             self._sketches[photo.path] = sketch(blanked(image, photo.ignore))
         once = {photo.sha256: photo for photo in found.values()}
         if len(once) < len(paths):

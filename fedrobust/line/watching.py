@@ -11,7 +11,7 @@ from pathlib import Path
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_FRAME_BYTES
 from fedrobust.core.progress import log
-from fedrobust.data.images import IMAGE_SUFFIXES
+from fedrobust.data.decoding import IMAGE_SUFFIXES
 from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
 from fedrobust.line.record import ERROR, RecordError, Stamp, storable
 
@@ -87,7 +87,7 @@ class Watcher:
         if size > MAX_FRAME_BYTES:
             return Frame(path, None, error=f"{path}: is over the limit of {MAX_FRAME_BYTES:,} bytes")
         try:
-            return Frame.decoded(path, Path(path).read_bytes())
+            return Frame.decoded(path, Path(path).read_bytes(), self._inspector.model.current.detector)
         except OSError as error:
             return Frame(path, None, error=f"{path}: {error.strerror}")
 

@@ -90,9 +90,8 @@ def _test_part(category: Category, part: str) -> Category:
     if part == "all":
         return category
     if category.sites:  # each for itself, as a deployed site knows no other's images
-        return replace(
-            Category.of_sites(category.name, [_test_part(s, part) for s in category.sites]), notes=category.notes
-        )
+        cut = Category.of_sites(category.name, [_test_part(site, part) for site in category.sites])
+        return replace(category, test=cut.test, sites=cut.sites)
     ordered = sorted(category.test, key=lambda sample: (sample.folder, sample.photo.sha256))
     tuning = {sample.photo.path for sample in ordered[::3]}
     return replace(category, test=[s for s in category.test if (s.photo.path in tuning) == (part == "tuning")])

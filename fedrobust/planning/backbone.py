@@ -1,7 +1,8 @@
 """From a config to the features that it asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fedrobust.bank.search import Search
 from fedrobust.config.keys import Config
@@ -11,7 +12,9 @@ from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import DINO, FeatureSpec, Size, input_size
 from fedrobust.features.store import FeatureStore
-from fedrobust.features.weights import find_weights
+from fedrobust.features.weights import find_weights, repository, trained_with
+
+_OF_THE_PAPER = ("wide_resnet50_2", "wide_resnet101_2")
 
 
 def asked_size(config: Config, category: str) -> Size | None:
@@ -20,20 +23,39 @@ def asked_size(config: Config, category: str) -> Size | None:
     return options.size or by_object.get(category)
 
 
+def _normalisation(config: Config) -> tuple[Any, Any]:
+    options = config.preprocessing
+    own = trained_with(config.model.backbone) if options.normalize_as_trained else None
+    return own or (options.normalize_mean, options.normalize_std)
+
+
+def backbone_notes(config: Config) -> Iterator[str]:
+    name = config.model.backbone
+    if (own := trained_with(name)) and own != _normalisation(config):
+        yield (
+            f"{name} was trained on images normalised by mean {own[0]} and deviation {own[1]}, and this run uses "
+            "others; preprocessing.normalize_as_trained: true takes its own"
+        )
+    if name in _OF_THE_PAPER and not config.model.weights and not repository(name).endswith(".tv_in1k"):
+        yield f"{name} has the weights {repository(name)}; the PatchCore paper's are model.backbone: {name}.tv_in1k"
+
+
 def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> FeatureSpec:
     """With no weights named yet."""
     model, options = config.model, config.preprocessing
     convolutional = model.backbone != DINO
+    mean, std = _normalisation(config)
     return FeatureSpec(
         backbone=model.backbone,
         weights_sha256="",
         layers=tuple(model.layers) if convolutional else tuple(map(str, sorted(set(model.blocks)))),
         neighborhood_size=model.neighborhood_size if convolutional else 1,
         size=input_size(model.backbone, asked_size(config, category), image_sizes, options.tiles),
-        mean=options.normalize_mean,
-        std=options.normalize_std,
+        mean=mean,
+        std=std,
         tiles=options.tiles,
         precision="float16" if convolutional and model.precision == "int8" else model.precision,
+        bit_depth=options.bit_depth,
     )
 
 

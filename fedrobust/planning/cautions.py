@@ -8,7 +8,10 @@ import numpy as np
 from fedrobust.config.keys import Config
 from fedrobust.core.limits import MAX_INPUT_SIDE
 from fedrobust.core.notes import Note, NoteType
+from fedrobust.data.images import shallow_note
+from fedrobust.data.inventory import left_out_notes
 from fedrobust.data.repeats import near_duplicates
+from fedrobust.planning.backbone import backbone_notes
 from fedrobust.planning.combinations import substitutions
 from fedrobust.planning.plan import Plan, Schedule
 from fedrobust.planning.teaching import teaching_notes
@@ -81,6 +84,12 @@ def _data(plan: Plan) -> Iterator[str]:
     if absent := [site.name for site in category.sites if not site.train]:
         yield f"no image of {category.name} was found for the sites {', '.join(absent)}"
     yield from category.notes
+    for site in category.sites or [category]:
+        peak = max((photo.peak for photo in site.train), default=0)
+        if note := shallow_note(peak, plan.config.preprocessing.bit_depth):
+            yield f"{site.name}: its training images' {note}"
+    yield from left_out_notes(category.inventory)
+    yield from backbone_notes(plan.config)
 
 
 def _set_aside(plan: Plan) -> Iterator[str]:

@@ -8,9 +8,12 @@ from fedrobust.config.keys import Config, Synthetic
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data import synthetic
+from fedrobust.data.benchmarks import categories_in, find_categories
+from fedrobust.data.files import files_below, visible
 from fedrobust.data.images import Photo
-from fedrobust.data.layout import Category, find_categories, is_category, load_category, load_site_folders
-from fedrobust.data.listing import DEFAULT_CATEGORY, Labels, list_camera_folders
+from fedrobust.data.inventory import take_inventory
+from fedrobust.data.layout import Category, load_category, load_site_folders
+from fedrobust.data.listing import DEFAULT_CATEGORY, Labels, is_category, list_camera_folders
 from fedrobust.data.manifest import read_manifest
 from fedrobust.data.plants import group_of, load_plants
 
@@ -44,29 +47,53 @@ def _with_groups(category: Category, root: Path, pattern: re.Pattern[str] | None
     return replace(category, train=[grouped(photo, True) for photo in category.train], test=test)
 
 
+def _with_inventory(categories: list[Category], config: Config, unused_image: str) -> list[Category]:
+    """Of the data root, or of the folders that a manifest's files lie in."""
+    data, uses = config.data, {path: use for category in categories for path, use in category.uses.items()}
+    if data.manifest:
+        folders, root = sorted({path.parent for path in uses}), data.manifest.absolute().parent
+        files = [path for folder in folders for path in visible(folder) if not path.is_dir()]
+        uses[data.manifest.absolute()] = "table"
+    else:
+        assert data.root
+        root, out = data.root, config.output.dir.absolute()
+        inside = root.absolute() in out.parents
+        files = [path for path in files_below(root) if not (inside and path.absolute().is_relative_to(out))]
+    why = unused_image + ", or of a category that was not chosen" * bool(data.categories)
+    inventory = take_inventory(root, files, uses, why)
+    return [replace(category, inventory=inventory) for category in categories]
+
+
 def load_categories(config: Config, scratch: Path) -> list[Category]:
     """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
-    data, partitioning = config.data, config.federated.partitioning
-    labels = Labels(data.good_labels, data.defect_labels)
-    listing = (
-        read_manifest(data.manifest, labels) if data.manifest else data.root and list_camera_folders(data.root, labels)
-    )
+    data, partitioning, depth = config.data, config.federated.partitioning, config.preprocessing.bit_depth
+    labels, listing = Labels(data.good_labels, data.defect_labels), None
+    if data.manifest:
+        listing = read_manifest(data.manifest, labels)
+    elif data.root and not categories_in(data.root):
+        listing = list_camera_folders(data.root, labels)
     if listing:
         require(
             partitioning in ("iid", "folders"),
             f"federated.partitioning: {partitioning!r} deals images to simulated sites, and these are real ones",
         )
-        private = bool(config.privacy)
-        return load_plants(listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks, private)
+        options = data.test_share, data.group_pattern, data.ignore_masks, bool(config.privacy), depth
+        unnamed = "a mask of no defective image, or in no folder that data.good_labels or data.defect_labels names"
+        why = "not in the manifest" if data.manifest else unnamed
+        return _with_inventory(load_plants(listing, data.categories, *options), config, why)
     require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
         return [_generated(config, scratch)]
     if partitioning == "folders":
-        found = load_site_folders(data.root, data.categories)
+        found = load_site_folders(data.root, data.categories, depth)
     else:
-        found = [load_category(name, folder) for name, folder in find_categories(data.root, data.categories).items()]
-    return [_with_groups(category, data.root, data.group_pattern) for category in found]
+        found = [
+            load_category(name, split, False, depth)
+            for name, split in find_categories(data.root, data.categories).items()
+        ]
+    found = [_with_groups(category, data.root, data.group_pattern) for category in found]
+    return _with_inventory(found, config, "outside the training and test images and their masks")
 
 
 def load_site(config: Config, scratch: Path) -> list[Category]:
@@ -81,5 +108,6 @@ def load_site(config: Config, scratch: Path) -> list[Category]:
             unnamed = by_folder and is_category(data.root) and not data.categories
             site = replace(category, name=data.root.absolute().name)
             category = Category.of_sites(DEFAULT_CATEGORY if unnamed else category.name, [site])
+            category = replace(category, inventory=site.inventory)
         found.append(category)
     return found

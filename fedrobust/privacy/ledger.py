@@ -100,6 +100,12 @@ class Ledger:
 
     def enter(self, entry: LedgerEntry, release: Release) -> None:
         """Record `release` in the site's entry, or refuse it."""
+        try:
+            self._enter(entry, release)
+        except OSError as error:
+            raise Refusal(f"cannot write its ledger in {self.folder}: {error.strerror}") from None
+
+    def _enter(self, entry: LedgerEntry, release: Release) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self._path(entry)
         with FileLock(self.folder / ".lock"):

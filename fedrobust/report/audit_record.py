@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_versioned
+from fedrobust.core.folder import settle
 from fedrobust.core.schema import Record, validate
 
 AUDIT_FILE = "audit.json"
@@ -32,5 +33,6 @@ class AuditRecord(Record):
 
 
 def read_audit(folder: Path) -> AuditRecord:
+    settle(folder)
     require((folder / AUDIT_FILE).exists(), f"{folder}: holds no {AUDIT_FILE}, so it is not the output of an audit")
     return validate(AuditRecord, read_versioned(folder / AUDIT_FILE, FORMAT_VERSION), folder / AUDIT_FILE)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_csv, read_versioned
-from fedrobust.data.images import read_image
+from fedrobust.core.folder import settle
 from fedrobust.data.truth import GOOD
 from fedrobust.detector.detector import load_model
 from fedrobust.results import wrong_images
@@ -62,7 +62,7 @@ class CategoryRun:
                 if stored.is_dir():
                     yield row, (stored / f"{row.number}.jpg").read_bytes()
                 else:
-                    image = read_image(Path(row.path))
+                    image = model_in(self.model_of(row.site)).read(row.path)
                     yield row, wrong_images.picture(image, None, model_in(self.model_of(row.site)).predict(image))
 
 
@@ -85,6 +85,7 @@ def _rows(path: Path, category: Summary) -> list[Row]:
 
 
 def read_run(folder: Path) -> list[CategoryRun]:
+    settle(folder)
     require((folder / SUMMARY_FILE).is_file(), f"{folder}: holds no {SUMMARY_FILE}, so it is not the output of a run")
     categories, found = read_versioned(folder / SUMMARY_FILE, FORMAT_VERSION)["categories"], []
     for name, category in categories.items():

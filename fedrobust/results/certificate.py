@@ -60,7 +60,10 @@ def certificate(assessment: Assessment) -> dict[str, Figures] | None:
         return None
     views, found = [assessment.view(site) for site in assessment.honest], {}
     fewer = range(0, f, max(1, f // 4)) if assessment.plan.config.sends_rows else ()
-    for liars in sorted({*fewer, f}):
+    counts, models = sorted({*fewer, f}), [(assessment.installed[s.number].shared, s) for s in assessment.honest]
+    bounds = [(m.at_least(n), site.test_photos) for m, site in models if isinstance(m, BankWithLessons) for n in counts]
+    assessment.scoring.prepare(f"{assessment.plan.category.name}: certifying decisions", bounds)
+    for liars in counts:
         shares = {}
         for view, site in dict(zip(views, assessment.honest, strict=True)).items():
             verdicts = list(zip(certify(assessment, site, liars), site.test, strict=True))

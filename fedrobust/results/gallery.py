@@ -9,6 +9,8 @@ from fedrobust.core.files import atomic
 from fedrobust.planning.plan import SitePlan
 from fedrobust.results.assess import Assessment
 
+_LONGEST_SIDE = 1024  # of an image as it is drawn
+
 
 def _chosen(scores: np.ndarray, defective: np.ndarray) -> list[int]:
     """By rank, so that none is hand-picked: the median and worst good image, and defects from worst to best."""
@@ -32,15 +34,17 @@ def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
     axes = figure.subplots(len(rows), len(chosen), squeeze=False)
     for (top, middle, *masks), i in zip(axes.T, chosen, strict=True):
         sample = site.test[i]
-        image = sample.photo.read()
+        step = 1 + max(sample.photo.size) // _LONGEST_SIDE
+        image = sample.photo.read().reduce(step)
         verdict = "" if threshold is None else ": rejected" if scores[i] > threshold else ": passed"
         top.imshow(image)
         top.set_title(f"{sample.folder[:24]}\n{scores[i]:.3g}{verdict}", fontsize=10, parse_math=False)
         middle.imshow(image)
-        heat = assessment.prediction(site, grids[i], sample.photo).anomaly_map
+        heat = assessment.prediction(site, grids[i], sample.photo).anomaly_map[::step, ::step]
         shown = middle.imshow(heat, cmap="inferno", alpha=0.8, vmin=np.quantile(grids, 0.05), vmax=scores.max())
         for bottom in masks:
-            bottom.imshow(sample.truth.union() if sample.truth else np.zeros(heat.shape), cmap="gray", vmin=0, vmax=1)
+            truth = sample.truth.union()[::step, ::step] if sample.truth else np.zeros(heat.shape)
+            bottom.imshow(truth, cmap="gray", vmin=0, vmax=1)
             if sample.defective and not sample.truth:
                 bottom.text(0.5, 0.5, "no mask", color="white", ha="center", transform=bottom.transAxes)
     for axis in axes.flat:
@@ -52,9 +56,8 @@ def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
         bar.ax.axhline(threshold, color="cyan", linewidth=2)
     kind = " (synthetic parts)" * category.synthetic + f", site {site.name}" * site.own_test
     figure.suptitle(
-        f"{category.name}{kind}: good images with the median and highest score, defects from lowest to highest",
+        f"{(category.name + kind)[:80]}\ngood images with the median and highest score, defects from lowest to highest",
         fontsize=10,
-        wrap=True,
         parse_math=False,
     )
     with atomic(path) as file:

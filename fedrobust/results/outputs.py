@@ -11,13 +11,14 @@ import numpy as np
 import yaml
 
 from fedrobust.core.errors import FedRobustError
-from fedrobust.core.files import atomic, write_arrays, write_json, write_text
-from fedrobust.core.folder import PRIVACY_REPORT, SHARE, refuse_finished
+from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.core.folder import PRIVACY_REPORT, SHARE, refuse_finished, settle
 from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.images import Photo
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.store import FeatureStore
+from fedrobust.features.weights import repository
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.lesson_site import LessonSite
 from fedrobust.federation.messages import Published
@@ -40,12 +41,13 @@ _GENERATED = "generated_parts"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
     *("client_stats.json", "training_log.json", PRIVACY_REPORT, "samples.png", SCORES_FILE),
-    *("figures.json", "checkpoints", "sites", SHARE, UPLOADS, _GENERATED, wrong_images.FOLDER),
+    *("figures.json", "files.csv", "checkpoints", "sites", SHARE, UPLOADS, _GENERATED, wrong_images.FOLDER),
 )
 
 
 def refuse_to_replace(folder: Path, overwrite: bool) -> None:
     """Only an earlier run's files are ever replaced, and only when that is asked for."""
+    settle(folder)
     present = [folder / name for name in OWNED if (folder / name).exists()]
     if present and not (folder / "federated_config.json").exists():
         raise FedRobustError(f"{present[0]}: would be replaced, and is not from a run; choose another --output_dir")
@@ -67,6 +69,7 @@ def _write_settings(folder: Path, plan: Plan, store: FeatureStore) -> None:
         "heard": sorted({site for sample in plan.schedule.rounds for site in sample}) if plan.schedule.rounds else None,
         "own_thresholds": plan.own_thresholds,
         "features": asdict(store.spec),
+        "weights": str(plan.config.model.weights or repository(store.spec.backbone)),
         "device": store.device,
         "search": store.search.backend,
     }
@@ -149,6 +152,8 @@ def write_category(folder: Path, target: Path, assessment: Assessment, outcome: 
         "stats": {"sizes": sizes, "min": min(sizes.values()), "max": max(sizes.values())},
     }
     write_record(folder / "partition.json", partition)
+    if plan.category.inventory:
+        write_csv(folder / "files.csv", ["folder", "files", "used", "use", "example"], plan.category.inventory)
     server = {key: summary[key] for key in ("strategy", "flagged_clients", "dropped_clients", "bytes_sent")}
     server |= {"bank_rows": published.model.bank_rows, "threshold": published.threshold.value}
     server["feature_dim"] = published.model.dump().get("bank", np.empty(coordinator.shape[2])).shape[-1]

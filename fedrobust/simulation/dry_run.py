@@ -20,7 +20,13 @@ _RAY_BYTES = 0.4e9
 
 def describe_run(config: Config) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        for plan in make_plans(config, Path(scratch)):
+        plans = make_plans(config, Path(scratch))
+        if inventory := plans[0].category.inventory:
+            rows = [
+                [row.folder, f"{row.count_of_files:,}", "not used: " * (not row.used) + row.use] for row in inventory
+            ]
+            print_table("The files of the data", ["folder", "files", "used as"], rows)
+        for plan in plans:
             _describe(plan)
 
 
@@ -58,7 +64,8 @@ def _describe(plan: Plan) -> None:
         + min(projected, BYTES_IN_MEMORY)
         + min(8 * pixels, 2 * BYTES_IN_MEMORY)
     )
-    scratch = (trained + held) * patches * row + projected + row * (sum(uploads) + (len(plan.measured) + 1) * bank)
+    cached = trained + held + config.lessons * len(plan.category.test)
+    scratch = cached * patches * row + projected + row * (sum(uploads) + (len(plan.measured) + 1) * bank)
     output = config.output
     models = 1 + config.federated.num_rounds // (output.checkpoint_every or math.inf)
     kept = output.save_maps * 4 * pixels + output.save_memory_bank * row * (

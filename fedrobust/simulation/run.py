@@ -1,7 +1,8 @@
 """A whole run: every category over one start of Ray."""
 
-import shutil
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from fedrobust.config.keys import Config
 from fedrobust.core.files import write_json
@@ -19,7 +20,14 @@ from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
 
 
-def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, flat: bool = False) -> Summary:
+def simulate(
+    config: Config,
+    *,
+    overwrite: bool = False,
+    verbose: bool = False,
+    flat: bool = False,
+    write_page: Callable[[Path], object] = lambda _: None,
+) -> Summary:
     """Run the config and write its output folder. With `flat`, a single category goes into that folder itself."""
     out = config.output.dir
     overviews = [out / outputs.SUMMARY_FILE, out / outputs.REPORT_FILE]
@@ -45,22 +53,21 @@ def simulate(config: Config, *, overwrite: bool = False, verbose: bool = False, 
                 )
             for plan, store, target in zip(plans, stores, targets, strict=True):
                 name, staged = plan.category.name, scratch / "staged" / str(len(categories))
-                checkpoint = partial(outputs.write_checkpoint, staged, plan, store)
+                within = target.relative_to(out)
+                checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
-                assessment = Assessment.of(plan, outcome, Scoring(store))
+                assessment = Assessment.of(plan, outcome, Scoring(store, keep=config.lessons))  # they are scored again
                 categories[name] = summarise_category(assessment, outcome)
-                outputs.write_category(staged, target, assessment, outcome, categories[name])
-                for path in overviews:
-                    path.unlink(missing_ok=True)
-                publish(staged, target, outputs.OWNED)
-                if overwrite:  # the old model's maps must not pass for the new one's
-                    shutil.rmtree(maps[name], ignore_errors=True)
+                outputs.write_category(staged / within, target, assessment, outcome, categories[name])
                 if config.output.save_maps:
-                    write_maps(maps[name], assessment)
+                    write_maps(staged / maps[name].relative_to(out), assessment)
+                if len(categories) == len(plans):
+                    write_json(staged / outputs.SUMMARY_FILE, summarise_run(categories, config.fairness))
+                stale = [*overviews, maps[name], *(target / owned for owned in outputs.OWNED)]
+                publish(staged, out, [path.relative_to(out) for path in stale])
                 cache.trim(0)
 
         nodes = 1 + max(site.number for plan in plans for site in plan.sites)
         run_federation(nodes, config.training, scratch, work, verbose, preload=stores[0].embedder.in_torch)
-        summary = summarise_run(categories, config.fairness)
-        write_json(out / outputs.SUMMARY_FILE, summary)
-    return summary
+        write_page(out)
+    return summarise_run(categories, config.fairness)

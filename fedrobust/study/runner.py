@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import logging
 import platform
-import shutil
 import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +16,7 @@ from fedrobust.config.keys import Config
 from fedrobust.core import __version__
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_versioned, write_json, write_text
-from fedrobust.core.folder import claim, refuse_finished
+from fedrobust.core.folder import claim, publish, refuse_finished, was_cut_off
 from fedrobust.core.parallel import cores
 from fedrobust.core.progress import Cancelled, log, silently, stage
 from fedrobust.core.text import print_table, say
@@ -147,8 +146,9 @@ def run_cells(study: Study, base: Config, points: list[Point], overwrite: bool, 
         cache = ArrayCache((study.cache_dir or out / "cache").absolute())
         cells = make_cells(points, scratch, cache)
         require(any(cell.plan for cell in cells), f"no cell can be run: {cells[0].impossible}")
-        if overwrite:
-            shutil.rmtree(out / "cells", ignore_errors=True)
+        if overwrite and not was_cut_off(out):  # started again, it keeps the cells that it had made anew
+            (scratch / "staged").mkdir()
+            publish(scratch / "staged", out, ["cells"])
         waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
         waiting.sort(key=lambda cell: cell.category)  # a category's features then leave the cache only once
         if log.isEnabledFor(logging.INFO):

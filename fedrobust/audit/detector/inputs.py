@@ -19,8 +19,11 @@ from fedrobust.core.files import read_versioned
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.schema import validate
 from fedrobust.data import synthetic
-from fedrobust.data.images import Photo, as_picture, images_below, list_inputs, read_image, subfolders
-from fedrobust.data.layout import Category, is_category
+from fedrobust.data.files import images_below, subfolders
+from fedrobust.data.images import Photo, as_picture, read_image
+from fedrobust.data.inventory import list_inputs
+from fedrobust.data.layout import Category
+from fedrobust.data.listing import is_category
 from fedrobust.detector.detector import Detector, load_model
 from fedrobust.features.spec import DINO, FeatureSpec, input_size
 from fedrobust.features.weights import find_weights
@@ -52,7 +55,8 @@ def open_category(folder: Path, model: Detector, root: Path | None, scratch: Pat
     data = config.data.model_copy(update={"root": root, "manifest": None}) if root else config.data
     single = data.root and (is_category(data.root) or not (data.root / model.category).is_dir())
     data = data.model_copy(update={"categories": [] if single else [model.category]})
-    found = load_categories(config.model_copy(update={"data": data}), scratch)
+    reading = config.preprocessing.model_copy(update={"bit_depth": model.features.bit_depth})
+    found = load_categories(config.model_copy(update={"data": data, "preprocessing": reading}), scratch)
     named = [category for category in found if category.name == model.category or len(found) == 1]
     require(named, f"--data_root: {data.root} holds no category {model.category!r}, which {folder} is a model of")
     own = [site for site in named[0].sites if {photo.sha256 for photo in site.train} & set(model.trained_on)]
@@ -64,7 +68,7 @@ def references_of(category: Category) -> list[np.ndarray]:
 
 
 def _pixels(photo: Photo) -> np.ndarray:
-    return np.array(read_image(photo.path))
+    return np.array(read_image(photo.path, None, photo.bit_depth))
 
 
 def examples_of(category: Category, config: AuditConfig, seen: set[str]) -> Examples:
@@ -87,7 +91,9 @@ def _novel(
         lists = [list_inputs([config.dar.novel])] if config.dar.novel else [images_below(f / "train") for f in others]
         paths = islice(filter(None, chain(*zip_longest(*lists))), count)
         source = config.dar.novel.name if config.dar.novel else ", ".join(folder.name for folder in others)
-        return [np.array(read_image(path).resize(size)) for path in paths], f"the novel parts are from {source}"
+        return [
+            np.array(read_image(path, None, None).resize(size)) for path in paths
+        ], f"the novel parts are from {source}"
     if category.synthetic:
         return [], ""
     rng = np.random.default_rng(config.seed)
