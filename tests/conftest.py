@@ -3,6 +3,7 @@ import logging
 import re
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -125,7 +126,7 @@ def in_process(monkeypatch):
     """The real ServerApp and ClientApp, with a grid in this process in place of Ray. Yields all replies."""
     replies = []
     for module in ("simulation.run", "study.runner", "audit.privacy.run"):
-        monkeypatch.setattr(f"fedrobust.{module}.run_federation", lambda *a: local_federation(*a, replies=replies))
+        monkeypatch.setattr(f"fedrobust.{module}.run_federation", partial(local_federation, replies=replies))
     return replies
 
 

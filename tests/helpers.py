@@ -90,7 +90,7 @@ class LocalGrid:
         return self.pull_messages(self.push_messages(list(messages)))
 
 
-def local_federation(sites, _training, scratch, work, _verbose=False, replies=None):
+def local_federation(sites, _training, scratch, work, _verbose=False, preload=False, replies=None):
     from fedrobust.simulation.launch import simulated_sites
     from fedrobust.transport.grid import convene
 

@@ -124,4 +124,5 @@ def test_calibrate_gives_a_model_of_the_first_release_a_reference(parts, tmp_pat
     assert (
         new.threshold == load_model(old).threshold and inspector(tmp_path / "new", tmp_path / "b").inspect(frame).fault
     )
-    assert list(new.reference.scores) == sorted(found.score for found in new.predict_batch(good.iterdir()))
+    in_onnx = sorted(found.score for found in new.predict_batch(good.iterdir()))
+    assert list(new.reference.scores) == pytest.approx(in_onnx, rel=1e-5)

@@ -239,4 +239,4 @@ def test_categories_within_sites_and_those_that_a_site_lacks(make_config, plants
         2,
         1,
     ) and "no image of shaft was found for the sites b" in shaft.notes
-    assert "IO: its 20 images are not used" in str(shaft.notes)
+    assert "IO: 20 files are not used" in str(shaft.notes)

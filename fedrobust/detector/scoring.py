@@ -47,7 +47,8 @@ class Scoring:
                     found.append([score(rows.reshape(self.store.shape)) for score in scorers])
                     advance(1)
                 for (key, _), scores in zip(group, zip(*found, strict=True), strict=True):
-                    require(np.isfinite(scores).all(), "a model gave a score that is NaN or infinite")
+                    # A certificate's upper bound can be infinite.
+                    require(np.min(scores) > -np.inf, "a model gave a score that is NaN or infinite")
                     self.store.cache.put(key, np.array(scores, np.float32))
 
     def grids(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:

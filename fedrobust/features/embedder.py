@@ -1,5 +1,6 @@
 """Runs the backbone over images."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -18,13 +19,14 @@ from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.core.parallel import threads
-from fedrobust.core.progress import log
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import ONLY_BUNDLES
 
 _CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22
+
+_log = logging.getLogger("fedrobust")  # not core.progress, so that benchmarks/gpu.py needs torch and timm alone
 
 
 class Embedder:
@@ -51,7 +53,7 @@ class Embedder:
 
     def _converted(self) -> bytes:
         network = self.network if self.device == "cpu" else Embedder(self.spec, self.weights).network
-        log.info("Converting %s for ONNX Runtime, which is done once for each size of image", self.spec.backbone)
+        _log.info("Converting %s for ONNX Runtime, which is done once for each size of image", self.spec.backbone)
         import torch
 
         from fedrobust.features.conversion import to_onnx

@@ -151,6 +151,7 @@ class Site:
     def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
         """The config's if it fixes one, or else from the site's own good images."""
         inference, scores = self.config.inference, self.good_scores(model, without)
+        require(np.isfinite(scores.values).all(), "the model gave a score that is NaN or infinite")
         if inference.anomaly_threshold is not None:
             return judged(inference.anomaly_threshold, scores, inference.false_alarm_rate)
         return at_site(scores, inference.false_alarm_rate, others)
