@@ -29,7 +29,10 @@ COMMANDS = {
     "audit": "attack a detector, a classifier or a config's privacy",
     "dashboard": "browse runs, lines, studies and audits, and try shifts on a model live",
     "train": "train a small classifier to audit",
-    "deploy": "write a Flower app that runs a config on real sites",
+    "coordinator": "run a real federation: invite sites, start rounds, and see who has which version",
+    "site": "join a real federation from a plant, and see what has left it",
+    "timeline": "simulate a federation over time, as sites join, learn, leave or turn hostile",
+    "deploy": "write a Flower app that runs a config once on real sites",
     "exclude": "take sites out of a finished model",
 }
 

@@ -18,6 +18,7 @@ from fedrobust.audit.shifts import SHIFTS
 from fedrobust.cli import COMMANDS, main
 from fedrobust.config.files import load_config
 from fedrobust.config.keys import Config
+from fedrobust.planning.timeline import load_timeline
 from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.study.grid import load_study
@@ -49,6 +50,7 @@ def smaller(words):
     ]
     extra = {
         "simulate": [*SMALL_FLAGS, *few],
+        "timeline": [*SMALL_FLAGS, "training.ray_workers=0", "data.synthetic={train_images: 40, test_images: 24}"],
         "study": [*SMALL_FLAGS, *few, "study.seeds=[0]"],
         "audit privacy": ["--runs", "1", "--trials", "50", *SMALL_FLAGS, *few],
         "audit detector": [
@@ -146,7 +148,9 @@ def test_the_page_on_extending(docs_package, tmp_path, monkeypatch, remembered):
 @pytest.mark.parametrize("block", blocks("yaml"))
 def test_yaml_examples_load(block, tmp_path):
     (tmp_path / "c.yaml").write_text(block)
-    assert (load_study if "study" in yaml.safe_load(block) else load_config)(tmp_path / "c.yaml", {})
+    keys, attack = yaml.safe_load(block), {"attack.type": "noise"} if "hostile" in block else {}
+    load = load_study if "study" in keys else load_timeline if "timeline" in keys else load_config
+    assert load(tmp_path / "c.yaml", attack)
 
 
 def test_every_key_rule_attack_and_command_is_documented():

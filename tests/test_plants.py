@@ -142,7 +142,7 @@ def test_a_sites_split_depends_on_no_other_site_and_its_test_set_on_no_seed(plan
 
 def test_folders_that_would_be_passed_over_are_named(plan, plants):
     (plants / "a/NG").rename(plants / "a/Ausschuss")
-    assert any("Ausschuss: its 4 images are not used" in note for note in plan().notes)
+    assert any("Ausschuss: 4 files are not used" in note for note in plan().notes)
     assert not any("not used" in note for note in plan(data__defect_labels=["ausschuss", "NG"]).notes)
     shutil.copy(plants / "b/NG/n0.png", plants / "b/OK/filed_twice.png")
     with pytest.raises(FedRobustError, match="with the other label"):
@@ -239,4 +239,4 @@ def test_categories_within_sites_and_those_that_a_site_lacks(make_config, plants
         2,
         1,
     ) and "no image of shaft was found for the sites b" in shaft.notes
-    assert "IO: 20 files are not used" in str(shaft.notes)
+    assert "b/shaft: 20 files are not used" in str(shaft.notes)

@@ -362,7 +362,8 @@ def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp
     for name in removed:
         shutil.rmtree(own_parts / "plate" / name)
     found = run(data__root=own_parts / "plate", federated__num_clients=2)
-    missing = missing | ({"escapes_at_false_alarm_rate"} if "image_auroc" in missing else set())
+    by_rank = {"escapes_at_false_alarm_rate", "f1_max", "average_precision"}
+    missing = missing | {"aupimo"} | (by_rank if "image_auroc" in missing else set())
     assert {key for key, value in found["federated"].items() if value is None} == missing
     assert any(said in note for note in found["notes"]) and load_model(tmp_path / "out/plate").threshold
     print_summary(read(tmp_path / "out/summary.json"))

@@ -1,6 +1,7 @@
 """One module for each command and script, with `add_arguments(parser)` and `run(arguments)`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,15 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def add_record_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--output_dir", required=True, type=user_path, help="the folder of the line's record")
+
+
+def add_actions(parser: ArgumentParser, actions: Mapping[str, Callable[..., None]], whose: str) -> list[ArgumentParser]:
+    """Each is described by its docstring, and takes a folder."""
+    chosen = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    parsers = [chosen.add_parser(name, help=each.__doc__, description=each.__doc__) for name, each in actions.items()]
+    for each in parsers:
+        each.add_argument("folder", type=user_path, metavar="FOLDER", help=f"where {whose} state is kept")
+    return parsers
 
 
 def open_model(arguments: Namespace) -> "Detector":

@@ -1,6 +1,5 @@
 """Decide on images over HTTP, and record each decision. A new model in --model is taken up while it runs."""
 
-import socket
 import ssl
 from argparse import ArgumentParser, Namespace
 
@@ -8,6 +7,7 @@ from fedrobust.commands import user_path
 from fedrobust.commands.inspecting import MEGABYTE, add_line_arguments, inspector
 from fedrobust.core.errors import FedRobustError, require, require_extra
 from fedrobust.core.limits import MAX_FRAME_BYTES
+from fedrobust.core.sockets import bound
 
 _SHORTEST_TOKEN = 16
 
@@ -40,18 +40,6 @@ def _check_tls(certificate: str, key: str) -> None:
         raise FedRobustError(f"--tls: {certificate} and {key} are no PEM certificate with its key: {error}") from error
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """It listens only once the model is loaded, so that a caller is refused and not left waiting."""
-    require(0 <= port < 2**16, "--port: must be from 0 to 65535")
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        raise FedRobustError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
-    return listener
-
-
 def run(arguments: Namespace) -> None:
     require_extra("serve", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
     import uvicorn
@@ -66,12 +54,13 @@ def run(arguments: Namespace) -> None:
         0 < limits.most_bytes <= MAX_FRAME_BYTES, f"--max_megabytes: must be from 1 to {MAX_FRAME_BYTES // MEGABYTE}"
     )
     require(limits.most_waiting > 0, "--max_queue: must be 1 or more")
+    require(0 <= arguments.port < 2**16, "--port: must be from 0 to 65535")
     certificate, key = arguments.tls or (None, None)
     if arguments.tls:
         _check_tls(*arguments.tls)
     elif not is_loopback(host):
         log.warning("without --tls, the token and the images cross the network unencrypted")
-    with _bound(host, arguments.port) as listener, inspector(arguments) as line:
+    with bound(host, arguments.port) as listener, inspector(arguments) as line:
         settings = uvicorn.Config(
             make_app(line, limits),
             log_level="warning",

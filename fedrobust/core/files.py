@@ -54,8 +54,8 @@ def write_json(path: Path, value: object, durable: bool = False) -> None:
     write_text(path, json.dumps(value, indent=4, sort_keys=True, allow_nan=False) + "\n", durable)
 
 
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    with atomic(path) as file:
+def write_arrays(path: Path, arrays: dict[str, Any], durable: bool = False) -> None:
+    with atomic(path, durable) as file:
         np.savez(file, **arrays)
 
 

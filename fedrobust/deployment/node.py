@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import platformdirs
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedrobust.clients.app import client_app
@@ -29,7 +28,7 @@ from fedrobust.federation.site import Site
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Plan
-from fedrobust.planning.privacy import check_lifetime
+from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger
 from fedrobust.planning.sources import load_categories, load_site
 from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
@@ -46,10 +45,6 @@ _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, _SHARE_VERDICT, *_PATHS)
 def _is_real(context: Context) -> bool:
     """Otherwise the node is one of Flower's simulated ones, and takes its share of the config's data."""
     return "num-partitions" not in context.node_config or bool(context.node_config.keys() & {*_PATHS, terms.CONFIG})
-
-
-def _own_ledger() -> Path:
-    return platformdirs.user_state_path("fedrobust") / "ledger"
 
 
 def _config(context: Context) -> Config:
@@ -72,14 +67,7 @@ def _config(context: Context) -> Config:
     sharing = node.get(_SHARE_VERDICT, False)
     require(isinstance(sharing, bool), f"--node-config: {_SHARE_VERDICT} must be true or false, without quotes")
     require(not (sharing and config.privacy), f"--node-config: {_SHARE_VERDICT} sends counts that no privacy covers")
-    if not (_is_real(context) and (privacy := config.privacy)):
-        return config
-    # The server can start any number of runs, so a real site always has a lasting ledger, by default for one run.
-    lasting = {
-        "ledger_dir": privacy.ledger_dir or _own_ledger(),
-        "lifetime_epsilon": privacy.lifetime_epsilon or privacy.epsilon,
-    }
-    return config.model_copy(update={"differential_privacy": privacy.model_copy(update=lasting)})
+    return with_lasting_ledger(config, terms.own_ledger()) if _is_real(context) else config
 
 
 def _home(context: Context) -> Path:
@@ -133,8 +121,8 @@ def prepare(message: Message, context: Context) -> Message:
             require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
         plan, job = _plan(context), terms.job_name(context.run_id)
         if _is_real(context) and plan.config.privacy:
-            ledger = plan.config.privacy.ledger(_own_ledger())
-            for other in (home / "ledger", _own_ledger()):  # the first is where the first release kept it
+            ledger = plan.config.privacy.ledger(terms.own_ledger())
+            for other in (home / "ledger", terms.own_ledger()):  # the first is where the first release kept it
                 ledger.take_over(other)
             # Joining again could move an image from one budget to another.
             spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))

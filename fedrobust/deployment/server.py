@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from fedrobust.compat.flower import error_text
 from fedrobust.core.errors import require
 from fedrobust.core.folder import claim, publish
 from fedrobust.core.progress import log, show_progress
@@ -31,16 +30,8 @@ def _tell(
     grid: WatchedGrid, sites: Iterable[int], action: str, content: RecordDict, timeout: float
 ) -> tuple[dict[int, RecordDict], str]:
     """Returns the sites' replies, and what went wrong at which of the others."""
-    nodes = {site: grid.nodes[site] for site in sorted(sites)}
-    messages = [Message(RecordDict(dict(content)), node, f"query.{action}") for node in nodes.values()]
-    replies = {reply.metadata.src_node_id: reply for reply in grid.send_and_receive(messages, timeout=timeout)}
-    answered, failed = {}, []
-    for site, node in nodes.items():
-        if node in replies and not replies[node].has_error():
-            answered[site] = replies[node].content
-        else:
-            failed.append(f"site {site}: {error_text(replies[node]) if node in replies else 'did not answer in time'}")
-    return answered, "; ".join(failed)
+    answered, failed = grid.tell(action, dict.fromkeys(sorted(sites), content), timeout)
+    return answered, "; ".join(f"site {site}: {why}" for site, why in failed.items())
 
 
 def _write_verdict(out: Path, replies: Mapping[int, RecordDict]) -> None:

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import platformdirs
 import yaml
 
 from fedrobust.compat import offline
@@ -41,6 +42,16 @@ clientapp = "fedrobust.deployment.node:app"
 [tool.flwr.app.config]
 config = {config}
 """
+
+
+def own_ledger() -> Path:
+    return platformdirs.user_state_path("fedrobust") / "ledger"
+
+
+def is_each_sites_own(dotted: str) -> bool:
+    section, _, key = dotted.partition(".")
+    keys = _EACH_SITES_OWN.get(section, set())
+    return key in keys if isinstance(keys, set) else True
 
 
 def schedule_of(config: Config) -> Schedule:

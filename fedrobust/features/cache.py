@@ -33,8 +33,8 @@ class ArrayCache:
             return None
         return array
 
-    def put(self, key: str, array: np.ndarray) -> None:
-        with atomic(self.path(key)) as file:
+    def put(self, key: str, array: np.ndarray, durable: bool = False) -> None:
+        with atomic(self.path(key), durable) as file:
             file.write(save({"array": np.ascontiguousarray(array)}))
 
     def fetch(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:

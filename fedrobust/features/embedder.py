@@ -20,8 +20,7 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.core.parallel import threads
 from fedrobust.features.cache import ArrayCache
-from fedrobust.features.spec import FeatureSpec
-from fedrobust.features.weights import ONLY_BUNDLES
+from fedrobust.features.spec import ONLY_BUNDLES, FeatureSpec
 
 _CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22

@@ -17,6 +17,10 @@ _DEFAULT_AREA = 256 * 256
 
 Size = tuple[int, int]  # width, height
 Precision = Literal["float32", "float16", "int8"]
+ONLY_BUNDLES = (
+    "this needs torch and timm, which are not installed. Without them only a bundle can be scored: "
+    "make one with 'fedrobust export' where they are"
+)
 
 
 @dataclass(frozen=True)

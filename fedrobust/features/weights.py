@@ -9,12 +9,7 @@ from typing import Any
 from fedrobust.compat import offline
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.progress import log
-from fedrobust.features.spec import BACKBONES, DINO
-
-ONLY_BUNDLES = (
-    "this needs torch and timm, which are not installed. Without them only a bundle can be scored: "
-    "make one with 'fedrobust export' where they are"
-)
+from fedrobust.features.spec import BACKBONES, DINO, ONLY_BUNDLES
 
 
 def _pretrained(backbone: str) -> Any:

@@ -248,7 +248,7 @@ class Coordinator:
                 self.client_scores[site] = score
             if score.is_outlier:
                 self.roster.flagged[site] = about + score.reason
-                log.warning("site %d is flagged and left out: %s", site, self.roster.flagged[site])
+                log.warning("site %s is flagged and left out: %s", self.roster.name(site), self.roster.flagged[site])
 
     def merge(self) -> dict[str, float]:
         """Make the model from the rows and the lessons of the sites that are still in."""

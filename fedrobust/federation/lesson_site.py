@@ -112,4 +112,4 @@ class PrivateLessonSite(PrivateSite, LessonSite):
     """All that it sends is a `PrivateSite`'s. Its own bank and its exact lesson stay in the model that it installs."""
 
     def sent(self, photos: Sequence[Photo], shared: SharedLessons) -> np.ndarray:
-        return self.total(self.step(LESSONS), shared, photos)
+        return self.total(self.step(LESSONS), shared, self.with_budget(photos))

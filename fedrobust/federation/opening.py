@@ -11,7 +11,7 @@ from fedrobust.federation.site import FORMAT, SITE_FILE, Site
 from fedrobust.planning.plan import Plan, SitePlan
 
 
-def _of_its_class(site: Site) -> Site:
+def of_its_class(site: Site) -> Site:
     plain, private = (LessonSite, PrivateLessonSite) if site.config.lessons else (Site, PrivateSite)
     return (private if site.config.privacy else plain)(*(getattr(site, field.name) for field in fields(Site)))
 
@@ -20,7 +20,9 @@ def site_of(plan: Plan, planned: SitePlan, store: FeatureStore) -> Site:
     """It is told nothing of any attack."""
     images, config = (planned.photos, planned.held_out, planned.teaching), plan.config.without("attack")
     about = planned.number, plan.schedule.enrolled, plan.category.name
-    return _of_its_class(Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes))
+    return of_its_class(
+        Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes, spent=planned.spent)
+    )
 
 
 def open_site(folder: Path, run: str, number: int) -> Site:
@@ -28,4 +30,4 @@ def open_site(folder: Path, run: str, number: int) -> Site:
     require(run.replace("_", "").isalnum(), f"{run!r} is not the name of a job")
     path = folder / run / str(number) / SITE_FILE
     require(path.exists(), f"{path}: is not there; every Ray node must see the output folder at the same path")
-    return _of_its_class(FORMAT.validate_json(path.read_bytes()))
+    return of_its_class(FORMAT.validate_json(path.read_bytes()))

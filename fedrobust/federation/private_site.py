@@ -24,6 +24,7 @@ from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
 from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release, booked
 
 _MOST_VALUE = 1e6
+_PAID = np.ones(1, bool)  # in place of an answer that is in the ledger, but was cut off before it could leave
 _GROUPS = {SCORES: "held out", LESSONS: "defective"}  # the images behind a release, where they are not the bank's
 
 
@@ -42,21 +43,31 @@ def _check_model(model: Model | None) -> None:
 class PrivateSite(Site):
     def answer(self, request: Request) -> Update:
         """One request has one answer, so that asking again does not average the noise away."""
-        release, privacy = self._release_of(request), self.config.differential_privacy
-
-        def paid_for() -> np.ndarray:
-            photos, ledger = [*self.photos, *self.held_out, *self.defects], privacy.ledger(self.folder / "ledger")
-            if privacy.unit != "group" and ledger.protects(photos):
-                raise Refusal("refuses to release single images of groups that an earlier run protected whole")
-            images = booked(photos, privacy.unit == "group")
-            run = self.folder.parent.name
-            entry = LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images)
-            ledger.enter(entry, release)
-            return self.compute(request)
-
+        release, sent = self._release_of(request), ArrayCache(self.folder / "sent")
         key = digest(release, request.round, request.model and request.model.key)
         with FileLock(self.folder / ".lock"):
-            return Update(ArrayCache(self.folder / "sent").fetch(key, paid_for))
+            if (answer := sent.get(key)) is None:
+                self._pay(release)
+                sent.put(key, answer := _PAID, durable=True)
+            if answer.dtype == _PAID.dtype:
+                sent.put(key, answer := self.compute(request), durable=True)
+        return Update(answer)
+
+    def _pay(self, release: Release) -> None:
+        privacy, photos = (
+            self.config.differential_privacy,
+            self.with_budget([*self.photos, *self.held_out, *self.defects]),
+        )
+        ledger, run = privacy.ledger(self.folder / "ledger"), self.folder.parent.name
+        if privacy.unit != "group" and ledger.protects(photos):
+            raise Refusal("refuses to release single images of groups that an earlier run protected whole")
+        images = booked(photos, privacy.unit == "group")
+        ledger.enter(
+            LedgerEntry(run=run, site=self.number, epsilon=privacy.epsilon, delta=privacy.delta, images=images), release
+        )
+
+    def with_budget(self, photos: Sequence[Photo]) -> list[Photo]:
+        return [photo for photo in photos if photo.sha256 not in self.spent]
 
     def install(self, published: Published) -> Detector:
         _check_model(published.model)
@@ -98,7 +109,7 @@ class PrivateSite(Site):
 
     def exact(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
         """A sum before its noise, had the site these further images. One image or group moves it by at most 1."""
-        photos = [*self._behind(request.statistic), *extra]
+        photos = [*self.with_budget(self._behind(request.statistic)), *extra]
         if request.statistic != SCORES:
             step = self.step(request.statistic)
             blank = blank_contribution(self.kind, step, request.model, self.store.shape)  # the shape of a sum of none

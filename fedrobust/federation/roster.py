@@ -1,6 +1,6 @@
 """Who is in the federation, and who has been left out and why."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,6 +18,10 @@ class Roster:
     enrolled: set[int] = field(default_factory=set)  # those that have had a turn, whether or not they are still in
     dropped: dict[int, str] = field(default_factory=dict)
     flagged: dict[int, str] = field(default_factory=dict)
+    names: Sequence[str] = ()
+
+    def name(self, site: int) -> str:
+        return self.names[site] if self.names else str(site)
 
     @property
     def left_out(self) -> dict[int, str]:
@@ -35,7 +39,7 @@ class Roster:
 
     def drop(self, site: int, reason: str) -> None:
         self.dropped[site] = reason
-        log.warning("site %d is dropped: it %s", site, reason)
+        log.warning("site %s is dropped: it %s", self.name(site), reason)
 
     def accept(
         self, asked: list[int], replies: Mapping[int, Update | str], check: Callable[[int, Update], T]
@@ -56,7 +60,7 @@ class Roster:
     def check_enough(self) -> None:
         enrolled = len(self.enrolled)
         needed, left = self.min_sites or enrolled // 2 + 1, enrolled - len(self.dropped)
-        reasons = "; ".join(f"site {site} {reason}" for site, reason in list(self.dropped.items())[:3])
+        reasons = "; ".join(f"site {self.name(site)} {reason}" for site, reason in list(self.dropped.items())[:3])
         require(
             left >= needed,
             f"only {left} of {enrolled} sites gave a usable reply, and {needed} are needed "

@@ -51,6 +51,7 @@ class Site:
     own_threshold: bool
     notes: list[str]  # for its model
     folder: Path = Path()
+    spent: frozenset[str] = frozenset()  # images with no privacy budget left, which enter nothing that it sends
 
     def join(self, run: Path) -> Self:
         """The site with a folder of its own for this run."""

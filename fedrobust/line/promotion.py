@@ -31,7 +31,10 @@ def promote(model: Detector, folder: Path, scratch: Path) -> None:
 
 def roll_back(folder: Path, scratch: Path) -> None:
     earlier = folder / _PREVIOUS / model_version(folder)
-    require(earlier.is_dir(), f"{folder}: its model did not come from 'feedback learn', so there is none to go back to")
+    require(
+        earlier.is_dir(),
+        f"{folder}: its model did not come from 'feedback learn' or a round, so there is none to go back to",
+    )
     load_model(earlier)
     _copy(earlier, scratch / "staged")
     publish(scratch / "staged", folder)

@@ -58,6 +58,12 @@ class SitePlan:
     teaching: list[Photo]  # the defective images that it learns from
     defects: list[Sample]  # those that it can attack with
     own_test: bool  # it is a real site, tested on its own images
+    spent: frozenset[str] = frozenset()  # its images that have no privacy budget left
+
+    @property
+    def spending(self) -> list[Photo]:
+        """The images behind what it sends."""
+        return [photo for photo in (*self.photos, *self.held_out, *self.teaching) if photo.sha256 not in self.spent]
 
     @cached_property
     def test_photos(self) -> list[Photo]:
@@ -111,6 +117,17 @@ class Plan:
     @property
     def model_notes(self) -> list[str]:
         return ["trained on synthetic parts"] * self.category.synthetic
+
+    def known_defects(self, site: SitePlan) -> list[Photo]:
+        """The defective images that the site has, other than those that are kept for a test alone."""
+        real = next((each for each in self.category.sites if each.name == site.name), None)
+        if not real or self.config.data.defects_per_site is not None:
+            return site.teaching
+        return (
+            real.teaching
+            if real.listed
+            else [sample.photo for sample in site.test if sample.defective and site.own_test]
+        )
 
     def features(self) -> FeatureSpec:
         return feature_spec(self.config, self.category.name, [photo.size for photo in self.category.train])

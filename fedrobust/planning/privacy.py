@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
+from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.core.notes import Note, NoteType
 from fedrobust.data.holdout import held_out_privately
@@ -35,7 +38,7 @@ def _check_spent_once(plan: Plan) -> None:
 
 
 def _photos(plan: Plan) -> list[Photo]:
-    return [photo for site in plan.sites for photo in (*site.photos, *site.held_out, *site.teaching)]
+    return [photo for site in plan.sites for photo in site.spending]
 
 
 def _booked(plan: Plan) -> list[str]:
@@ -118,3 +121,26 @@ def check_lifetime(plan: Plan) -> None:
             f"{privacy.ledger_dir}: images of {plan.category.name} have spent epsilon {epsilon:g} and delta {delta:g}, "
             f"and this run's {privacy.epsilon:g} and {privacy.delta:g} would pass the lifetime budget",
         )
+
+
+def with_lasting_ledger(config: Config, folder: Path) -> Config:
+    """Where any number of runs can follow, there is always a ledger, and by default an image serves one run."""
+    if not (privacy := config.privacy):
+        return config
+    lasting = {
+        "ledger_dir": privacy.ledger_dir or folder,
+        "lifetime_epsilon": privacy.lifetime_epsilon or privacy.epsilon,
+    }
+    return config.model_copy(update={"differential_privacy": privacy.model_copy(update=lasting)})
+
+
+def within_budget(plan: Plan) -> Plan:
+    """Sites then release nothing of images that cannot afford this run. Only each image's own past decides."""
+    if not (privacy := plan.config.privacy) or not privacy.ledger_dir:
+        return plan
+    used_up = privacy.ledger(privacy.ledger_dir).used_up(privacy.epsilon, privacy.delta)
+    spent = [p for p in _photos(plan) if used_up.intersection(booked([p], privacy.unit == "group"))]
+    if privacy.unit == "group":  # a group is protected whole, so it is left out whole
+        groups = {photo.group for photo in spent}
+        spent = [photo for photo in _photos(plan) if photo.group in groups]
+    return replace(plan, sites=[replace(site, spent=frozenset(p.sha256 for p in spent)) for site in plan.sites])

@@ -76,13 +76,23 @@ class Ledger:
 
     def spent(self, images: Collection[str], other_than: str = "") -> tuple[float, float]:
         """The most epsilon, and the most delta, that recorded runs have spent on any one of these images."""
+        spending = self._spending(other_than)
+        epsilons, deltas = zip((0.0, 0.0), *(spending[image] for image in images if image in spending), strict=True)
+        return max(epsilons), max(deltas)
+
+    def _spending(self, other_than: str = "") -> dict[str, tuple[float, float]]:
         runs: dict[str, dict[str, LedgerEntry]] = defaultdict(dict)
         for entry in self.entries():
-            for image in set(entry.images).intersection(images) if entry.run != other_than else ():
+            for image in entry.images if entry.run != other_than else ():
                 runs[image][entry.run] = entry
-        epsilon = max((math.fsum(entry.epsilon for entry in entries.values()) for entries in runs.values()), default=0)
-        delta = max((math.fsum(entry.delta for entry in entries.values()) for entries in runs.values()), default=0)
-        return epsilon, delta
+        return {
+            image: (math.fsum(e.epsilon for e in entries.values()), math.fsum(e.delta for e in entries.values()))
+            for image, entries in runs.items()
+        }
+
+    def used_up(self, epsilon: float, delta: float) -> set[str]:
+        """The images and groups that cannot afford one more run of that budget."""
+        return {image for image, spent in self._spending().items() if not self._affords(spent, (epsilon, delta))}
 
     def protects(self, photos: Sequence[Photo]) -> bool:
         """One of them is of a group that a run has protected whole. Releasing it by itself would undo that."""
@@ -90,12 +100,14 @@ class Ledger:
         return bool(groups) and any(not groups.isdisjoint(entry.images) for entry in self.entries())
 
     def allows(self, entry: LedgerEntry) -> bool:
+        return self._affords(self.spent(entry.images, other_than=entry.run), (entry.epsilon, entry.delta))
+
+    def _affords(self, spent: tuple[float, float], asked: tuple[float, float]) -> bool:
         if not self.lifetime_epsilon and not self.lifetime_delta:
             return True
-        epsilon, delta = self.spent(entry.images, other_than=entry.run)
         budget = PrivacyAccountant(self.lifetime_epsilon, self.lifetime_delta)
-        budget.step(epsilon, min(delta, 1 - 1e-9))
-        budget.step(entry.epsilon, entry.delta)
+        budget.step(spent[0], min(spent[1], 1 - 1e-9))
+        budget.step(*asked)
         return budget.check_budget()
 
     def enter(self, entry: LedgerEntry, release: Release) -> None:

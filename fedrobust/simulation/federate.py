@@ -25,13 +25,14 @@ def federate(
     scratch: Path,
     installing: Sequence[SitePlan] = (),
     checkpoint: Callable[[int, Model], None] = lambda server_round, model: None,
+    make_coordinator: Callable[..., Coordinator] = Coordinator,
 ) -> Outcome:
     """Only the `installing` sites make their finished model, since that builds an own bank for each."""
     check_lifetime(plan)
     config, job, (height, width, _) = plan.config, uuid.uuid4().hex, store.shape
     # A site's rows vouch for its image count, unless an ignore mask or privacy leaves fewer.
     rows_per_image = 0 if plan.real or config.privacy else config.model.coreset_ratio * height * width
-    coordinator = Coordinator(config, store.shape, store.search, plan.schedule.rounds, rows_per_image)
+    coordinator = make_coordinator(config, store.shape, store.search, plan.schedule.rounds, rows_per_image)
     grid.label, grid.bytes_down, grid.bytes_up = f"{plan.category.name}: ", 0, 0
     known = {"honest_sites": [site.number for site in plan.honest], "attackers": len(plan.attackers), "f": plan.f}
     sites, installed = {}, {}

@@ -88,11 +88,15 @@ class CoordinatorStrategy(Strategy):
 class SecureSumStrategy(CoordinatorStrategy):
     """SecAgg+ takes four exchanges for each sum. They all happen here, and Flower's loop has nothing to send."""
 
+    _sum: Replies
+
     def _send(
         self, kind: str, requests: dict[int, Request], arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        guarantee, request = self.coordinator.guarantee, next(iter(requests.values()))
+        guarantee, request, self._sum = self.coordinator.guarantee, next(iter(requests.values()), None), {}
         assert guarantee
+        if not request:
+            return []
         nodes, timeout = [self._nodes[site] for site in requests], self.coordinator.config.federated.round_timeout
         asked, terms = protocol.write_request(request, config), guarantee.secure_sum
         found = secagg.add_up(grid, nodes, arrays, asked, terms, timeout) if len(nodes) >= guarantee.quorum else None

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -28,8 +28,8 @@ class WorkerDied(FedRobustError):
 class WatchedGrid:
     """A grid whose waits show progress, and end on Ctrl-C and, `on_ray`, at a dead worker. It counts the bytes sent."""
 
-    def __init__(self, grid: Grid, on_ray: bool) -> None:
-        self._grid, self._on_ray = grid, on_ray
+    def __init__(self, grid: Grid, on_ray: bool, between_looks: Callable[[], object] = lambda: None) -> None:
+        self._grid, self._on_ray, self._between_looks = grid, on_ray, between_looks
         self.label, self.nodes = "", dict[int, int]()  # node ids by site number
         self.bytes_down = self.bytes_up = self.unanswered = 0
 
@@ -51,6 +51,7 @@ class WatchedGrid:
                     self.unanswered += len(wave)
                 elif not arrived:
                     time.sleep(min(max(_POLL_SECONDS, waited / 50), _LONGEST_POLL_SECONDS))
+                    self._between_looks()
                 arrived = list(self.pull_messages(waiting))
                 for reply in filter(worker_died, arrived if self._on_ray else ()):
                     raise WorkerDied(
@@ -63,6 +64,20 @@ class WatchedGrid:
                 advance(len(arrived))
         self.bytes_up += sum(map(_size, replies))
         return replies
+
+    def tell(
+        self, action: str, contents: Mapping[int, RecordDict], timeout: float
+    ) -> tuple[dict[int, RecordDict], dict[int, str]]:
+        """By site. Returns the sites' replies, and what went wrong at each of the others."""
+        messages = [Message(RecordDict(dict(c)), self.nodes[site], f"query.{action}") for site, c in contents.items()]
+        replies = {reply.metadata.src_node_id: reply for reply in self.send_and_receive(messages, timeout=timeout)}
+        answered, failed = {}, {}
+        for site in sorted(contents):
+            if (reply := replies.get(self.nodes[site])) and not reply.has_error():
+                answered[site] = reply.content
+            else:
+                failed[site] = error_text(reply) if reply else "did not answer in time"
+        return answered, failed
 
 
 def _size(message: Message) -> int:

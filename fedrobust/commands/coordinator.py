@@ -1,0 +1,134 @@
+"""Run the coordinator of a federation that keeps running. docs/federation.md has the steps."""
+
+import time
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from fedrobust.commands import add_actions, add_set_argument
+from fedrobust.core.errors import require
+from fedrobust.core.text import print_table, say
+
+if TYPE_CHECKING:
+    from fedrobust.service.coordinator_folder import CoordinatorFolder, Round
+
+
+def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
+    """Serve the sites until Ctrl-C. The first start needs --config and --address, and makes the keys."""
+    from fedrobust.config.files import overridden, parse_overrides, read_settings
+    from fedrobust.service import invitation, stored
+    from fedrobust.service.coordinator import CoordinatorProcess
+    from fedrobust.service.coordinator_folder import SETUP_FILE
+
+    old = folder.setup() if (folder.path / SETUP_FILE).exists() else None
+    require(old or (arguments.config and arguments.address), f"{folder.path}: a new one needs --config and --address")
+    settings = read_settings(arguments.config) if arguments.config or not old else old.settings
+    settings, address = (
+        overridden(settings, parse_overrides(arguments.set)),
+        arguments.address or (old.address if old else ""),
+    )
+    invitation.config_of(settings, arguments.config or folder.path)
+    invitation.host_and_port(address)
+    names = [invitation.site_name(name) for name in arguments.invite]
+    stored.make_private(folder.path, SETUP_FILE)
+    with stored.running(folder.path):
+        folder.set_up(address, settings)
+        if old and invitation.shared_settings(old.settings) != invitation.shared_settings(settings):
+            say("note: the terms have changed, so each site refuses rounds until it accepts a new invitation")
+        process = CoordinatorProcess(folder)
+        _write_invitations(folder, [name for name in names if name not in folder.sites()])
+        process.serve(arguments.listen)
+
+
+def _write_invitations(folder: "CoordinatorFolder", names: list[str]) -> None:
+    from fedrobust.service.invitation import Invitation
+    from fedrobust.service.keys import fingerprint
+
+    for name in names:
+        path = folder.invite(name)
+        print(
+            f"pass {path} to {name}, in private (certificate {fingerprint(Invitation.read(path).certificate)})",
+            flush=True,
+        )
+
+
+def _invite(folder: "CoordinatorFolder", arguments: Namespace) -> None:
+    """Write an invitation that works once: for a new site, or for a member that needs new terms or a new key."""
+    _write_invitations(folder, arguments.names)
+
+
+def _show(record: "Round") -> None:
+    say(f"version {record.number} holds {', '.join(record.holds)}")
+    for name, gate in record.sent.items():
+        say(f"{name}: {gate or 'has it; what its gate decided stays at the site'}")
+    for name in record.offline:
+        say(f"{name}: is offline{', and its last upload stands in' * (name in record.holds)}")
+    for note in record.notes:
+        say(f"note: {note}")
+
+
+def _round(folder: "CoordinatorFolder", _: Namespace) -> None:
+    """Make the next version of the model with the sites that are connected, and wait for it."""
+    from fedrobust.service.coordinator_folder import Round
+    from fedrobust.service.stored import is_running
+
+    folder.setup()
+    require(is_running(folder.path), f"{folder.path}: its coordinator is not running; 'coordinator start' starts it")
+    record = folder.ask_for_round()
+    while (record := Round.read(folder.round_file(record.number))).state == "open":
+        require(
+            is_running(folder.path), f"the coordinator has stopped; round {record.number} goes on at its next start"
+        )
+        time.sleep(0.2)
+    require(record.state == "done", f"round {record.number} failed: {record.error}")
+    _show(record)
+    failures = "; ".join(f"{name} {why}" for name, why in record.failures.items())
+    require(not failures, f"version {record.number} was made, but {failures}")
+
+
+def _status(folder: "CoordinatorFolder", _: Namespace) -> None:
+    """Show who is connected, and which version each was sent."""
+    from fedrobust.service.coordinator_folder import Connected
+    from fedrobust.service.stored import is_running
+
+    address, alive, rounds, rows = folder.setup().address, is_running(folder.path), folder.rounds(), []
+    connected = Connected.read(path).sites if alive and (path := folder.path / "connected.json").exists() else []
+    for name, site in sorted(folder.sites().items()):
+        state = site.state if not site.key else "connected" if name in connected else "offline"
+        sent = [
+            (str(each.number), each.sent[name].partition(":")[0] or "private") for each in rounds if name in each.sent
+        ]
+        rows.append([name, state, *(sent[-1] if sent else "--")])
+    title = f"the coordinator at {address} is {'' if alive else 'not '}running"
+    print_table(title, ["site", "state", "version sent", "at its gate"], rows)
+    if rounds and rounds[-1].state != "done":
+        say(f"round {rounds[-1].number} {f'failed: {rounds[-1].error}' if rounds[-1].error else 'is open'}")
+    for name, why in rounds[-1].failures.items() if rounds else ():
+        say(f"in round {rounds[-1].number}, {name} {why}")
+    if (latest := folder.latest_version()) and (former := sorted({*latest.holds} - folder.members().keys())):
+        say(f"version {latest.number} still holds {', '.join(former)}; the next round makes one that does not")
+
+
+def _remove(folder: "CoordinatorFolder", arguments: Namespace) -> None:
+    """Refuse a site's key or invitation from now on, and delete its uploads."""
+    folder.remove(arguments.name, "removed")
+    say(f"{arguments.name} is removed. The next round's model holds nothing of it; the lines' models do until then")
+
+
+_ACTIONS = {"start": _start, "invite": _invite, "round": _round, "status": _status, "remove": _remove}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    start, invite, *_, remove = add_actions(parser, _ACTIONS, "the coordinator's")
+    start.add_argument("--config", help="the terms: a YAML file, or a shipped config such as recommended")
+    add_set_argument(start, '"preprocessing.size=[256, 256]"')
+    start.add_argument("--address", metavar="HOST:PORT", help="where the sites reach this machine")
+    start.add_argument("--listen", metavar="HOST", help="default: the host of --address")
+    start.add_argument("--invite", nargs="+", default=[], metavar="NAME", help="sites to invite, unless they are known")
+    invite.add_argument("names", nargs="+", metavar="NAME")
+    remove.add_argument("name", metavar="NAME")
+
+
+def run(arguments: Namespace) -> None:
+    from fedrobust.service.coordinator_folder import CoordinatorFolder
+
+    _ACTIONS[arguments.action](CoordinatorFolder(arguments.folder), arguments)

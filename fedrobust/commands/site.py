@@ -1,0 +1,185 @@
+"""Run a plant's side of a federation that keeps running. docs/federation.md has the steps."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedrobust.commands import add_actions, add_set_argument, user_path
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.text import say
+
+if TYPE_CHECKING:
+    from fedrobust.service.site_folder import Membership, SiteFolder
+
+_PATHS = ("data.root", "data.manifest", "model.weights", "differential_privacy.ledger_dir")
+
+
+def _own_keys(arguments: Namespace, before: dict[str, Any]) -> dict[str, Any]:
+    from fedrobust.config.files import parse_overrides, with_flags
+
+    given = with_flags(parse_overrides(arguments.set), None, arguments.data_root, None)
+    given |= {key: str(user_path(str(given[key])).absolute()) for key in _PATHS if given.get(key)}
+    sources = {"data.root", "data.manifest"}
+    own = {key: value for key, value in before.items() if key not in sources or not sources & given.keys()} | given
+    require(sources & own.keys(), "give the site's images as --data_root, or as --set data.manifest=FILE")
+    return own
+
+
+def _membership(folder: "SiteFolder", arguments: Namespace) -> tuple["Membership", bool]:
+    """As the arguments would have it, and whether its invitation is one that was accepted before."""
+    from fedrobust.service.invitation import Invitation
+    from fedrobust.service.site_folder import MEMBERSHIP_FILE, Membership
+
+    old = folder.membership() if (folder.path / MEMBERSHIP_FILE).exists() or not arguments.invitation else None
+    used_up = old and old.joined and arguments.invitation and not arguments.invitation.exists()
+    invitation = (
+        old.invitation if old and (used_up or not arguments.invitation) else Invitation.read(arguments.invitation)
+    )
+    changes = {
+        "own": _own_keys(arguments, old.own if old else {}),
+        "record": arguments.record.absolute() if arguments.record else old and old.record,
+    }
+    if old and old.invitation == invitation:
+        require(not old.left, f"{folder.path}: this site has left, and needs a new invitation")
+        return old.model_copy(update=changes), True
+    require(
+        not (old and old.joined) or old.invitation.certificate == invitation.certificate,
+        f"{arguments.invitation}: is from another coordinator than that of {folder.path}; give a new folder",
+    )
+    return Membership.model_validate({"invitation": invitation} | changes), False
+
+
+def _preview(folder: "SiteFolder", membership: "Membership") -> None:
+    from fedrobust.service.preview import next_round
+    from fedrobust.service.site_rounds import SiteRounds
+
+    rounds = SiteRounds(folder, membership, "")
+    rounds.take_in_marks()
+    for line in next_round(rounds):
+        say(line)
+
+
+def _start(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Join with an invitation, and answer the coordinator until Ctrl-C. Later starts need only the folder."""
+    from fedrobust.compat.supernode import Refused
+    from fedrobust.service import stored
+    from fedrobust.service.site import SiteProcess
+    from fedrobust.service.site_folder import MEMBERSHIP_FILE
+    from fedrobust.service.site_rounds import SiteRounds
+
+    membership, accepted = _membership(folder, arguments)
+    config = membership.config
+    require(
+        not membership.record or config.data.root,
+        "--record: marked images are copied into --data_root, so it needs one",
+    )
+    stored.make_private(folder.path, MEMBERSHIP_FILE)
+    with stored.running(folder.path):
+        rounds = SiteRounds(folder, membership, "")
+        if not accepted:
+            say("\n".join(membership.invitation.in_words(config)))
+            if not arguments.accept:
+                _preview(folder, membership)
+                raise FedRobustError("nothing was sent. To agree to these terms, give the same command with --accept")
+        if not membership.joined:
+            rounds.plan(0, config.federated.num_clients)  # names a bad file before the invitation is used up
+        if not accepted or membership.own != folder.membership().own:
+            rounds.abandon_round()
+        folder.save(membership)
+        process = SiteProcess(folder)
+        if not membership.joined:
+            process.join()
+        try:
+            process.serve()
+        except Refused:
+            if not folder.membership().left:
+                raise
+            say("this site has left the federation")
+
+
+def _status(folder: "SiteFolder", _: Namespace) -> None:
+    """Show the versions that the site was sent, what its gate decided, and which one is on the line."""
+    from fedrobust.service.stored import is_running
+
+    membership, line = folder.membership(), folder.on_the_line()
+    state = "has left" if membership.left else "is a member of" if membership.joined else "has not yet joined"
+    running = "running" if is_running(folder.path) else "not running"
+    say(f"{membership.invitation.site} {state} the federation at {membership.invitation.address}, and is {running}")
+    for version in (version for version in folder.versions() if version.number):
+        outcome = version.gate or f"could not be installed: {version.error}"
+        say(f"version {version.number}, {version.time:%Y-%m-%d %H:%M} UTC, {outcome}")
+    if line:
+        held = ", ".join(line.holds) if line.number else "this site alone"
+        say(f"on the line is version {line.number} (model {line.model}), which holds {held}: {folder.model}")
+    else:
+        say(
+            f"on the line is a model that was changed here: {folder.model}"
+            if folder.line_model()
+            else "it has no model yet"
+        )
+
+
+def _sent(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Print every message that the site has sent, or with --next what the next round would send."""
+    from fedrobust.service import message_record
+    from fedrobust.service.site_folder import SENT_FILE
+
+    membership = folder.membership()
+    if arguments.next:
+        _preview(folder, membership)
+        return
+    for entry in message_record.entries(folder.path / SENT_FILE):
+        say("\n".join(entry.in_words()))
+    say("Besides these, it asks for work and says that it is alive, which carries only its key and the time.")
+
+
+def _rollback(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Put back the model that was on the line before this one."""
+    from fedrobust.core.folder import claim, was_cut_off
+    from fedrobust.line.promotion import roll_back
+
+    folder.membership()
+    require(folder.line_model(), f"{folder.path}: has no model yet")
+    with claim(folder.model) as scratch:
+        if not was_cut_off(folder.model):
+            roll_back(folder.model, scratch)
+    _status(folder, arguments)
+
+
+def _take(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Put the latest version on the line, though the gate refused it."""
+    from fedrobust.detector.detector import load_model
+
+    folder.membership()
+    require(folder.refused.is_dir(), f"{folder.path}: its gate did not refuse the latest version")
+    name = folder.put_on_the_line(load_model(folder.refused))
+    folder.note(next(v for v in reversed(folder.versions()) if v.gate).model_copy(update={"model": name}))
+    _status(folder, arguments)
+
+
+def _leave(folder: "SiteFolder", _: Namespace) -> None:
+    """Leave the federation. The coordinator deletes the site's uploads, and the line keeps its model."""
+    from fedrobust.service.site import SiteProcess
+
+    if not folder.membership().left:
+        SiteProcess(folder).leave()
+    say("this site has left. The next round's model holds nothing of it; the other lines' models do until then")
+
+
+_ACTIONS = {"start": _start, "status": _status, "sent": _sent, "rollback": _rollback, "take": _take, "leave": _leave}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    start, _, sent, *_ = add_actions(parser, _ACTIONS, "the site's")
+    start.add_argument("--invitation", type=user_path, help="the file that the coordinator's operator passed on")
+    start.add_argument("--accept", action="store_true", help="agree to its terms; without this they are only shown")
+    start.add_argument("--data_root", help="the site's images, in folders such as OK and NG")
+    start.add_argument("--record", type=user_path, help="the folder of the line's record, whose marks then teach")
+    add_set_argument(start, "model.weights=FILE; only keys that are not among the terms")
+    sent.add_argument("--next", action="store_true", help="send nothing, and show what the next round would send")
+
+
+def run(arguments: Namespace) -> None:
+    from fedrobust.service.site_folder import SiteFolder
+
+    _ACTIONS[arguments.action](SiteFolder(Path(arguments.folder).absolute()), arguments)

@@ -1,0 +1,170 @@
+"""The coordinator's process: it serves the sites, and runs the rounds that the operator asks for."""
+
+import logging
+import shutil
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedrobust.compat.superlink import SuperLink
+from fedrobust.compat.supernode import node_id
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.progress import log
+from fedrobust.core.sockets import bound
+from fedrobust.data.listing import DEFAULT_CATEGORY
+from fedrobust.deployment.terms import FINISH, PREPARE
+from fedrobust.features.cache import ArrayCache
+from fedrobust.federation.lasting import LastingCoordinator, check_attendance
+from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.planning.cautions import majority_notes
+from fedrobust.planning.plan import Schedule
+from fedrobust.service import keys, message_record
+from fedrobust.service.coordinator_folder import RECEIVED_FILE, Connected, CoordinatorFolder, Round
+from fedrobust.service.exchange import GATE, About, job_name
+from fedrobust.service.invitation import approved_app, config_of, host_and_port, terms_digest
+from fedrobust.strategies.rounds import run_rounds
+from fedrobust.transport import protocol
+from fedrobust.transport.grid import WatchedGrid
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_RECONNECT = 15
+_OFFLINE = "is offline"
+
+
+class CoordinatorProcess:
+    def __init__(self, folder: CoordinatorFolder) -> None:
+        self._folder, self._setup = folder, folder.setup()
+        self._config = config = config_of(self._setup.settings, folder.path)
+        (self._category,) = config.data.categories or [DEFAULT_CATEGORY]
+        self._store = open_store(config, feature_spec(config, self._category, []), ArrayCache(folder.path / "cache"))
+        self._terms = terms_digest(self._setup.settings, self._store.spec)
+        self._link, self._connected = SuperLink(self._enrol, self._leave), ["unknown"]
+
+    def _enrol(self, token: str, key: bytes) -> None:
+        name = self._folder.enrol(token, key)
+        fields = [message_record.MessageField.of(*each) for each in (("public-key", key), ("token", token.encode()))]
+        message_record.append(self._folder.path / RECEIVED_FILE, name, "joining", fields)
+        self._link.admit_only(self._folder.members().values())
+        log.info("%s has joined", name)
+
+    def _leave(self, key: bytes) -> None:
+        for name in [name for name, known in self._folder.members().items() if known == key]:
+            message_record.append(self._folder.path / RECEIVED_FILE, name, "leaving", [])
+            self._folder.remove(name, "left")
+            log.info("%s has left", name)
+        self._link.admit_only(self._folder.members().values())
+
+    def _follow_members(self) -> dict[str, int]:
+        """Returns their nodes."""
+        members = self._folder.members()
+        self._link.admit_only(members.values())
+        nodes, online = {name: node_id(key) for name, key in members.items()}, self._link.online()
+        if (connected := [name for name, node in nodes.items() if node in online]) != self._connected:
+            self._connected = Connected(sites=connected).write(self._folder.path / "connected.json").sites
+        return nodes
+
+    def serve(self, listen: str | None) -> None:
+        host, port = host_and_port(self._setup.address)
+        pem = (self._folder.path / name for name in (keys.CERTIFICATE_FILE, keys.KEY_FILE))
+        logging.getLogger("flwr").setLevel(logging.CRITICAL)
+        self._follow_members()
+        with bound(listen or host, port) as listener, self._link.serving(listener, *pem):
+            log.info("the coordinator is listening at %s", self._setup.address)
+            patience = time.monotonic() + _SECONDS_TO_RECONNECT
+            while True:
+                settled = len(self._follow_members()) == len(self._connected) or time.monotonic() > patience
+                if settled and (last := self._folder.last_round()) and last.state == "open":
+                    self._run_to_its_end(last)
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def _run_to_its_end(self, record: Round) -> None:
+        log.info("round %d: %s", record.number, "going on" if record.sites else "started")
+        try:
+            self._run(record)
+            log.info("round %d: done", record.number)
+        except Exception as error:
+            plain = isinstance(error, FedRobustError | OSError)
+            log.error("round %d failed: %s", record.number, error if plain else repr(error))
+            self._folder.save(self._folder.last_round() or record, state="failed", error=str(error) or repr(error))
+        shutil.rmtree(self._folder.path / "journal", ignore_errors=True)
+        self._folder.forget_former_members()
+
+    def _with_its_sites(self, record: Round, nodes: Mapping[str, int]) -> Round:
+        """They are fixed before any is asked, so that a round that is started again numbers them as before."""
+        if record.sites:
+            require(record.terms == self._terms, "the terms were changed while it was open; start another round")
+            self._link.expect(nodes[name] for name in record.sites if name in nodes and name not in record.offline)
+            return record
+        require(nodes, "no site has joined yet")
+        kept, offline = self._folder.uploads(self._terms), [name for name in nodes if name not in self._connected]
+        sites = [name for name in nodes if name not in offline or kept.of(name)]
+        check_attendance(self._config, nodes, sites)
+        require(len(offline) < len(nodes), "no site is connected")
+        return self._folder.save(record, terms=self._terms, sites=sites, offline=offline)
+
+    def _check_still_members(self, names: list[str]) -> None:
+        gone = sorted({*names} - self._folder.members().keys())
+        require(not gone, f"{', '.join(gone)} left while it ran, and no model may hold them; start another round")
+
+    def _run(self, record: Round) -> None:
+        nodes, folder = self._follow_members(), self._folder
+        record = self._with_its_sites(record, nodes)
+        self._check_still_members(names := record.sites)
+        config, store, by_node = self._config, self._store, {node: name for name, node in nodes.items()}
+        schedule = Schedule.of(config, list(range(len(names))))
+        coordinator = LastingCoordinator(
+            *(config, store.shape, store.search),
+            names=names,
+            kept=folder.uploads(self._terms),
+            journal=folder.path / "journal" / str(record.number),
+            absent={site: _OFFLINE for site, name in enumerate(names) if name in record.offline},
+        )
+
+        def received(reply: Message) -> None:
+            about = reply.metadata
+            kind = message_record.kind_of(about.message_type, record.number)
+            message_record.append_reply(folder.path / RECEIVED_FILE, by_node[about.src_node_id], kind, reply)
+
+        with self._link.run(approved_app(self._setup.settings, config, store.spec), received) as fleet:
+            grid = WatchedGrid(fleet, on_ray=False, between_looks=self._follow_members)  # type: ignore[arg-type]
+            grid.label, grid.nodes = f"round {record.number}: ", {site: nodes[n] for site, n in enumerate(names)}
+            about = partial(About, version=record.number, enrolled=len(names))
+            tell = partial(grid.tell, timeout=config.federated.round_timeout)
+            asked = [site for site in grid.nodes if site not in coordinator.absent]
+            _, failed = tell(PREPARE, {site: about(number=site).beside(RecordDict()) for site in asked})
+            coordinator.absent |= {site: f"failed: {why}" for site, why in failed.items()}
+            self._check_ready(coordinator, nodes)
+            figures = run_rounds(coordinator, grid, list(grid.nodes), job_name(record.number))
+            self._check_still_members(coordinator.held)
+            published, notes = coordinator.publish(), majority_notes(config, schedule)
+            coordinator.keep_uploads()
+            published.detector(self._category, store.spec, config, notes).save(folder.path / "model")
+            model, holds = protocol.write_published(published), coordinator.held
+            replies, failed = tell(FINISH, {s: about(number=s, holds=holds).beside(model) for s in coordinator.present})
+        failures = coordinator.roster.left_out | coordinator.absent | {s: f"failed: {why}" for s, why in failed.items()}
+        folder.save(
+            record,
+            state="done",
+            holds=holds,
+            sent={names[site]: _said(reply) for site, reply in replies.items()},
+            failures={names[site]: why for site, why in failures.items() if names[site] not in record.offline},
+            notes=[*notes, *coordinator.notes],
+            figures=figures,
+        )
+
+    def _check_ready(self, coordinator: LastingCoordinator, members: Mapping[str, int]) -> None:
+        """Before anything is spent."""
+        names, absent = coordinator.names, coordinator.absent
+        causes = "".join(f". {names[site]} {why}" for site, why in absent.items())
+        require(len(absent) < len(names), f"no site is ready{causes}")
+        try:
+            ready = [name for site, name in enumerate(names) if site not in absent or coordinator.kept.of(name)]
+            check_attendance(self._config, members, ready)
+        except FedRobustError as error:
+            raise FedRobustError(f"{error}{causes}") from None
+
+
+def _said(reply: RecordDict) -> str:
+    return str(reply.config_records.get(protocol.CONFIG, ConfigRecord()).get(GATE, ""))[:300]

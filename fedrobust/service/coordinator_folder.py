@@ -1,0 +1,169 @@
+"""All that a coordinator must remember. The operator's commands change this folder, and the running process follows."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from pydantic import Field
+
+from fedrobust.config.files import Settings
+from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.core.hashing import digest
+from fedrobust.core.schema import Record
+from fedrobust.federation.lasting import Uploads
+from fedrobust.service import keys
+from fedrobust.service.invitation import Invitation, host_and_port, shared_settings, site_name
+from fedrobust.service.stored import Stored, now
+
+SETUP_FILE, RECEIVED_FILE = "coordinator.json", "received.jsonl"
+_INVITATION_LASTS = timedelta(days=30)
+
+
+class Setup(Stored):
+    address: str
+    settings: Settings
+
+
+class Member(Record):
+    """It has a `key` while it is in, and a `token` while an invitation is open; of that only the hash is kept."""
+
+    state: Literal["invited", "member", "left", "removed"]
+    since: datetime
+    key: str = ""
+    token: str = ""
+    expires: datetime | None = None
+
+
+class Members(Stored):
+    sites: dict[str, Member] = Field(default_factory=dict)
+
+
+class Connected(Stored):
+    sites: list[str]
+
+
+class Round(Stored):
+    """Its number is the version of the model that it makes."""
+
+    number: int
+    asked: datetime
+    state: Literal["open", "done", "failed"] = "open"
+    error: str = ""
+    terms: str = ""
+    sites: list[str] = Field(default_factory=list)  # in the order of their numbers
+    holds: list[str] = Field(default_factory=list)
+    sent: dict[str, str] = Field(default_factory=dict)  # what each site that got the model said of it
+    offline: list[str] = Field(default_factory=list)
+    failures: dict[str, str] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    figures: list[dict[str, object]] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CoordinatorFolder:
+    path: Path
+
+    def setup(self) -> Setup:
+        require((self.path / SETUP_FILE).exists(), f"{self.path}: holds no coordinator; 'coordinator start' makes one")
+        return Setup.read(self.path / SETUP_FILE)
+
+    def set_up(self, address: str, settings: Settings) -> None:
+        if (self.path / SETUP_FILE).exists():
+            old = self.setup().address
+            require(old == address, f"--address: the certificate and the invitations of {self.path} are for {old}")
+        else:
+            keys.write_certificate(self.path, host_and_port(address)[0])
+        Setup(address=address, settings=settings).write(self.path / SETUP_FILE)
+
+    def sites(self) -> dict[str, Member]:
+        return Members.read(path).sites if (path := self.path / "sites.json").exists() else {}
+
+    def members(self) -> dict[str, bytes]:
+        """Their public keys, in the order of their names."""
+        return {name: site.key.encode() for name, site in sorted(self.sites().items()) if site.key}
+
+    @contextmanager
+    def _changing(self) -> Iterator[dict[str, Member]]:
+        self.setup()
+        with FileLock(self.path / ".lock"):
+            yield (sites := dict(self.sites()))
+            Members(sites=sites).write(self.path / "sites.json")
+
+    def invitation(self, name: str) -> Path:
+        return self.path / "invitations" / f"{name}.json"
+
+    def invite(self, name: str) -> Path:
+        """A member stays in under its old key, until it has used the new invitation."""
+        setup, token = self.setup(), secrets.token_urlsafe(32)
+        with self._changing() as sites:
+            twin = next((other for other in sites if other.casefold() == site_name(name).casefold()), site_name(name))
+            require(twin == name, f"the site {name!r} is spelt {twin!r} here; use one spelling")
+            known = sites[name] if name in sites and sites[name].key else Member(state="invited", since=now())
+            sites[name] = known.model_copy(update={"token": digest(token), "expires": now() + _INVITATION_LASTS})
+            certificate, offered = (self.path / keys.CERTIFICATE_FILE).read_text(), shared_settings(setup.settings)
+            Invitation(site=name, address=setup.address, certificate=certificate, token=token, settings=offered).write(
+                self.invitation(name)
+            )
+            self.invitation(name).chmod(0o600)
+        return self.invitation(name)
+
+    def enrol(self, token: str, key: bytes) -> str:
+        """Returns the site's name. A site that was cut off while it joined may ask again, with the same key."""
+        with self._changing() as sites:
+            name = next((name for name, site in sites.items() if site.token == digest(token)), None)
+            holder = next((name for name, site in sites.items() if site.key == key.decode()), None)
+            if holder and not name:
+                return holder
+            if not name:
+                raise FedRobustError("this invitation has been used or withdrawn, or is not one of its own")
+            require(holder in (None, name), "this key is another site's")
+            require(now() < (sites[name].expires or now()), "this invitation has expired; ask for a new one")
+            sites[name] = Member(state="member", since=now(), key=key.decode())
+        self.invitation(name).unlink(missing_ok=True)
+        return name
+
+    def remove(self, name: str, state: Literal["left", "removed"]) -> None:
+        """Its uploads go at once, and so does the shared model, if that holds any of them."""
+        with self._changing() as sites:
+            require(name in sites, f"{self.path}: {unknown('site', name, sites)}")
+            sites[name] = Member(state=state, since=now())
+        self.invitation(name).unlink(missing_ok=True)
+        self.forget_former_members()
+
+    def forget_former_members(self) -> None:
+        former, latest = self.sites().keys() - self.members().keys(), self.latest_version()
+        for name in former:
+            self.uploads("").forget(name)
+        if latest and former.intersection(latest.holds):
+            shutil.rmtree(self.path / "model", ignore_errors=True)
+
+    def uploads(self, terms: str) -> Uploads:
+        return Uploads(self.path / "uploads", terms)
+
+    def rounds(self) -> list[Round]:
+        return [Round.read(path) for path in sorted(self.path.glob("rounds/[0-9]*.json"))]
+
+    def last_round(self) -> Round | None:
+        return Round.read(last) if (last := max(self.path.glob("rounds/[0-9]*.json"), default=None)) else None
+
+    def latest_version(self) -> Round | None:
+        return next((each for each in reversed(self.rounds()) if each.state == "done"), None)
+
+    def round_file(self, number: int) -> Path:
+        return self.path / "rounds" / f"{number:06}.json"
+
+    def save(self, record: Round, **changes: object) -> Round:
+        return record.model_copy(update=changes).write(self.round_file(record.number))
+
+    def ask_for_round(self) -> Round:
+        """Or the one that is still open."""
+        with FileLock(self.path / ".lock"):
+            if (last := self.last_round()) and last.state == "open":
+                return last
+            return self.save(Round(number=last.number + 1 if last else 1, asked=now()))

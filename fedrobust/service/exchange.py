@@ -1,0 +1,32 @@
+"""The two messages that frame a round of a lasting federation. Those between them are the simulation's."""
+
+from typing import Self
+
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import Field
+
+from fedrobust.core.limits import MAX_SITES
+from fedrobust.core.schema import Record
+
+GATE = "gate"
+_RECORD = "round"
+
+
+class About(Record):
+    """The round, the site's place in it, and at its end the sites that the model holds."""
+
+    version: int = Field(ge=1, lt=10**6)
+    number: int = Field(ge=0, lt=MAX_SITES)
+    enrolled: int = Field(ge=1, le=MAX_SITES)
+    holds: list[str] = Field(default_factory=list, max_length=MAX_SITES)
+
+    def beside(self, content: RecordDict) -> RecordDict:
+        return RecordDict({**content, _RECORD: ConfigRecord({_RECORD: self.model_dump_json()})})
+
+    @classmethod
+    def within(cls, content: RecordDict) -> Self:
+        return cls.model_validate_json(str(content.config_records[_RECORD][_RECORD]))
+
+
+def job_name(version: int) -> str:
+    return f"round_{version}"

@@ -1,0 +1,95 @@
+"""A site's process. It answers with the fedrobust that is installed here, under the terms that were accepted here."""
+
+from collections.abc import Callable
+
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
+
+from fedrobust.clients.app import client_app
+from fedrobust.compat.supernode import SuperNode
+from fedrobust.core.errors import FedRobustError
+from fedrobust.core.hashing import digest
+from fedrobust.core.progress import log
+from fedrobust.deployment.terms import FINISH, PREPARE
+from fedrobust.privacy.ledger import Refusal
+from fedrobust.service import keys, message_record
+from fedrobust.service.exchange import GATE, About
+from fedrobust.service.invitation import approved_app
+from fedrobust.service.site_folder import SENT_FILE, SiteFolder
+from fedrobust.service.site_rounds import SiteRounds
+from fedrobust.transport import protocol
+
+_NOT_APPROVED = (
+    "refuses this run: its app, its terms, its backbone's weights or its version of fedrobust are not those that "
+    "the site accepted"
+)
+_FAILED = "the cause is in that site's own log"
+
+
+class SiteProcess:
+    def __init__(self, folder: SiteFolder) -> None:
+        self._folder, membership = folder, folder.membership()
+        self._invitation = invitation = membership.invitation
+        self._node = SuperNode(invitation.address, invitation.certificate, keys.own_key(folder.path))
+        self.rounds = SiteRounds(folder, membership, digest(self._node.public_key)[:16])
+        self._app = client_app(lambda _, job: self.rounds.site(job))
+        self._app.query(PREPARE)(self._prepare)
+        self._app.query(FINISH)(self._finish)
+        self._context = Context(0, 0, {protocol.SITE: 0}, RecordDict(), {})
+        self._last_reply: Message | None = None
+
+    def _record(self, kind: str, fields: dict[str, bytes]) -> None:
+        described = [message_record.MessageField.of(*field) for field in fields.items()]
+        message_record.append(self._folder.path / SENT_FILE, self._invitation.address, kind, described)
+
+    def join(self) -> None:
+        self._record("joining", {"public-key": self._node.public_key, "token": self._invitation.token.encode()})
+        self._node.register(self._invitation.token)
+        self._folder.save(self._folder.membership(), joined=True)
+
+    def leave(self) -> None:
+        self._record("leaving", {})
+        self._node.unregister()
+        self._folder.save(self._folder.membership(), left=True)
+
+    def serve(self) -> None:
+        self._approved = approved_app(self._invitation.settings, self.rounds.config, self.rounds.store.spec)
+        self._node.serve(self._handle)
+
+    def _prepare(self, message: Message, _: Context) -> Message:
+        self.rounds.prepare(About.within(message.content))
+        return Message(RecordDict(), reply_to=message)
+
+    def _finish(self, message: Message, _: Context) -> Message:
+        """Under privacy the reply is the same whatever happened."""
+        version, content = self.rounds.finish(message.content), RecordDict()
+        if not self.rounds.config.privacy:
+            if version.error:
+                raise Refusal(_FAILED)
+            content[protocol.CONFIG] = ConfigRecord({GATE: str(version.gate)})
+        return Message(content, reply_to=message)
+
+    def _answer(self, header: Message, app: str, fetch: Callable[[], Message]) -> Message:
+        about = header.metadata
+        if app != self._approved:
+            log.warning("the site %s", _NOT_APPROVED)
+            return Message(Error(ErrorCode.INVALID_FAB, _NOT_APPROVED), reply_to=header)
+        if self._context.run_id != about.run_id:
+            self._context = Context(about.run_id, about.dst_node_id, self._context.node_config, RecordDict(), {})
+        message = fetch()
+        try:
+            return self._app(message, self._context)
+        except Exception as error:  # any text but a refusal's could name an image
+            log.error("%s", error if isinstance(error, FedRobustError | OSError) else repr(error))
+            reason = str(error) if isinstance(error, Refusal) else _FAILED
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=header)
+
+    def _handle(self, header: Message, app: str, fetch: Callable[[], Message]) -> Message:
+        """Every reply passes here, and is in the record before it leaves. A message that comes again gets the same."""
+        reply, before = self._last_reply, self.rounds.open_round()
+        if not reply or reply.metadata.reply_to_message_id != header.metadata.message_id:
+            reply = self._last_reply = self._answer(header, app, fetch)
+        opened = self.rounds.open_round() or before
+        kind = message_record.kind_of(header.metadata.message_type, opened.about.version if opened else None)
+        message_record.append_reply(self._folder.path / SENT_FILE, self._invitation.address, kind, reply)
+        return reply
