@@ -154,6 +154,7 @@ def assert_only_members_are_answered(federation, folder):
 @pytest.mark.parametrize("noise", ["site", "shared"])
 def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_new_images(federation, tmp_path, noise):
     shared = {"differential_privacy.noise": noise, "federated.num_clients": 3}
+    shared |= {"aggregation.strategy": "robust" if noise == "site" else "federated_coreset"}
     federation.start_coordinator(QUICK | {"differential_privacy.epsilon": 50} | shared)
     federation.join(*THREE)
     asking = subprocess.Popen([sys.executable, "-m", *ROUND[0].split()], cwd=tmp_path)
@@ -226,7 +227,7 @@ def test_an_app_sent_through_flowers_own_superlink_is_not_run(federation, tmp_pa
     (app := tmp_path / "app").mkdir()
     (app / "pyproject.toml").write_text(MARKER_PROJECT)
     (app / "server.py").write_text(MARKER_APP.format(answer=str(tmp_path / "answer")))
-    (app / "client.py").write_text(f"open({str(tmp_path / 'marker')!r}, 'w').close()")
+    (app / "client.py").write_text(f"app = open({str(tmp_path / 'marker')!r}, 'w').close()")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     port, pem = federation.ports["8000"], str(tmp_path / "coordinator/certificate.pem")
     (tmp_path / "flwr").mkdir(exist_ok=True)

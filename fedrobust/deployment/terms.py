@@ -17,6 +17,7 @@ from fedrobust.core.schema import validate
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Schedule
+from fedrobust.planning.privacy import check_secure_sum
 
 CONFIG, TERMS, EVIDENCE = "config", "terms", "evidence"
 PREPARE, FINISH = "prepare", "finish"
@@ -66,6 +67,7 @@ def schedule_of(config: Config) -> Schedule:
         "differential_privacy.unit: 'patch' is a baseline with no lasting ledger, so it is only simulated",
     )
     check_kind(config)
+    check_secure_sum(config)
     return Schedule.of(config, list(range(config.federated.num_clients)))
 
 

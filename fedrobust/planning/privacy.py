@@ -54,6 +54,15 @@ def shared_between(plans: Sequence[Plan]) -> list[list[Note]]:
     return [Note.of(NoteType.PRIVACY, [note.format(count)] * (count > 1)) for count in most]
 
 
+def check_secure_sum(config: Config) -> None:
+    rule, shared = config.aggregation, config.privacy and config.privacy.noise == "shared"
+    require(
+        not shared or not (sum_rule(rule.strategy) or rule.nearest_neighbor_mixing),
+        f"aggregation.strategy: {rule.strategy} must see each site's release, which a secure sum hides; "
+        "use noise: site",
+    )
+
+
 def check_guarantee(plan: Plan) -> None:
     """Refuse a combination under which the guarantee would not hold, or would mean nothing."""
     config, privacy, key = plan.config, plan.config.privacy, "differential_privacy"
@@ -90,11 +99,7 @@ def check_guarantee(plan: Plan) -> None:
             attack == "none" or not find_attack(attack).spies,
             f"attack.type: {attack} reads single sites' releases, which the guarantee of a secure sum rules out",
         )
-        require(
-            not sum_rule(config.aggregation.strategy) and not config.aggregation.nearest_neighbor_mixing,
-            f"aggregation.strategy: {config.aggregation.strategy} must see each site's release, "
-            "which a secure sum hides; use noise: site",
-        )
+        check_secure_sum(config)
         require(
             len(plan.attackers) <= privacy.colluders,
             f"{key}.colluders: attackers may not add their noise, so it must be {len(plan.attackers)} or more",

@@ -43,8 +43,10 @@ def _chart(name: str, steps: Steps, mistake: str, last: int) -> Chart:
     lines = {label: (range(1, last + 1), shares(arm)) for arm, label in _ARMS.items()}
     figure = charts.curves(f"Site {name}: {_MISTAKES[mistake]}", lines, "step", _MISTAKES[mistake])
     figure.set_figheight(2.8)
-    figure.axes[0].set(xticks=range(1, last + 1, 1 + last // 20), xlim=(0.7, last + 0.3))
-    figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    (axes,), top = figure.axes, max(0.25, *(1.1 * share for arm in _ARMS for share in shares(arm)))
+    axes.set(xticks=range(1, last + 1, 1 + last // 20), xlim=(0.7, last + 0.3), ylim=(-0.04 * top, min(top, 1.02)))
+    axes.lines[0].set_markersize(9)  # so that it shows where the other lies on it
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     return Chart(mistake, figure)
 
 
@@ -89,6 +91,7 @@ def write_timeline_page(record: dict[str, Any], out: Path) -> None:
         "These are the counts of one run. A difference of an image or two can be chance.",
         *["A site's gate sees the defects that it is tested on, which flatters a step at which it refused a model."]
         * record["real_sites"],
+        *["The privacy guarantee does not cover this folder."] * record["private"],
         *dict.fromkeys([*record["notes"], *(note for step in steps for note in step["notes"])]),
     ]
     with charts.styled():

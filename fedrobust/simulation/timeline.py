@@ -162,6 +162,7 @@ def run_timeline(
             "format_version": FORMAT_VERSION,
             "category": whole.category.name,
             "real_sites": whole.real,
+            "private": bool(config.privacy),
             "notes": list(map(str, whole.notes)),
             "config": config.model_dump(mode="json", exclude_unset=True),
             "steps": found,
