@@ -1,6 +1,7 @@
 import copy
 import csv
 import io
+import json
 import re
 import shutil
 import socket
@@ -18,13 +19,15 @@ import psutil
 import pytest
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
+from PIL import Image
 
 from fedrobust import load_model
 from fedrobust.config.files import overridden
 from fedrobust.config.keys import Config
 from fedrobust.core.schema import validate
 from fedrobust.data.images import CameraProfile
-from fedrobust.data.synthetic import draw_part
+from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
+from fedrobust.data.synthetic import draw_part, write_parts
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.opening import site_of
 from fedrobust.line.inspector import Inspector
@@ -128,6 +131,24 @@ def write_plants(root, names="abc"):
             image = draw_part(rng, 0, "stain" if "NG" in file else None)[0].resize((96, 96))
             CameraProfile(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
     return root
+
+
+def write_autovi(data, train=5, test=2):
+    """Generated parts in AutoVI's layout, at its sizes."""
+    types = [{"defect_name": "d", "pixel_value": 254, "relative_saturation": True, "saturation_threshold": 0.6}]
+    for seed, name in enumerate(AUTOVI_SMALL + AUTOVI_LARGE):
+        write_parts(data / name, seed, [0] * train, [0] * test)
+        for path in list((data / name).rglob("*.png")):
+            image = Image.open(path).resize(
+                (400, 400) if name in AUTOVI_SMALL else (1000, 750), Image.Resampling.NEAREST
+            )
+            if path.stem.endswith("_mask"):
+                path.unlink()
+                path = path.with_name(path.stem.removesuffix("_mask")) / "0000.png"
+                image = image.point(lambda v: min(v, 254))
+                path.parent.mkdir()
+            image.save(path, compress_level=1)
+        (data / name / "defects_config.json").write_text(json.dumps(types))
 
 
 def small_config(**changes):

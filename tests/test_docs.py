@@ -23,7 +23,7 @@ from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.study.grid import load_study
 
-PAGES = {path: path.read_text("utf-8") for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+PAGES = {path: path.read_text("utf-8") for path in [*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md"))]}
 
 
 def page(name):

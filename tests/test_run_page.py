@@ -123,6 +123,7 @@ def test_a_run_of_the_first_release_gets_its_page_as_far_as_its_files_allow(weig
     assert "test_scores.csv cannot be read" in page() and "Should we federate?" in page()
 
 
+@pytest.mark.slow
 def test_5000_test_images_at_each_of_50_sites_make_a_page_under_15_mb(demo, tmp_path):
     rng, summary = np.random.default_rng(0), json.loads(json.dumps(demo.summary))
     category, folder = summary["categories"]["synthetic_plate"], tmp_path / "synthetic_plate"

@@ -6,13 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import SMALL_FLAGS, distances, joined_sites
-from PIL import Image
+from helpers import SMALL_FLAGS, distances, joined_sites, write_autovi
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main, run_command
 from fedrobust.data import partition
-from fedrobust.data.layout import AUTOVI_LARGE, AUTOVI_SMALL
 from fedrobust.data.synthetic import write_parts
 from fedrobust.evaluation.folders import evaluate_folder
 from fedrobust.federation.messages import Request
@@ -278,20 +276,7 @@ def test_train_federated_writes_the_documented_files(parts, in_process, tmp_path
 @pytest.mark.slow
 def test_autovi_layout_through_the_category_config_the_evaluator_and_the_tables(in_process, weights, tmp_path, capsys):
     data, out = tmp_path / "autovi", tmp_path / "out"
-    types = [{"defect_name": "d", "pixel_value": 254, "relative_saturation": True, "saturation_threshold": 0.6}]
-    for seed, name in enumerate(AUTOVI_SMALL + AUTOVI_LARGE):
-        write_parts(data / name, seed, [0] * 5, [0] * 2)
-        for path in list((data / name).rglob("*.png")):
-            image = Image.open(path).resize(
-                (400, 400) if name in AUTOVI_SMALL else (1000, 750), Image.Resampling.NEAREST
-            )
-            if path.stem.endswith("_mask"):
-                path.unlink()
-                path = path.with_name(path.stem.removesuffix("_mask")) / "0000.png"
-                image = image.point(lambda v: min(v, 254))
-                path.parent.mkdir()
-            image.save(path, compress_level=1)
-        (data / name / "defects_config.json").write_text(json.dumps(types))
+    write_autovi(data)
     settings = ["model.backbone=resnet18", "aggregation.global_bank_size=200", "output.save_maps=true"]
     main(
         [
