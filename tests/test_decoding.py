@@ -43,9 +43,9 @@ def by_pillow(kind, mode=None, **options):
     return lambda x: encoded(Image.fromarray(x).convert(mode), kind, **options)
 
 
-def with_preview(x):
+def with_preview(x, **options):
     with tifffile.TiffWriter(file := io.BytesIO()) as writer:
-        writer.write(x[::4, ::4], photometric="rgb", subfiletype=1)
+        writer.write(x[::4, ::4], photometric="rgb", subfiletype=1, **options)
         writer.write(x, photometric="rgb")
     return file.getvalue()
 
@@ -71,6 +71,10 @@ COLOUR = {
     "16-bit CMYK TIFF": lambda x: tiff(np.dstack([deep(255 - x), 0 * deep(x[..., 0])]), photometric="separated"),
     **{f"{kind} TIFF": lambda x, kind=kind: tiff((x / 255).astype(kind)) for kind in ("float16", "float32", "float64")},
     "TIFF with a preview": with_preview,
+    "TIFF under its preview": lambda x: with_preview(x, subifds=1),
+    "ImageJ's 16-bit TIFF": lambda x: tiff(deep(x).transpose(2, 0, 1), imagej=True, photometric="minisblack"),
+    "12-bit JPEG 2000": lambda x: imagecodecs.jpeg2k_encode(deep(x, 12), 0, bitspersample=12, codecformat="jp2"),
+    "16-bit JPEG 2000": lambda x: imagecodecs.jpeg2k_encode(deep(x), 0, codecformat="jp2"),
 }
 GREY = {
     **{f"grey {kind}": by_pillow(kind) for kind in ("PNG", "PPM", "GIF", "TIFF")},
@@ -83,6 +87,7 @@ GREY = {
     "white is zero": lambda x: tiff(255 - x, photometric="miniswhite"),
     "16-bit white is zero": lambda x: tiff(deep(255 - x), photometric="miniswhite"),
     "int32 TIFF": lambda x: tiff(deep(x).astype(np.int32)),
+    "uint32 TIFF": lambda x: tiff(x.astype(np.uint32) * 0x01010101),
     "PFM": lambda x: encoded(Image.fromarray(x.astype(np.float32) / 255), "PPM"),
 }
 LOSSY = {
@@ -121,7 +126,8 @@ def test_low_bits_are_read_at_the_depth_that_is_set_and_named_at_another(bits, c
         assert shallow_note(peak_of(read_image("f", content)), 16).endswith(f"preprocessing.bit_depth: {bits}")
         with pytest.raises(FedRobustError, match=r"^f: .*too high for a preprocessing\.bit_depth"):
             read_image("f", content, bits - 2)
-    assert np.array_equal(as_picture(low, bits), twin)
+    for frame in (low, low.astype(">u2"), Image.open(io.BytesIO(imagecodecs.png_encode(low)))):
+        assert np.array_equal(as_picture(frame, bits), twin)
 
 
 def test_16_bit_files_are_read_as_the_first_release_read_them():
@@ -142,17 +148,25 @@ def test_a_deep_tiff_is_turned_upright_as_pillow_turns_a_png(orientation):
         )
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "PNG", "GIF", "WEBP", "stack", "channels"])
+@pytest.mark.parametrize(
+    "kind", ["TIFF", "PNG", "GIF", "WEBP", "MPO", "stack", "one header", "channels", "JPEG", "PPM"]
+)
 def test_several_pages_are_never_read_as_the_first(kind):
     pages = [Image.fromarray(picture(seed)) for seed in range(2)]
     stack = np.stack([picture(seed)[..., 0] for seed in range(2)])
     made = {
         "stack": lambda: tiff(deep(stack), photometric="minisblack", imagej=True),
+        "one header": lambda: tiff(stack, photometric="minisblack", imagej=True, truncate=True),
+        **{name: lambda: b"".join(encoded(page, kind) for page in pages) for name in ("JPEG", "PPM")},
         "channels": lambda: tiff(stack, photometric="minisblack", planarconfig="separate"),
     }
     content = made[kind]() if kind in made else encoded(pages[0], kind, save_all=True, append_images=pages[1:])
     with pytest.raises(FedRobustError, match=r"^f: .*(2 pages|several grey channels)"):
         read_image("f", content)
+    for cut in (content[: int(0.7 * len(content))],) * content.startswith(b"II"):
+        for damaged in (cut, cut.ljust(len(content), b"\0")):
+            with pytest.raises(FedRobustError, match=r"^f: "):
+                read_image("f", damaged)
 
 
 @pytest.mark.parametrize("form", FORMS)

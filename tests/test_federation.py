@@ -91,6 +91,10 @@ def test_plants_join_serve_and_leave_as_the_timeline_has_it(federation, tmp_path
     federation.run("fedrobust coordinator invite coordinator east")
     federation.join("east")
     federation.stop("west")
+    federation.run("fedrobust coordinator invite coordinator other")
+    assert "is not for west" in federation.run(
+        "fedrobust site start west --invitation coordinator/invitations/other.json", 1
+    )
     federation.freeze("south", signal.SIGSTOP)  # so that the round is sure to be open when both are killed
     asking = subprocess.Popen([sys.executable, "-m", *ROUND[0].split()], cwd=tmp_path, stderr=subprocess.PIPE)
     federation.wait(lambda: any("round 2" in entry.kind for entry in federation.received("north")))
@@ -158,10 +162,9 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
     federation.start_coordinator(QUICK | {"differential_privacy.epsilon": 50} | shared)
     federation.join(*THREE)
     asking = subprocess.Popen([sys.executable, "-m", *ROUND[0].split()], cwd=tmp_path)
-    if noise == "site":  # a secure sum's secrets are in memory, so there a killed site is a dropout
-        federation.wait(lambda: len(federation.sent("south")) >= 4)
-        federation.stop("south", kill=True)
-        federation.start("south", "fedrobust site start south")
+    federation.wait(lambda: len(federation.sent("south")) >= 4)
+    federation.stop("south", kill=True)
+    federation.start("south", "fedrobust site start south")
     federation.wait((tmp_path / "coordinator/journal/1/4.npz").exists)
     federation.stop("coordinator", kill=True)
     assert asking.wait(60) == 1
@@ -183,8 +186,8 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
             assert len({field.sha256 for entry in sent[1:] for field in entry.fields}) == len(entries[0].releases)
 
     if noise == "site":
-        add_good_parts(tmp_path / "plants/north/OK", 8, 5)
-        federation.run(ROUND[0])
+        add_good_parts(tmp_path / "plants/north/OK", 6, 5)
+        assert "goes only to sites that have none" in federation.run(ROUND[0])
         later = {image for entry in ledger.entries() if entry.run.endswith("_2") for image in entry.images}
         assert later and later <= set(map(file_digest, tmp_path.glob("plants/north/OK/new*")))
         assert ledger.spent(list(map(file_digest, tmp_path.glob("plants/*/*/*.png")))) == (50, 1e-5)

@@ -8,6 +8,7 @@ import json
 import numpy as np
 import openpyxl
 import pytest
+import tifffile
 from helpers import encoded, small_config, table
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,13 @@ def forms(left, top, right, bottom):
         "palette with a coloured ground": palette(classes, [68, 1, 84, 33, 145, 140, 253, 231, 37]),
         "palette with no colours": palette(classes, [0] * 9),
         "palette that starts with white": palette(~mask, [255, 255, 255, 0, 0, 0]),
+        "palette on white": palette(classes, [255, 255, 255, 255, 0, 0, 0, 0, 0]),
+        "palette with a black class": palette(classes, [0, 0, 0, 255, 0, 0, 0, 0, 0]),
+        "red on white": np.dstack([0 * white + 255, 255 - white, 255 - white]),
+        "classes from 1": (1 + classes).astype(np.uint8),
+        "LabelMe with what to ignore": labelme(
+            {"points": inner}, {"points": [[60, 1], [62, 5], [60, 5]], "label": "__ignore__"}
+        ),
         "LabelMe polygon": labelme({"points": inner, "shape_type": "polygon"}),
         "LabelMe rectangle, drawn backwards": labelme({"points": inner[::-2], "shape_type": "rectangle"}),
         "LabelMe mask": labelme({"points": inner[::2], "shape_type": "mask", "mask": patch}),
@@ -128,8 +136,10 @@ def unused(category):
 BESIDE = {
     "a_mask.png": 255 * boxed(*BOX).astype(np.uint8),
     "a.png": 255 * boxed(*BOX).astype(np.uint8),
+    **dict.fromkeys(("A_seg.png", "mask_a.png", "a_mask_0.png", "a.jpg_mask.png", "a.bmp", "gt/a.png"), boxed(*BOX)),
     "masks/a.png": boxed(*BOX),
     "a.json": forms(*BOX)["LabelMe polygon"],
+    "other.json": forms(*BOX)["LabelMe polygon"] | {"imagePath": "..\\NG\\a.jpg"},
     "_annotations.coco.json": forms(*BOX)["COCO polygon"],
 }
 
@@ -148,10 +158,21 @@ def test_a_mask_beside_its_photo_is_its_mask_and_never_a_part(tmp_path, name, go
 
 
 def test_photos_that_only_have_a_masks_name_or_folder_stay_photos(tmp_path):
-    for name in ("OK/0.jpg", "OK/0.png", "OK/1_mask.png", "OK/labels/0.png", "OK/2.png", "NG/mask/2.png"):
+    for name in (
+        "OK/0.jpg",
+        "OK/0.png",
+        "OK/1_mask.png",
+        "OK/labels/0.png",
+        "OK/2.png",
+        "NG/mask/2.png",
+        "OK/2_label.png",
+    ):
         photo(tmp_path / "north" / name)
+    save(tmp_path / "north/NG/mask/1.png", np.full(SHAPE, 255, np.uint8))
+    save(tmp_path / "north/NG/of_no_photo_mask.png", boxed(*BOX))
+    (tmp_path / "north/OK/0.json").touch()
     (category,) = load(tmp_path)
-    assert len(category.train) + len(category.test) == 6
+    assert len(category.train) + len(category.test) == 8
 
 
 def test_a_coco_name_that_fits_two_photos_is_refused(tmp_path):
@@ -160,6 +181,43 @@ def test_a_coco_name_that_fits_two_photos_is_refused(tmp_path):
     save(tmp_path / "coco.json", forms(*BOX)["COCO polygon"])
     with pytest.raises(FedRobustError, match=r"coco\.json: its image a\.jpg could be .*hole.* or .*stain"):
         load(tmp_path)
+
+
+def test_a_mask_in_a_tiff_of_booleans_or_a_dim_jpeg_is_one_region(tmp_path):
+    tifffile.imwrite(tmp_path / "m.tif", boxed(*BOX))
+    for path in (tmp_path / "m.tif", save(tmp_path / "m.jpg", 128 * boxed(*BOX).astype(np.uint8))):
+        assert np.array_equal(truth_of(path).union(), boxed(*BOX))
+
+
+def test_coco_runs_must_fill_the_image_and_an_entry_of_another_folder_is_not_taken(tmp_path):
+    with pytest.raises(FedRobustError, match="do not fill"):
+        truth_of(save(tmp_path / "short.json", coco("a.jpg", segmentation={"size": SHAPE, "counts": [100, 50]})))
+    for name in ("OK/a.png", "OK/b.png", "OK/c.png", "NG/a.png"):
+        photo(tmp_path / "north" / name)
+    save(tmp_path / "north/coco.json", coco("OK/a.png", bbox=[1, 1, 5, 5]))
+    assert not any(sample.truth for sample in load(tmp_path / "north")[0].test)
+
+
+def test_a_folders_label_holds_wherever_it_lies(tmp_path):
+    for name in ("plate/train/good/0.png", "plate/test/normal/0.png", "north/OK/0.png", "north/OK/NG/1.png"):
+        photo(tmp_path / name)
+    assert [sample.defective for sample in load(tmp_path / "plate")[0].test] == [False]
+    with pytest.raises(FedRobustError, match=r"OK/NG: is named as a folder of defective parts"):
+        load(tmp_path / "north")
+
+
+def test_what_a_manifest_leaves_out_is_said(tmp_path):
+    for name in ("OK/0.png", "OK/1.png", "NG/0.png", "OK/2.png", "NG/1.png", "more/0.png"):
+        photo(tmp_path / name)
+    save(tmp_path / "m.png", boxed(*BOX))
+    text = "path,label,mask,group,note\nOK/0.png,OK,,lot,\nOK/2.png,OK,,other,\nOK/1.png,OK,,,5 inch\n"
+    text += "NG/0.png,NG,m.png\nNG/1.png,NG\n"
+    (tmp_path / "m.csv").write_text(text)
+    (plan,) = make_plans(small_config(data__manifest=tmp_path / "m.csv"), tmp_path)
+    assert all(said in str(plan.notes) for said in ("more: 1 file", "1 of 2 defective", "1 good images have no group"))
+    (tmp_path / "m.csv").write_text(text.replace("5 inch", '"5 inch'))
+    with pytest.raises(FedRobustError, match="quote further up is not closed"):
+        read_manifest(tmp_path / "m.csv", LABELS)
 
 
 def visa(root, images):

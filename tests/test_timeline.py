@@ -64,10 +64,11 @@ def test_gates_keep_a_hostile_sites_model_off_the_lines(timeline):
         assert site["gate"]["objection"] and site["federated"] == steps[0]["sites"][name]["federated"]
 
 
-@pytest.mark.parametrize(("lifetime", "rounds"), [(None, 1), (100, 2)])
+@pytest.mark.parametrize(("lifetime", "rounds"), [(None, 1), (200, 2)])
 def test_private_rounds_stop_spending_on_an_image_at_its_lifetime_budget(timeline, tmp_path, lifetime, rounds):
-    privacy = {"epsilon": 50, "ledger_dir": str(tmp_path / "ledger"), "lifetime_epsilon": lifetime}
-    timeline([{}, {}, {}], {"differential_privacy": privacy})
+    privacy = {"epsilon": 100, "ledger_dir": str(tmp_path / "ledger"), "lifetime_epsilon": lifetime}
+    steps = timeline([{}, {}, {}], {"differential_privacy": privacy})
+    assert [bool(step["sites"]["a"]["gate"]) for step in steps] == [True, rounds > 1, False]
     entries = Ledger(tmp_path / "ledger").entries()
     assert len(entries) == 9 and sum(bool(entry.images) for entry in entries) == 3 * rounds
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedrobust.commands import add_actions, add_set_argument
 from fedrobust.core.errors import require
+from fedrobust.core.sockets import bound
 from fedrobust.core.text import print_table, say
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
     from fedrobust.config.files import overridden, parse_overrides, read_settings
     from fedrobust.service import invitation, stored
     from fedrobust.service.coordinator import CoordinatorProcess
-    from fedrobust.service.coordinator_folder import SETUP_FILE
+    from fedrobust.service.coordinator_folder import SETUP_FILE, Setup
 
     old = folder.setup() if (folder.path / SETUP_FILE).exists() else None
     require(old or (arguments.config and arguments.address), f"{folder.path}: a new one needs --config and --address")
@@ -27,16 +28,15 @@ def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
         arguments.address or (old.address if old else ""),
     )
     invitation.config_of(settings, arguments.config or folder.path)
-    invitation.host_and_port(address)
-    names = [invitation.site_name(name) for name in arguments.invite]
+    (host, port), names = invitation.host_and_port(address), list(map(invitation.site_name, arguments.invite))
     stored.make_private(folder.path, SETUP_FILE)
-    with stored.running(folder.path):
-        folder.set_up(address, settings)
+    with stored.running(folder.path), bound(arguments.listen or host, port) as listener:
+        process = CoordinatorProcess(folder, setup := Setup(address=address, settings=settings))
+        folder.set_up(setup)
         if old and invitation.shared_settings(old.settings) != invitation.shared_settings(settings):
             say("note: the terms have changed, so each site refuses rounds until it accepts a new invitation")
-        process = CoordinatorProcess(folder)
         _write_invitations(folder, [name for name in names if name not in folder.sites()])
-        process.serve(arguments.listen)
+        process.serve(listener)
 
 
 def _write_invitations(folder: "CoordinatorFolder", names: list[str]) -> None:
@@ -104,14 +104,14 @@ def _status(folder: "CoordinatorFolder", _: Namespace) -> None:
         say(f"round {rounds[-1].number} {f'failed: {rounds[-1].error}' if rounds[-1].error else 'is open'}")
     for name, why in rounds[-1].failures.items() if rounds else ():
         say(f"in round {rounds[-1].number}, {name} {why}")
-    if (latest := folder.latest_version()) and (former := sorted({*latest.holds} - folder.members().keys())):
+    if (latest := folder.latest_version()) and (former := latest.gone(folder.members(), latest.holds)):
         say(f"version {latest.number} still holds {', '.join(former)}; the next round makes one that does not")
 
 
 def _remove(folder: "CoordinatorFolder", arguments: Namespace) -> None:
     """Refuse a site's key or invitation from now on, and delete its uploads."""
     folder.remove(arguments.name, "removed")
-    say(f"{arguments.name} is removed. The next round's model holds nothing of it; the lines' models do until then")
+    say(f"{arguments.name} is removed. The next version holds nothing of it, but a line does until it takes that up")
 
 
 _ACTIONS = {"start": _start, "invite": _invite, "round": _round, "status": _status, "remove": _remove}

@@ -35,6 +35,7 @@ def run(arguments: Namespace) -> None:
     require(paths, f"{out / 'overlays'}: holds earlier results, and there is no other image to score")
     model, rows, boxes = open_model(arguments), [], []
     with claim(out) as scratch:
+        refuse_finished([out / "predictions.csv"], arguments.overwrite)  # another run may have ended meanwhile
         staged = scratch / "staged"
         with stage("scoring images", len(paths)) as advance:
             for path in paths:

@@ -42,10 +42,11 @@ def _membership(folder: "SiteFolder", arguments: Namespace) -> tuple["Membership
     if old and old.invitation == invitation:
         require(not old.left, f"{folder.path}: this site has left, and needs a new invitation")
         return old.model_copy(update=changes), True
-    require(
-        not (old and old.joined) or old.invitation.certificate == invitation.certificate,
-        f"{arguments.invitation}: is from another coordinator than that of {folder.path}; give a new folder",
-    )
+    if old and old.joined:
+        require(
+            (old.invitation.certificate, old.invitation.site) == (invitation.certificate, invitation.site),
+            f"{arguments.invitation}: is not for {old.invitation.site} in this federation; give a new folder",
+        )
     return Membership.model_validate({"invitation": invitation} | changes), False
 
 
@@ -53,9 +54,7 @@ def _preview(folder: "SiteFolder", membership: "Membership") -> None:
     from fedrobust.service.preview import next_round
     from fedrobust.service.site_rounds import SiteRounds
 
-    rounds = SiteRounds(folder, membership, "")
-    rounds.take_in_marks()
-    for line in next_round(rounds):
+    for line in next_round(SiteRounds(folder, membership, "")):
         say(line)
 
 
@@ -65,7 +64,6 @@ def _start(folder: "SiteFolder", arguments: Namespace) -> None:
     from fedrobust.service import stored
     from fedrobust.service.site import SiteProcess
     from fedrobust.service.site_folder import MEMBERSHIP_FILE
-    from fedrobust.service.site_rounds import SiteRounds
 
     membership, accepted = _membership(folder, arguments)
     config = membership.config
@@ -75,20 +73,20 @@ def _start(folder: "SiteFolder", arguments: Namespace) -> None:
     )
     stored.make_private(folder.path, MEMBERSHIP_FILE)
     with stored.running(folder.path):
-        rounds = SiteRounds(folder, membership, "")
         if not accepted:
             say("\n".join(membership.invitation.in_words(config)))
             if not arguments.accept:
                 _preview(folder, membership)
                 raise FedRobustError("nothing was sent. To agree to these terms, give the same command with --accept")
+        process, old = SiteProcess(folder, membership), (folder.path / MEMBERSHIP_FILE).exists() and folder.membership()
         if not membership.joined:
-            rounds.plan(0, config.federated.num_clients)  # names a bad file before the invitation is used up
-        if not accepted or membership.own != folder.membership().own:
-            rounds.abandon_round()
-        folder.save(membership)
-        process = SiteProcess(folder)
+            process.rounds.plan(0, config.federated.num_clients)  # names a bad file before the invitation is used up
+        if not (old and old.joined and not accepted):  # a member's terms stand until the new invitation has worked
+            folder.save(membership)
         if not membership.joined:
             process.join()
+        if not (old and accepted and membership.own == old.own):
+            process.rounds.abandon_round()
         try:
             process.serve()
         except Refused:
@@ -105,6 +103,8 @@ def _status(folder: "SiteFolder", _: Namespace) -> None:
     state = "has left" if membership.left else "is a member of" if membership.joined else "has not yet joined"
     running = "running" if is_running(folder.path) else "not running"
     say(f"{membership.invitation.site} {state} the federation at {membership.invitation.address}, and is {running}")
+    if note := membership.missing_record:
+        say(f"note: {note}")
     for version in (version for version in folder.versions() if version.number):
         outcome = version.gate or f"could not be installed: {version.error}"
         say(f"version {version.number}, {version.time:%Y-%m-%d %H:%M} UTC, {outcome}")
@@ -161,9 +161,9 @@ def _leave(folder: "SiteFolder", _: Namespace) -> None:
     """Leave the federation. The coordinator deletes the site's uploads, and the line keeps its model."""
     from fedrobust.service.site import SiteProcess
 
-    if not folder.membership().left:
-        SiteProcess(folder).leave()
-    say("this site has left. The next round's model holds nothing of it; the other lines' models do until then")
+    if not (membership := folder.membership()).left:
+        SiteProcess(folder, membership).leave()
+    say("this site has left. The next version holds nothing of it, but another line does until it takes that up")
 
 
 _ACTIONS = {"start": _start, "status": _status, "sent": _sent, "rollback": _rollback, "take": _take, "leave": _leave}

@@ -18,7 +18,6 @@ from fedrobust.data.manifest import read_manifest
 from fedrobust.data.masks import Annotations
 from fedrobust.data.truth import GOOD
 
-_GOOD_NAMES = (GOOD, "ok")  # the second is BTAD's
 _VISA_TABLE = "split_csv/1cls.csv"
 _REAL_IAD_TABLES = ("realiad_jsons/realiad_jsons", "realiad_jsons")
 
@@ -34,14 +33,16 @@ class Split:
     groups: dict[Path, str] = field(default_factory=dict)
 
 
-def _list_tests(folder: Path, test: Path, annotations: Annotations) -> list[tuple[Path, str, Path | None]]:
+def _list_tests(
+    folder: Path, test: Path, annotations: Annotations, good: set[str]
+) -> list[tuple[Path, str, Path | None]]:
     require(not list_images(test), f"{test}: its images must be in test/good or test/<defect>, not beside them")
     files = [path for path in files_below(test) if not path.is_relative_to(annotations.root)]
     photos, images = separate(files, test)
     for nested in (photo.parent for photo in photos if photo.parent.parent != test):
         require(False, f"{nested}: test images must lie directly in {test / nested.relative_to(test).parts[0]}")
     kinds = {kind.name: by_id([photo for photo in photos if photo.parent == kind]) for kind in subfolders(test)}
-    defects = {kind: found for kind, found in kinds.items() if kind.casefold() not in _GOOD_NAMES}
+    defects = {kind: found for kind, found in kinds.items() if kind.casefold() not in good}
     apart = [each for each in subfolders(folder) if each.name.casefold() in MASK_FOLDERS]
     files += [path for each in (folder, *apart) for path in visible(each) if path.is_file()]
     masks = masks_of([photo for found in defects.values() for photo in found.values()], files, images)
@@ -54,14 +55,18 @@ def _list_tests(folder: Path, test: Path, annotations: Annotations) -> list[tupl
     ]
 
 
-def list_folders(folder: Path) -> Split:
-    """MVTec AD, LOCO, AD 2, AutoVI, MPDD and BTAD."""
+def list_folders(folder: Path, good_labels: Sequence[str] = ()) -> Split:
+    """MVTec AD, LOCO, AD 2, AutoVI, MPDD, and BTAD, which says `ok`."""
+    good = {GOOD, "ok", *map(str.casefold, good_labels)}
     public = not (folder / TEST).is_dir() and (folder / "test_public").is_dir()
     test, annotations = folder / ("test_public" if public else TEST), Annotations.of(folder)
-    goods = [each for each in subfolders(folder / TRAIN) if each.name.casefold() in _GOOD_NAMES]
-    train = [photo for good in goods for photo in separate(images_below(good), good)[0]]
+    goods = [each for each in subfolders(folder / TRAIN) if each.name.casefold() in good]
+    train = [photo for each in goods for photo in separate(images_below(each), each)[0]]
     require(train, f"{folder / TRAIN / GOOD}: 0 training images; each site needs at least 1")
-    return Split(train, _list_tests(folder, test, annotations), annotations, [folder / "defects_config.json"])
+    tests = _list_tests(folder, test, annotations, good)
+    # MVTec AD 2 shows each part under several lights, as 000_regular and 000_overexposed.
+    groups = {path: f"{kind}/{path.stem.partition('_')[0]}" for path, kind, _ in tests if public}
+    return Split(train, tests, annotations, [folder / "defects_config.json"], groups)
 
 
 def _list_visa(table: Path, name: str) -> Split:
@@ -95,9 +100,9 @@ def _list_real_iad(table: Path, folder: Path) -> Split:
     return Split(train, tests, tables=[table], groups=groups)
 
 
-def _lister(folder: Path) -> Callable[[], Split] | None:
+def _lister(folder: Path, good: Sequence[str]) -> Callable[[], Split] | None:
     if is_category(folder):
-        return partial(list_folders, folder)
+        return partial(list_folders, folder, good)
     name, above = own_name(folder), Path(os.path.normpath(folder / ".."))
     if (folder / "Data/Images").is_dir() and (above / _VISA_TABLE).is_file():
         return partial(_list_visa, above / _VISA_TABLE, name)
@@ -106,20 +111,20 @@ def _lister(folder: Path) -> Callable[[], Split] | None:
     return partial(_list_real_iad, Path(os.path.normpath(table)), folder) if table else None
 
 
-def categories_in(root: Path) -> dict[str, Callable[[], Split]]:
+def categories_in(root: Path, good: Sequence[str] = ()) -> dict[str, Callable[[], Split]]:
     """By name, with the function that lists each. `root` holds them, or is one."""
-    if found := _lister(root):
+    if found := _lister(root, good):
         return {own_name(root): found}
     folders = subfolders(root)
     if sizes := [f for f in folders if f.name.startswith("realiad_") and not f.name.startswith(_REAL_IAD_TABLES[1])]:
         require(len(sizes) == 1, f"data.root: {root} holds Real-IAD in several sizes; give one, such as {sizes[0]}")
         folders = subfolders(sizes[0])
-    return {folder.name: found for folder in folders if (found := _lister(folder))}
+    return {folder.name: found for folder in folders if (found := _lister(folder, good))}
 
 
-def find_categories(root: Path, wanted: Sequence[str] = ()) -> dict[str, Split]:
+def find_categories(root: Path, wanted: Sequence[str] = (), good: Sequence[str] = ()) -> dict[str, Split]:
     require(root.is_dir(), f"data.root: {root} is not a folder")
-    found = categories_in(root)
+    found = categories_in(root, good)
     require(
         found,
         f"data.root: {root} holds no category; expected <category>/train/good/ with images, "

@@ -2,6 +2,7 @@
 
 import io
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.limits import MAX_IMAGE_PIXELS
 
-_FORMATS = {
+FORMATS = {
     "PNG": ".png",
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
     "TIFF": ".tif .tiff",
@@ -27,14 +28,14 @@ _FORMATS = {
     "SUN": ".ras",
     "TGA": ".tga",  # last, as it has no signature
 }
-IMAGE_SUFFIXES = tuple(" ".join(_FORMATS.values()).split())
+IMAGE_SUFFIXES = tuple(" ".join(FORMATS.values()).split())
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ALWAYS_COMPRESSED = ("WEBP", "JPEG2000", "AVIF", "GIF", "QOI")
 _ZEROS = bytes(128)  # more than compressed pixels end with
 _UNFINISHED = "its end is missing, as if it were still being copied"
 _OVER_THE_LIMIT = f"is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
 
-logging.getLogger("tifffile").addHandler(logging.NullHandler())  # what it would log of a damaged file is raised here
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # we check for what it would only log
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Decoded:
     @property
     def suffix(self) -> str:
         own = f".{self.format.lower()}"
-        return own if own in IMAGE_SUFFIXES else _FORMATS[self.format].split()[0]
+        return own if own in IMAGE_SUFFIXES else FORMATS[self.format].split()[0]
 
     @property
     def size(self) -> tuple[int, int]:
@@ -99,16 +100,26 @@ def _tiff(content: bytes) -> Decoded:
 
     with TiffFile(io.BytesIO(content)) as tiff:
         pages: list[Any] = [page.aspage() for page in tiff.pages]
-        require(pages, _UNFINISHED)
+        next_page = content[tiff.pages.next_page_offset or 0 :][: tiff.tiff.offsetsize]
+        require(pages and all(page.tags for page in pages) and not any(next_page), _UNFINISHED)
+        pages += [nested.aspage() for page in pages for nested in page.pages or ()]
         page, *others = [page for page in pages if not page.is_reduced and not page.is_mask] or pages
-        _check_pages(page.imagedepth + len(others))
-        _check_tiff_page(page, content)
+        for each in (page, *others[:2]):
+            _check_tiff_page(each, content)
+        stack = tiff.series[0]
+        require((tiff.imagej_metadata or {}).get("images", 1) * page.size <= max(stack.size, page.size), _UNFINISHED)
+        if tiff.is_imagej and stack.axes == "CYX" and len(others) == 2:  # how ImageJ saves colour of 16 bits
+            return Decoded("TIFF", np.moveaxis(stack.asarray(maxworkers=1), 0, 2))
+        _check_pages(max(page.imagedepth + len(others), stack.size // stack.keyframe.size))  # a stack can have one page
         colours = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}.get(page.photometric)
         bits = int(np.max(page.bitspersample))
         if bits < 8 or (bits == 8 and not colours):
             image = Image.open(io.BytesIO(content), formats=["TIFF"])
             image.seek(pages.index(page))
-            return Decoded("TIFF", pixels_of(image))
+            shown = pixels_of(image)
+            if bits == 1 and page.photometric == PHOTOMETRIC.MINISWHITE:
+                return Decoded("TIFF", 255 * np.atleast_3d(~np.asarray(shown)).astype(np.uint8), white_is_zero=True)
+            return Decoded("TIFF", shown)
         alpha = any(extra != EXTRASAMPLE.UNSPECIFIED for extra in page.extrasamples[:1])
         inks = page.photometric == PHOTOMETRIC.SEPARATED and page.samplesperpixel == 4
         require(
@@ -120,27 +131,44 @@ def _tiff(content: bytes) -> Decoded:
         values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
         values, white = values.reshape(*values.shape[:2], -1), 2**bits - 1 if 8 < bits < 16 else None
         if page.photometric == PHOTOMETRIC.PALETTE:
-            values, white = page.colormap.T[values[..., 0]], 65535
+            values, white = page.colormap.T[values[..., 0]], 65535 if page.colormap.max() > 255 else 255
         elif inks:
             left = 1 - values.astype(np.float32) / (1 if values.dtype.kind == "f" else 2**bits - 1)
             values, white = left[..., :3] * left[..., 3:], None
         else:
             values = values[..., : (colours or 0) + alpha]
+            if values.dtype == np.int8 or (values.dtype.kind in "iu" and values.max() > 65535):
+                white = np.iinfo(values.dtype).max
         orientation = int(page.tags.valueof("Orientation", 1))
         return Decoded("TIFF", _upright(values, orientation), white, page.photometric == PHOTOMETRIC.MINISWHITE)
 
 
+def _check_jpeg(content: bytes, header_end: int, size: tuple[int, int]) -> None:
+    """A camera may add smaller previews, but one of the same size is another frame."""
+    end, following = content.find(b"\xff\xd9", header_end), None
+    require(end >= 0, _UNFINISHED)
+    with suppress(OSError, ValueError):
+        following = Image.open(io.BytesIO(content[content.index(b"\xff\xd8\xff", end) :]), formats=["JPEG"])
+    _check_pages(2 if following and following.size == size else 1)
+
+
 def _other(file: IO[bytes]) -> Decoded:
-    image: Any = Image.open(file, formats=list(_FORMATS))
+    image: Any = Image.open(file, formats=list(FORMATS))
     check_size(*image.size)
     header_end, tiles = file.tell(), list(image.tile)
-    if image.format != "MPO":  # a camera's JPEG with its previews
+    if image.format != "MPO":
         _check_pages(getattr(image, "n_frames", 1))
     file.seek(0)
     content = file.read()
     if image.format in ("JPEG", "MPO"):
-        require(content.find(b"\xff\xd9", header_end) >= 0, _UNFINISHED)
+        _check_jpeg(content, header_end, image.size)
+    if image.format == "PPM":
+        _check_pages(content.count(content[:header_end]))
     require(image.format not in _ALWAYS_COMPRESSED or not content.endswith(_ZEROS), _UNFINISHED)
+    if image.format == "JPEG2000" and (bits := content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 + 1) > 8:
+        from imagecodecs import jpeg2k_decode
+
+        return Decoded("JPEG2000", np.atleast_3d(jpeg2k_decode(content)), 2**bits - 1 if bits < 16 else None)
     if image.format == "PNG":
         Image.open(io.BytesIO(content)).verify()
         if tiles[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):  # of which Pillow drops the low byte
@@ -162,7 +190,7 @@ def decode(path: Path | str, content: bytes | None = None) -> Decoded:
             return _tiff(start + file.read()) if start in _TIFF_STARTS else _other(file)
     except Exception as error:  # a damaged header can make a decoder raise almost anything
         ours = {
-            UnidentifiedImageError: f"it is none of {', '.join(_FORMATS)}",
+            UnidentifiedImageError: f"it is none of {', '.join(FORMATS)}",
             Image.DecompressionBombError: f"it {_OVER_THE_LIMIT}",
         }
         cause = ours.get(type(error)) or getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -12,7 +12,7 @@ from PIL import Image, ImageFilter
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
-from fedrobust.data.decoding import Decoded, check_size, decode, pixels_of
+from fedrobust.data.decoding import FORMATS, Decoded, check_size, decode, pixels_of
 from fedrobust.data.ignore import blanked
 from fedrobust.data.masks import read_mask
 
@@ -33,7 +33,7 @@ def to_rgb(decoded: Decoded, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
     values, facts = values[..., : 1 if values.shape[2] < 3 else 3], {}
     if values.dtype != np.uint8:
         floats, low, high = values.dtype.kind == "f", values.min(), values.max()
-        most = 1 if floats else 65535
+        most = 1 if floats else max(65535, decoded.white or 0)
         require(low >= 0 and high <= most, f"its values must lie between 0 and {most}")
         white = 1 if floats else decoded.white or 2 ** (bit_depth or _depth_for(int(high))) - 1
         require(high <= white, f"its values reach {high}, too high for a preprocessing.bit_depth of {bit_depth}")
@@ -74,14 +74,32 @@ def read_image(path: Path | str, content: bytes | None = None, bit_depth: int | 
     return picture_of(path, decode(path, content), bit_depth)
 
 
+def _of_pillow(image: Image.Image, bit_depth: int | None) -> Image.Image:
+    """One that has only been opened is read from its file, as Pillow would drop low bits and miss damage."""
+    name, several = getattr(image, "filename", "") or "a Pillow image", getattr(image, "n_frames", 1) > 1
+    check_size(*image.size)
+    if (
+        getattr(image, "tile", None)
+        and (file := getattr(image, "fp", None))
+        and image.format in FORMATS
+        and not several
+    ):
+        file.seek(0)
+        return read_image(name, file.read(), bit_depth)
+    if several and image.format != "MPO" and not image.tell():
+        log.warning("this Pillow image has several pages or frames, and only the current one is read")
+    try:
+        return to_rgb(Decoded("", pixels_of(image)), bit_depth)
+    except OSError as error:
+        raise FedRobustError(f"{name}: cannot be read as an image: {error}") from error
+
+
 def as_picture(frame: Frame, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
     """A file, a Pillow image, or an array `[height, width]` or `[height, width, 1, 3 or 4]` in RGB order."""
     if isinstance(frame, str | PathLike):
         return read_image(Path(frame).expanduser(), None, bit_depth)
     if isinstance(frame, Image.Image):
-        if frame.format != "MPO" and getattr(frame, "n_frames", 1) > 1 and not frame.tell():
-            log.warning("this Pillow image has several pages or frames, and only the current one is read")
-        return to_rgb(Decoded("", pixels_of(frame)), bit_depth)
+        return _of_pillow(frame, bit_depth)
     values = np.atleast_3d(frame)
     require(
         np.ndim(frame) in (2, 3) and values.shape[2] in (1, 3, 4) and values.size,
@@ -89,7 +107,7 @@ def as_picture(frame: Frame, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
     )
     check_size(values.shape[1], values.shape[0])
     require(
-        values.dtype in (np.uint8, np.uint16) or (values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1),
+        values.dtype.str[1:] in ("u1", "u2") or (values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1),
         f"a frame must hold uint8, uint16, or floats from 0 to 1; this one holds other {values.dtype} values",
     )
     return to_rgb(Decoded("", values), bit_depth)

@@ -10,7 +10,7 @@ from fedrobust.core.progress import log
 from fedrobust.data.beside import separate
 from fedrobust.data.files import files_below, is_image
 
-MASK, NOT_AN_IMAGE = "mask", "not an image of a kind that is read"
+MASK, NOT_AN_IMAGE = "mask", "not an image of a kind that is read, nor the label of a defective one"
 _MOST_SUBFOLDERS, _MOST_NAMED = 20, 5
 
 

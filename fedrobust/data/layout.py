@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.parallel import cores, read_ahead
@@ -25,6 +26,7 @@ AUTOVI_LARGE = ("tank_screw", "underbody_pipes", "underbody_screw")
 
 # A benchmark keeps its plain split unless it has this few parts for each image, which chance likenesses do not give.
 _BURSTS = 2 / 3
+_MOST_OF_AN_IMAGE = 0.8
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,14 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     )
     if not truth.defects:
         log.warning("%s: its mask %s is empty, so it counts for image metrics only", photo.path, mask)
+    elif truth.union().mean() > _MOST_OF_AN_IMAGE:
+        log.warning("%s: its mask %s marks nearly all of it; a defect is white, and the rest black", photo.path, mask)
     return Sample(photo, kind, truth if truth.defects else None)
+
+
+def warn_if_a_mask(path: Path, image: Image.Image, kind: str) -> None:
+    if kind != GOOD and len(image.getcolors(2) or ()) == 2:
+        log.warning("%s: has only two colours, as a mask has, but is tested as a defective part", path)
 
 
 def marking_repeats(samples: Sequence[Sample], good: Sequence[Photo], sketches: Sketches) -> list[Sample]:
@@ -104,6 +113,7 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_
         image = read_image(path, None, bit_depth)
         photo = replace(Photo.of(path, image, bit_depth), group=split.groups.get(path, ""))
         sketches[photo.path] = sketch(image)
+        warn_if_a_mask(path, image, kind)
         return with_truth(photo, kind, mask, annotations)
 
     entries = [(path, GOOD, None) for path in train_paths] + tests
@@ -119,13 +129,15 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_
     return Category(name, train, test, synthetic, uses=_uses(split))
 
 
-def load_site_folders(root: Path, wanted: Sequence[str] = (), bit_depth: int = FULL_DEPTH) -> list[Category]:
+def load_site_folders(
+    root: Path, wanted: Sequence[str] = (), bit_depth: int = FULL_DEPTH, good: Sequence[str] = ()
+) -> list[Category]:
     """`<root>/<site>/<category>/train/good`, or `<root>/<site>/train/good` for one category, `default`."""
     require(root.is_dir(), f"data.root: {root} is not a folder")
     require(not is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
     found: dict[str, dict[str, Callable[[], Split]]] = {}
     for site in subfolders(root):
-        listers = categories_in(site)
+        listers = categories_in(site, good)
         require(listers, f"data.root: {site} holds no category; expected <category>/train/good/ with images")
         for name, lister in listers.items():
             found.setdefault("default" if is_category(site) else name, {})[site.name] = lister

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrobust.core.errors import require
+from fedrobust.core.progress import log
 from fedrobust.data.beside import MASK_FOLDERS, masks_of, separate
 from fedrobust.data.files import files_below, images_below, list_images, subfolders, visible
+from fedrobust.data.masks import read_mask
 
 DEFAULT_CATEGORY = "default"
 TRAIN, CALIBRATION, TEST = "train", "calibration", "test"
@@ -63,7 +65,15 @@ def _entries(folder: Path, site: str, category: str, labels: Labels) -> list[Ent
     files = [path for name in read for path in files_below(folder / name)]
     photos, images = separate(files, folder)
     label = {photo: photo.relative_to(folder).parts[0] for photo in photos}
-    defective = [photo for photo in photos if verdicts[label[photo]]]
+    defective, good = ([photo for photo in photos if verdicts[label[photo]] is kind] for kind in (True, False))
+    for below in {photo.parent for photo in good}:
+        require(
+            not any(map(labels.defective, below.relative_to(folder).parts)),
+            f"{below}: is named as a folder of defective parts, but lies in one of good parts; move it out",
+        )
+    for mask in (mask for mask, owners in images.items() if owners and not any(verdicts[label[p]] for p in owners)):
+        if read_mask(mask).any():
+            log.warning("%s: marks a defect, but its photo is filed as good", mask)
     masks = masks_of(defective, [*files, *filter(Path.is_file, visible(folder))], images)
     return [
         Entry(p, site, category, label[p], bad, mask=masks.get(p))

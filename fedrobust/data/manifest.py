@@ -6,10 +6,12 @@ import unicodedata
 from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.data.decoding import IMAGE_SUFFIXES
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
 from fedrobust.data.sheets import Rows, readings
 
 _REQUIRED = ("path", "label")
+_SWALLOWED_ROW = re.compile(rf"\n(?=[^\n]*[,;\t])[^\n]*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _ONE_SITE = "site"
 _VISA_COLUMNS, _VISA_LABEL = {"image": "path", "object": "category"}, "anomaly"
 _OPTIONAL = ("site", "category", "group", "mask", "split")
@@ -26,12 +28,13 @@ def _below_header(rows: Rows) -> tuple[list[str], Rows] | None:
     return None
 
 
-def _table(path: Path) -> tuple[list[str], Rows]:
-    """The header, which is the first line with the required columns, and the numbered rows below it."""
+def _table(path: Path) -> tuple[list[str], Rows, list[str]]:
+    """The header, which is the first line with the required columns; the numbered rows below it; and other sheets."""
     for sheets in readings(path):
         if found := {name: table for name, rows in sheets.items() if (table := _below_header(rows))}:
             require(len(found) == 1, f"{path}: its sheets {', '.join(found)} all list images; keep one")
-            return found.popitem()[1]
+            others = [name for name, rows in sheets.items() if name not in found and any(any(row) for _, row in rows)]
+            return *found.popitem()[1], others
     raise FedRobustError(f"{path}: no line names the columns path, site, label, parted by commas, semicolons or tabs")
 
 
@@ -77,13 +80,21 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
 def read_manifest(path: Path, labels: Labels, category: str = "") -> Listing:
     """With `category`, only its rows are read."""
     require(path.is_file(), f"data.manifest: {path} is not a file")
-    header, rows = _table(path)
+    header, rows, other_sheets = _table(path)
+    for line, row in rows:
+        require(
+            not any(_SWALLOWED_ROW.search(cell) for cell in row),
+            f"{path}, line {line}: a quote further up is not closed, so the rows down to here are read as one cell",
+        )
     require(rows, f"{path}: lists no image")
     if category and "category" in header:
         rows = [(line, row) for line, row in rows if row[header.index("category") :][:1] == [category]]
         require(rows, f"{path}: lists no image of {category}")
     first = "".join(rows[0][1][header.index("path") :][:1])
     listing, lines, names = Listing(_root(path, first)), dict[Path, int](), dict[str, str]()
+    listing.notes += [
+        f"{path}: its sheet {name} has no columns path and label, and is not read" for name in other_sheets
+    ]
     if "site" not in header:
         listing.notes.append(f"{path}: has no column named site, so all its images are of one site")
         labels = Labels(labels.good, [*labels.defect, _VISA_LABEL])
@@ -103,4 +114,12 @@ def read_manifest(path: Path, labels: Labels, category: str = "") -> Listing:
         except (FedRobustError, RuntimeError) as error:  # the latter for a `~name` that is nobody's home
             raise FedRobustError(f"{path}, line {line}: {error}") from None
         listing.entries.append(entry)
+    if (
+        0
+        < (without := sum(not e.group for e in listing.entries if not e.defective))
+        < sum(not e.defective for e in listing.entries)
+    ):
+        listing.notes.append(
+            f"{path}: {without} good images have no group; a merged cell counts for its first row only"
+        )
     return listing

@@ -18,6 +18,8 @@ from fedrobust.data.files import by_id, list_images, subfolders
 from fedrobust.data.polygons import read_polygons
 from fedrobust.data.truth import Defect, GroundTruth, solid
 
+_MOST_COLOURS = 16
+
 
 class DefectType(BaseModel, frozen=True, coerce_numbers_to_str=True):
     """An entry of defects_config.json."""
@@ -65,6 +67,27 @@ def read_planes(path: Path) -> np.ndarray:
     return _colours_and_alpha(decode(path))[0]
 
 
+def _fewer(*readings: np.ndarray) -> np.ndarray:
+    return min(readings, key=np.count_nonzero)
+
+
+def _off_the_ground(colours: np.ndarray) -> np.ndarray | None:
+    """In a mask of a few colours and no black, the commonest is the ground."""
+    numbers = np.atleast_3d(colours).astype(np.float64) @ 65536.0 ** np.arange(np.atleast_3d(colours).shape[2])
+    values, counts = np.unique(numbers, return_counts=True)
+    return numbers != values[counts.argmax()] if 1 < len(values) <= _MOST_COLOURS else None
+
+
+def _by_palette(numbers: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Class 0 is the ground, unless the palette is in another order: the reading that marks less is then right."""
+    if not numbers.any():
+        return levels == 255
+    classes, bright = numbers > 0, solid(levels)
+    if numbers.min() or len(np.unique(numbers)) > _MOST_COLOURS:
+        return bright
+    return _fewer(classes, bright) if bright.any() and levels[~classes].any() else classes
+
+
 def read_mask(path: Path) -> np.ndarray:
     """Where a plain mask is marked: by its transparency if it has any, by a palette's classes, or by brightness."""
     decoded = decode(path)
@@ -72,14 +95,16 @@ def read_mask(path: Path) -> np.ndarray:
     levels = colours if colours.ndim == 2 else colours.max(2)
     if alpha is not None and alpha.min() < alpha.max():
         painted_black = np.count_nonzero((levels == 0) & (alpha > 0)) > np.count_nonzero(alpha == 0)
-        return solid(levels * (alpha > 0) if painted_black and levels.any() else alpha)
+        return solid(levels * (alpha > 0) if painted_black and levels[alpha > 0].any() else alpha)
     if alpha is not None and not alpha.any() and levels.min() == levels.max():
         return alpha > 0
     if isinstance(decoded.pixels, Image.Image) and decoded.pixels.mode == "P":
-        numbers = np.asarray(decoded.pixels)
-        if numbers.min() == 0 < numbers.max() and (levels.all() or not levels.any()):  # the colours do not tell
-            return numbers > 0
-    return solid(levels)
+        return _by_palette(np.asarray(decoded.pixels), levels)
+    if decoded.format == "JPEG":  # its noise would pass for classes
+        return levels > levels.max() / 2
+    if decoded.white_is_zero:  # tifffile saves booleans so, and a scanner means what it shows
+        return _fewer(solid(levels), solid(levels.max() - levels))
+    return found if levels.all() and (found := _off_the_ground(colours)) is not None else solid(levels)
 
 
 def read_plane(path: Path) -> np.ndarray:

@@ -18,7 +18,7 @@ from fedrobust.data import holdout
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import FULL_DEPTH, IgnoreFile, Photo, read_image
 from fedrobust.data.inventory import MASK
-from fedrobust.data.layout import DEFECTIVE, Category, Sample, marking_repeats, with_truth
+from fedrobust.data.layout import DEFECTIVE, Category, Sample, marking_repeats, warn_if_a_mask, with_truth
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import sketch
@@ -42,6 +42,7 @@ def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, bit_depth: int) -
             f"{ignore.path}: is {mask.shape[1]} x {mask.shape[0]}, another shape than {entry.path} "
             f"({image.width} x {image.height})",
         )
+    warn_if_a_mask(entry.path, image, kind)
     sample = with_truth(photo, kind, entry.mask, Annotations(Path(), None))
     return _Checked(entry, sample, sketch(blanked(image, photo.ignore)))
 

@@ -2,15 +2,16 @@
 
 import base64
 import math
+import os
 import warnings
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image, ImageDraw
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_json
@@ -18,14 +19,15 @@ from fedrobust.core.schema import validate
 from fedrobust.data.decoding import check_size, decode
 
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # as LabelMe draws them
+_NO_DEFECT = ("_background_", "__ignore__")
+_Polygon = Literal["polygon", "oriented_rectangle", "rotation"]
 _Coordinate = Annotated[float, Field(ge=-1e5, le=1e6)]
 
 
 class _Shape(BaseModel):
+    label: str | int | None = None
     points: list[tuple[_Coordinate, _Coordinate]] = Field(min_length=1)
-    shape_type: (
-        Literal["polygon", "rectangle", "oriented_rectangle", "circle", "line", "linestrip", "point", "mask"] | None
-    ) = None
+    shape_type: Literal["rectangle", "circle", "line", "linestrip", "point", "points", "mask"] | _Polygon | None = None
     mask: str | None = None
 
 
@@ -33,31 +35,34 @@ class LabelMe(BaseModel):
     shapes: list[_Shape]
     width: PositiveInt = Field(alias="imageWidth")
     height: PositiveInt = Field(alias="imageHeight")
+    photo: str | None = Field(None, alias="imagePath")
 
     def mask(self, _photo: Path) -> np.ndarray:
         check_size(self.width, self.height)
         image = Image.new("1", (self.width, self.height))
         draw = ImageDraw.Draw(image)
         for shape in self.shapes:
-            points, kind, (x, y) = shape.points, shape.shape_type, shape.points[0]
+            points, kind, ink = shape.points, shape.shape_type, int(shape.label not in _NO_DEFECT)
             box = [*np.min(points, 0).tolist(), *np.max(points, 0).tolist()]
             if kind == "rectangle":
-                draw.rectangle(box, 1)
-            elif kind in ("circle", "point"):
-                radius = math.dist(*points) if kind == "circle" else _POINT_RADIUS
-                draw.ellipse((x - radius, y - radius, x + radius, y + radius), 1)
+                draw.rectangle(box, ink)
+            elif kind == "circle":
+                draw.circle(points[0], math.dist(*points), ink)
+            elif kind in ("point", "points"):
+                for point in points:
+                    draw.circle(point, _POINT_RADIUS, ink)
             elif kind in ("line", "linestrip"):
-                draw.line(points, 1, _LINE_WIDTH)
+                draw.line(points, ink, _LINE_WIDTH)
             elif kind == "mask":
                 inside = np.asarray(decode("a shape's mask", base64.b64decode(shape.mask or "")).pixels)
-                image.paste(1, (int(box[0]), int(box[1])), Image.fromarray(np.atleast_3d(inside).any(2)))
+                image.paste(ink, (int(box[0]), int(box[1])), Image.fromarray(np.atleast_3d(inside).any(2)))
             else:
-                draw.polygon(points, 1, 1)
+                draw.polygon(points, ink, ink)
         return np.asarray(image)
 
 
-class _CocoImage(BaseModel):
-    id: int | str
+class _CocoImage(BaseModel, coerce_numbers_to_str=True):
+    id: str
     file_name: str
     width: PositiveInt
     height: PositiveInt
@@ -68,8 +73,8 @@ class _RunLengths(BaseModel):
     counts: list[Annotated[int, Field(ge=0, lt=2**31)]] | str
 
 
-class _Annotation(BaseModel):
-    image_id: int | str
+class _Annotation(BaseModel, coerce_numbers_to_str=True):
+    image_id: str
     segmentation: list[Annotated[list[_Coordinate], Field(min_length=6)]] | _RunLengths | None = None
     bbox: list[_Coordinate] = Field(default_factory=list)
 
@@ -78,17 +83,23 @@ class _CocoFile(BaseModel):
     images: list[_CocoImage]
     annotations: list[_Annotation]
 
+    @model_validator(mode="after")
+    def _check_ids(self) -> Self:
+        require(len({image.id for image in self.images}) == len(self.images), "two of its images have one id")
+        return self
 
-def _parts(name: str) -> tuple[str, ...]:
+
+def parts_of(name: str) -> tuple[str, ...]:
     """From the last to the first, without the extension."""
-    return PurePosixPath(name.replace("\\", "/")).with_suffix("").parts[::-1]
+    path = PurePosixPath(name.replace("\\", "/"))
+    return path.stem, *path.parent.parts[::-1]
 
 
 class Coco:
     def __init__(self, content: _CocoFile) -> None:
         self._images, self._annotations = defaultdict(list), defaultdict(list)
         for image in content.images:
-            self._images[_parts(image.file_name)[0]].append(image)
+            self._images[parts_of(image.file_name)[0]].append(image)
         for annotation in content.annotations:
             self._annotations[annotation.image_id].append(annotation)
 
@@ -96,9 +107,16 @@ class Coco:
         """Of those with the photo's name, the one with the most folders in common."""
 
         def in_common(image: _CocoImage) -> list[bool]:
-            return [a == b for a, b in zip(_parts(image.file_name), _parts(str(photo)), strict=False)]
+            return [a == b for a, b in zip(parts_of(image.file_name), parts_of(str(photo)), strict=False)]
 
-        found = sorted(self._images.get(photo.stem, []), key=in_common, reverse=True)
+        def of_another(image: _CocoImage) -> bool:
+            """Its folders lead to another file, such as the photo of that name in OK."""
+            folders = parts_of(image.file_name)[:0:-1]
+            there = [above.joinpath(*folders, photo.name) for above in photo.parents[len(folders) :][:1]]
+            return any(os.path.isfile(path) and not path.samefile(photo) for path in there if photo.exists())  # noqa: PTH113
+
+        named = (image for image in self._images.get(photo.stem, []) if not of_another(image))
+        found = sorted(named, key=in_common, reverse=True)
         require(len(found) < 2 or in_common(found[0]) > in_common(found[1]), f"it has several images {photo.name}")
         return found[0] if found else None
 
@@ -109,17 +127,21 @@ class Coco:
         assert image
         check_size(image.width, image.height)
         mask = np.zeros(shape := (image.height, image.width), bool)
+        unfilled = f"the run lengths of {photo.name} do not fill its image"
         for annotation in self._annotations[image.id]:
             given: Any = annotation.segmentation or np.array([annotation.bbox], float).reshape(1, 4)
             if isinstance(given, _RunLengths):
                 require(given.size == shape, f"a mask of {photo.name} has another size than its image")
                 packed = isinstance(given.counts, str)
+                require(packed or np.sum(given.counts) == mask.size, unfilled)
                 pieces = [given.model_dump() if packed else tools.frPyObjects(given.model_dump(), *shape)]
             else:
                 pieces = tools.frPyObjects(given, *shape)
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its use of NumPy
                 for piece in pieces:
-                    mask |= tools.decode(piece) > 0
+                    inside = tools.decode(piece) > 0  # what the runs leave out is whatever was in memory
+                    require(inside.sum() == tools.area(piece), unfilled)
+                    mask |= inside
         return mask
 
 

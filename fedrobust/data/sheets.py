@@ -43,6 +43,7 @@ def readings(path: Path) -> Iterator[dict[str, Rows]]:
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         yield _sheets(path)
         return
+    require(path.suffix.lower() not in (".xls", ".ods"), f"{path}: save it as an .xlsx workbook, or as 'CSV UTF-8'")
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))

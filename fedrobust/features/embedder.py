@@ -77,7 +77,7 @@ class Embedder:
     def _session(self) -> Any:
         return onnx_runtime.session(self.graph(), threads())
 
-    @memory_for("the backbone", "training.batch_size or preprocessing.size")
+    @memory_for("the backbone", "preprocessing.size, or on a GPU training.batch_size")
     def _patches(self, images: np.ndarray) -> np.ndarray:
         if not self.in_torch:
             return np.asarray(self._session.run(None, {"images": images.transpose(0, 3, 1, 2)})[0])

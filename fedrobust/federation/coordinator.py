@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -63,6 +64,7 @@ class Coordinator:
     transcript: list[RoundTranscript] = field(default_factory=list)
     client_scores: dict[int, ClientScore] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # where a defence withstands fewer liars than f
+    attempts_at_a_sum: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         self.config = self.config.without("attack")

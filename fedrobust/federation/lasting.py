@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from fedrobust.core.hashing import digest
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.messages import Replies, Request, SecureSum, Update
 from fedrobust.models.base import LESSONS, ROWS, SCORES
+from fedrobust.models.gaussian import COUNT
 
 FORMAT_VERSION = 1
 _ABOUT = "about"
+_LEAST_SHARE_OF_IMAGES = 0.5
 
 
 def _write(path: Path, about: dict[str, object], arrays: dict[str, np.ndarray]) -> None:
@@ -80,6 +82,7 @@ class LastingCoordinator(Coordinator):
     kept: Uploads
     journal: Path
     absent: dict[int, str] = field(default_factory=dict)
+    attempts_at_a_sum: ClassVar[int] = 3  # a site that was killed has lost its keys, but not its noisy answer
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +111,21 @@ class LastingCoordinator(Coordinator):
     def held(self) -> list[str]:
         """The sites of which the model can hold something. Only rows and exact lessons can be taken out again."""
         return [self.names[site] for site in (self.roster.active if self._keeps else sorted(self.roster.admitted))]
+
+    @property
+    def noisy_images(self) -> float | None:
+        """How many good images a private round is made from, as far as the noise lets anyone know."""
+        counts = (float(seen.total.sum()) for seen in self.transcript if seen.request.statistic == COUNT)
+        return next(counts, None) if self.config.privacy else None
+
+    def too_thin(self, before: float | None) -> str:
+        """Why this model is for newcomers alone. No gate can see that it lacks what others' spent images gave."""
+        if self.noisy_images is None or before is None or self.noisy_images >= _LEAST_SHARE_OF_IMAGES * before:
+            return ""
+        return (
+            f"only about {max(0, self.noisy_images):.0f} good images had budget left, against {before:.0f} in the "
+            "version that stands, so this one goes only to sites that have none"
+        )
 
     def keep_uploads(self) -> None:
         for site, name in enumerate(self.names if self._keeps else ()):

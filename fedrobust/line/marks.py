@@ -12,7 +12,7 @@ from fedrobust.core.files import atomic
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.files import images_below, subfolders
 from fedrobust.line.inspector import Frame
-from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, RECORD_FILE, KeptImage, Record, Verdict
+from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, KeptImage, Record, Verdict
 from fedrobust.line.samples import LABELS
 
 _FOLDER = "feedback"
@@ -97,8 +97,6 @@ def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[in
 
 def contribute_marked(line: Path, in_bank: Collection[str], site: Path) -> int:
     """Every missed defect, but only the false alarms that a gate has let in: a wrong one would let defects pass."""
-    if not (line / RECORD_FILE).exists():
-        return 0
     there = [file_digest(path) for path in images_below(site) if path.parent.name == _FOLDER]
     with closing(Record(line)) as record:
         return contribute(record, {*in_bank, *there, *(m.sha256 for m in mistakes(record) if m.defective)}, site)[0]

@@ -12,6 +12,7 @@ from fedrobust.models.false_alarms import FalseAlarms, GoodScores
 LOG_SCORES = np.arange(-10, 8, 0.03)
 _BUMP_WIDTH = 0.06
 _CLEAR_PEAK = 5
+_FEW_SCORES = 3
 _FAR = 3  # standard deviations of one site's scores
 
 
@@ -34,7 +35,8 @@ def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Seq
     found = scores.false_alarms(value, false_alarm_rate)
     if found.more_groups:
         what = "good images" if found.groups == len(scores.values) else "groups of good images"
-        too_few = f"{found.groups} {what} are too few for a false alarm rate of {false_alarm_rate:g}"
+        counted = f"{found.groups} {what} are" if found.groups > 1 else f"1 {what.replace('s', '', 1)} is"
+        too_few = f"{counted} too few for a false alarm rate of {false_alarm_rate:g}"
         notes = [*notes, f"{too_few}, and {found.more_groups} more would do"]
     return Threshold(value, "; ".join([*notes, str(found)]) if notes else "", found)
 
@@ -57,6 +59,8 @@ def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
     notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
     if liars < possible:
         notes.append(f"among the other {len(kept)}, the threshold withstands {liars} that lie, and not {possible}")
+    if (usual := int(np.median(counts))) < _FEW_SCORES:
+        notes.append(f"half the sites hold out {usual} images or fewer, so a threshold that withstands liars is rough")
     if bounded != value:
         notes.append(f"the threshold was moved from {value:.4g} to {bounded:.4g}, to withstand {f} lying sites")
     return judged(bounded, pooled, rate, notes)

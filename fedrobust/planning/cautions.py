@@ -55,7 +55,8 @@ def majority_notes(config: Config, schedule: Schedule) -> list[str]:
     aggregation, notes = config.aggregation, []
     if aggregation.defended and schedule.f == 0:
         notes.append(
-            f"with {schedule.heard} sites and f = 0, {aggregation.strategy} withstands no lying or careless site: "
+            f"with {schedule.heard} site{'s' * (schedule.heard > 1)} and f = 0, {aggregation.strategy} "
+            "withstands no lying or careless site: "
             "a defect that one site files as good can pass at all of them"
             + (". Three sites can outvote one, with aggregation.num_byzantine: 1, but only if their parts look alike")
             * (schedule.heard == 3)
@@ -84,6 +85,12 @@ def _data(plan: Plan) -> Iterator[str]:
     if absent := [site.name for site in category.sites if not site.train]:
         yield f"no image of {category.name} was found for the sites {', '.join(absent)}"
     yield from category.notes
+    defective = [sample for sample in category.test if sample.defective]
+    if (bare := [sample.photo.path for sample in defective if not sample.truth]) and len(bare) < len(defective):
+        yield (
+            f"figures of pixels rest on {len(defective) - len(bare)} of {len(defective)} defective images: the others, "
+            f"such as {bare[0].name}, have no mask or an empty one"
+        )
     for site in category.sites or [category]:
         peak = max((photo.peak for photo in site.train), default=0)
         if note := shallow_note(peak, plan.config.preprocessing.bit_depth):

@@ -9,7 +9,7 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data import synthetic
 from fedrobust.data.benchmarks import categories_in, find_categories
-from fedrobust.data.files import files_below, visible
+from fedrobust.data.files import files_below, list_images, subfolders, visible
 from fedrobust.data.images import Photo
 from fedrobust.data.inventory import take_inventory
 from fedrobust.data.layout import Category, load_category, load_site_folders
@@ -48,11 +48,13 @@ def _with_groups(category: Category, root: Path, pattern: re.Pattern[str] | None
 
 
 def _with_inventory(categories: list[Category], config: Config, unused_image: str) -> list[Category]:
-    """Of the data root, or of the folders that a manifest's files lie in."""
+    """Of the data root, or of the folders that a manifest's files lie in and those beside them."""
     data, uses = config.data, {path: use for category in categories for path, use in category.uses.items()}
     if data.manifest:
-        folders, root = sorted({path.parent for path in uses}), data.manifest.absolute().parent
-        files = [path for folder in folders for path in visible(folder) if not path.is_dir()]
+        folders, root = {path.parent for path in uses}, data.manifest.absolute().parent
+        beside = {f for above in {f.parent for f in folders} if above.is_relative_to(root) for f in subfolders(above)}
+        folders |= {folder for folder in beside if list_images(folder)} - {config.output.dir.absolute()}
+        files = [path for folder in sorted(folders) for path in visible(folder) if not path.is_dir()]
         uses[data.manifest.absolute()] = "table"
     else:
         assert data.root
@@ -86,11 +88,11 @@ def load_categories(config: Config, scratch: Path) -> list[Category]:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
         return [_generated(config, scratch)]
     if partitioning == "folders":
-        found = load_site_folders(data.root, data.categories, depth)
+        found = load_site_folders(data.root, data.categories, depth, data.good_labels)
     else:
         found = [
             load_category(name, split, False, depth)
-            for name, split in find_categories(data.root, data.categories).items()
+            for name, split in find_categories(data.root, data.categories, data.good_labels).items()
         ]
     found = [_with_groups(category, data.root, data.group_pattern) for category in found]
     return _with_inventory(found, config, "outside the training and test images and their masks")

@@ -76,7 +76,8 @@ def headlines(run: CategoryRun) -> Iterator[tuple[str, str, str]]:
             continue
         rate, groups = found
         low, high = interval(rate * groups, groups)
-        sure = f"From {groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}."
+        sure = "Over all sites' test images together. " * bool(run.summary.get("verdict"))
+        sure += f"From {groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}."
         yield question, f"{rate:.1%}", f"{sure} Going alone: {shown(_alone(run, defective), '.1%')}."
 
 

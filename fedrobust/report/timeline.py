@@ -29,7 +29,9 @@ def by_site(record: dict[str, Any]) -> dict[str, Steps]:
 
 def rows(steps: Steps) -> list[list[str]]:
     def version(figures: dict[str, Any]) -> str:
-        why = " (away)" if not figures["gate"] else " (refused the new one)" * bool(figures["gate"]["objection"])
+        why = (
+            " (was sent none)" if not figures["gate"] else " (refused the new one)" * bool(figures["gate"]["objection"])
+        )
         return f"{figures['version'] or 'its own'}{why}"
 
     return [[str(n), version(f), *(_count(f[arm][m]) for m in _MISTAKES for arm in _ARMS)] for n, f in steps.items()]

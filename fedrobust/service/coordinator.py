@@ -1,7 +1,7 @@
 """The coordinator's process: it serves the sites, and runs the rounds that the operator asks for."""
 
 import logging
-import shutil
+import socket
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -11,8 +11,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from fedrobust.compat.superlink import SuperLink
 from fedrobust.compat.supernode import node_id
 from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log
-from fedrobust.core.sockets import bound
 from fedrobust.data.listing import DEFAULT_CATEGORY
 from fedrobust.deployment.terms import FINISH, PREPARE
 from fedrobust.features.cache import ArrayCache
@@ -21,9 +21,9 @@ from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Schedule
 from fedrobust.service import keys, message_record
-from fedrobust.service.coordinator_folder import RECEIVED_FILE, Connected, CoordinatorFolder, Round
+from fedrobust.service.coordinator_folder import RECEIVED_FILE, Connected, CoordinatorFolder, Round, Setup
 from fedrobust.service.exchange import GATE, About, job_name
-from fedrobust.service.invitation import approved_app, config_of, host_and_port, terms_digest
+from fedrobust.service.invitation import approved_app, config_of, terms_digest
 from fedrobust.strategies.rounds import run_rounds
 from fedrobust.transport import protocol
 from fedrobust.transport.grid import WatchedGrid
@@ -34,8 +34,8 @@ _OFFLINE = "is offline"
 
 
 class CoordinatorProcess:
-    def __init__(self, folder: CoordinatorFolder) -> None:
-        self._folder, self._setup = folder, folder.setup()
+    def __init__(self, folder: CoordinatorFolder, setup: Setup) -> None:
+        self._folder, self._setup = folder, setup
         self._config = config = config_of(self._setup.settings, folder.path)
         (self._category,) = config.data.categories or [DEFAULT_CATEGORY]
         self._store = open_store(config, feature_spec(config, self._category, []), ArrayCache(folder.path / "cache"))
@@ -65,12 +65,12 @@ class CoordinatorProcess:
             self._connected = Connected(sites=connected).write(self._folder.path / "connected.json").sites
         return nodes
 
-    def serve(self, listen: str | None) -> None:
-        host, port = host_and_port(self._setup.address)
+    def serve(self, listener: socket.socket) -> None:
         pem = (self._folder.path / name for name in (keys.CERTIFICATE_FILE, keys.KEY_FILE))
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
+        self._folder.forget_former_members()
         self._follow_members()
-        with bound(listen or host, port) as listener, self._link.serving(listener, *pem):
+        with self._link.serving(listener, *pem):
             log.info("the coordinator is listening at %s", self._setup.address)
             patience = time.monotonic() + _SECONDS_TO_RECONNECT
             while True:
@@ -87,8 +87,8 @@ class CoordinatorProcess:
         except Exception as error:
             plain = isinstance(error, FedRobustError | OSError)
             log.error("round %d failed: %s", record.number, error if plain else repr(error))
-            self._folder.save(self._folder.last_round() or record, state="failed", error=str(error) or repr(error))
-        shutil.rmtree(self._folder.path / "journal", ignore_errors=True)
+            cause = (str(error) or repr(error)) + ". What sites spent on it stays spent" * bool(self._config.privacy)
+            self._folder.save(self._folder.last_round() or record, state="failed", error=cause)
         self._folder.forget_former_members()
 
     def _with_its_sites(self, record: Round, nodes: Mapping[str, int]) -> Round:
@@ -102,16 +102,17 @@ class CoordinatorProcess:
         sites = [name for name in nodes if name not in offline or kept.of(name)]
         check_attendance(self._config, nodes, sites)
         require(len(offline) < len(nodes), "no site is connected")
-        return self._folder.save(record, terms=self._terms, sites=sites, offline=offline)
+        held = {name: digest(key) for name, key in self._folder.members().items() if node_id(key) == nodes.get(name)}
+        return self._folder.save(record, terms=self._terms, sites=sites, keys=held, offline=offline)
 
-    def _check_still_members(self, names: list[str]) -> None:
-        gone = sorted({*names} - self._folder.members().keys())
+    def _check_still_members(self, record: Round, names: list[str]) -> None:
+        gone = record.gone(self._folder.members(), names)
         require(not gone, f"{', '.join(gone)} left while it ran, and no model may hold them; start another round")
 
     def _run(self, record: Round) -> None:
         nodes, folder = self._follow_members(), self._folder
         record = self._with_its_sites(record, nodes)
-        self._check_still_members(names := record.sites)
+        self._check_still_members(record, names := record.sites)
         config, store, by_node = self._config, self._store, {node: name for name, node in nodes.items()}
         schedule = Schedule.of(config, list(range(len(names))))
         coordinator = LastingCoordinator(
@@ -137,12 +138,11 @@ class CoordinatorProcess:
             coordinator.absent |= {site: f"failed: {why}" for site, why in failed.items()}
             self._check_ready(coordinator, nodes)
             figures = run_rounds(coordinator, grid, list(grid.nodes), job_name(record.number))
-            self._check_still_members(coordinator.held)
-            published, notes = coordinator.publish(), majority_notes(config, schedule)
-            coordinator.keep_uploads()
-            published.detector(self._category, store.spec, config, notes).save(folder.path / "model")
-            model, holds = protocol.write_published(published), coordinator.held
-            replies, failed = tell(FINISH, {s: about(number=s, holds=holds).beside(model) for s in coordinator.present})
+            self._check_still_members(record, coordinator.held)
+            notes = [*majority_notes(config, schedule), *coordinator.notes]
+            thin, recipients = self._publish(coordinator, notes)
+            model, holds = protocol.write_published(coordinator.publish()), coordinator.held
+            replies, failed = tell(FINISH, {site: about(number=site, holds=holds).beside(model) for site in recipients})
         failures = coordinator.roster.left_out | coordinator.absent | {s: f"failed: {why}" for s, why in failed.items()}
         folder.save(
             record,
@@ -150,9 +150,24 @@ class CoordinatorProcess:
             holds=holds,
             sent={names[site]: _said(reply) for site, reply in replies.items()},
             failures={names[site]: why for site, why in failures.items() if names[site] not in record.offline},
-            notes=[*notes, *coordinator.notes],
+            notes=[*notes, *[thin] * bool(thin)],
+            images=coordinator.noisy_images,
+            for_all=not thin,
             figures=figures,
         )
+
+    def _publish(self, coordinator: LastingCoordinator, notes: list[str]) -> tuple[str, list[int]]:
+        """Returns why not every site is to get the model, if that is so, and those that are."""
+        folder, standing = self._folder, self._folder.latest_version()
+        coordinator.keep_uploads()
+        stands = standing and standing.terms == self._terms and not standing.gone(folder.members(), standing.holds)
+        if thin := coordinator.too_thin(standing.images if standing and stands else None):
+            served = {name for each in folder.rounds() for name in each.sent if not each.gone(folder.members(), [name])}
+            return thin, [site for site in coordinator.present if coordinator.names[site] not in served]
+        coordinator.publish().detector(self._category, self._store.spec, self._config, notes).save(
+            folder.path / "model"
+        )
+        return "", coordinator.present
 
     def _check_ready(self, coordinator: LastingCoordinator, members: Mapping[str, int]) -> None:
         """Before anything is spent."""

@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -57,12 +57,19 @@ class Round(Stored):
     error: str = ""
     terms: str = ""
     sites: list[str] = Field(default_factory=list)  # in the order of their numbers
+    keys: dict[str, str] = Field(default_factory=dict)  # their hashes, as a name can pass to another key
+    images: float | None = None  # under privacy, with noise
+    for_all: bool = True
     holds: list[str] = Field(default_factory=list)
     sent: dict[str, str] = Field(default_factory=dict)  # what each site that got the model said of it
     offline: list[str] = Field(default_factory=list)
     failures: dict[str, str] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     figures: list[dict[str, object]] = Field(default_factory=list)
+
+    def gone(self, members: Mapping[str, bytes], among: Iterable[str]) -> list[str]:
+        """Those of its sites that are no members any more."""
+        return [name for name in among if self.keys[name] != digest(members.get(name))]
 
 
 @dataclass(frozen=True)
@@ -73,13 +80,16 @@ class CoordinatorFolder:
         require((self.path / SETUP_FILE).exists(), f"{self.path}: holds no coordinator; 'coordinator start' makes one")
         return Setup.read(self.path / SETUP_FILE)
 
-    def set_up(self, address: str, settings: Settings) -> None:
-        if (self.path / SETUP_FILE).exists():
-            old = self.setup().address
-            require(old == address, f"--address: the certificate and the invitations of {self.path} are for {old}")
-        else:
-            keys.write_certificate(self.path, host_and_port(address)[0])
-        Setup(address=address, settings=settings).write(self.path / SETUP_FILE)
+    def set_up(self, setup: Setup) -> None:
+        """Another address needs another certificate, which members would not trust."""
+        old = self.setup().address if (self.path / SETUP_FILE).exists() else None
+        if old != setup.address:
+            require(not self.members(), f"--address: the members of {self.path} know it as {old}; keep that")
+            keys.write_certificate(self.path, host_and_port(setup.address)[0])
+        setup.write(self.path / SETUP_FILE)
+        for name, site in self.sites().items():
+            if old != setup.address and site.token:
+                self.invite(name)
 
     def sites(self) -> dict[str, Member]:
         return Members.read(path).sites if (path := self.path / "sites.json").exists() else {}
@@ -124,6 +134,8 @@ class CoordinatorFolder:
                 raise FedRobustError("this invitation has been used or withdrawn, or is not one of its own")
             require(holder in (None, name), "this key is another site's")
             require(now() < (sites[name].expires or now()), "this invitation has expired; ask for a new one")
+            if not holder:
+                self.uploads("").forget(name)
             sites[name] = Member(state="member", since=now(), key=key.decode())
         self.invitation(name).unlink(missing_ok=True)
         return name
@@ -137,10 +149,12 @@ class CoordinatorFolder:
         self.forget_former_members()
 
     def forget_former_members(self) -> None:
-        former, latest = self.sites().keys() - self.members().keys(), self.latest_version()
-        for name in former:
+        members, last, latest = self.members(), self.last_round(), self.latest_version()
+        for name in self.sites().keys() - members.keys():
             self.uploads("").forget(name)
-        if latest and former.intersection(latest.holds):
+        if last and (last.state != "open" or last.gone(members, last.sites)):
+            shutil.rmtree(self.path / "journal", ignore_errors=True)
+        if latest and latest.gone(members, latest.holds):
             shutil.rmtree(self.path / "model", ignore_errors=True)
 
     def uploads(self, terms: str) -> Uploads:
@@ -153,7 +167,7 @@ class CoordinatorFolder:
         return Round.read(last) if (last := max(self.path.glob("rounds/[0-9]*.json"), default=None)) else None
 
     def latest_version(self) -> Round | None:
-        return next((each for each in reversed(self.rounds()) if each.state == "done"), None)
+        return next((each for each in reversed(self.rounds()) if each.state == "done" and each.for_all), None)
 
     def round_file(self, number: int) -> Path:
         return self.path / "rounds" / f"{number:06}.json"

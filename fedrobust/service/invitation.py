@@ -21,7 +21,8 @@ from fedrobust.service.stored import Stored
 _LEDGER = "differential_privacy.ledger_dir"
 # They name files and devices, so no invitation may set them.
 _LOCAL = ("data.root", "data.manifest", "data.ignore_masks", "model.weights", "model.use_faiss", _LEDGER)
-_LOCAL_SECTIONS = ("training", "output", "fairness")
+_LOCAL_SECTIONS = ("training", "output", "fairness", "attack")
+_CAN_NAME_CODE = ("aggregation.strategy", "model.backbone")  # after a colon
 _ADDRESS = re.compile(r"(?:\[([\da-fA-F:]+)\]|([A-Za-z\d.-]{1,253})):(\d{1,5})")
 
 
@@ -84,9 +85,25 @@ class Invitation(Stored):
 
     def config(self, own: Mapping[str, Any]) -> Config:
         """With the site's own keys, which may not touch what the others rely on."""
-        for key in own:
-            require(terms.is_each_sites_own(key), f"--set {key}: is one of the terms, which only the coordinator sets")
+        for key, value in (offered := dict(self._keys())).items():
+            require(
+                key not in _CAN_NAME_CODE or ":" not in str(value) or own.get(key) == value,
+                f"the invitation's {key} is {value!r:.100}, which is not part of fedrobust; --set can allow it",
+            )
+        for key, value in own.items():
+            require(
+                terms.is_each_sites_own(key) or offered.get(key) == value,
+                f"--set {key}: is one of the terms, which only the coordinator sets",
+            )
+        if not config_of(self.settings, "the invitation's terms").privacy:  # any key of privacy would turn it on
+            own = {key: value for key, value in own.items() if not key.startswith("differential_privacy")}
         return config_of(overridden(self.settings, own), "the invitation's terms")
+
+    def _keys(self) -> Iterator[tuple[str, Any]]:
+        for name, section in self.settings.items():
+            yield from (
+                ((f"{name}.{k}", v) for k, v in section.items()) if isinstance(section, dict) else [(name, section)]
+            )
 
     def in_words(self, config: Config) -> Iterator[str]:
         yield f"{self.site} is invited to {self.address} (certificate {fingerprint(self.certificate)})."
@@ -107,6 +124,5 @@ class Invitation(Stored):
             yield "No image leaves, but there is no privacy guarantee."
             yield f"These leave: {', '.join(leaving)}, and its gate's counts."
         yield "The settings:"
-        for name, section in self.settings.items():
-            keys = {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
-            yield from (f"  {key}: {value}".replace("'", "") for key, value in keys.items())
+        for key, value in self._keys():
+            yield f"  {key}: " + json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -9,7 +9,7 @@ from fedrobust.federation.opening import site_of
 from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, blank_contribution, fitted
 from fedrobust.models.threshold import LOG_SCORES
 from fedrobust.service.message_record import fields_of
-from fedrobust.service.site_rounds import SiteRounds
+from fedrobust.service.site_rounds import SiteRounds, images_used
 from fedrobust.transport import protocol
 
 
@@ -18,8 +18,7 @@ def next_round(rounds: SiteRounds) -> Iterator[str]:
     config = rounds.config
     plan = rounds.plan(0, config.federated.num_clients)
     site, private = site_of(plan, plan.sites[0], rounds.store), bool(config.privacy)
-    used = plan.sites[0].spending
-    yield f"The next round would be made from {len(used)} of the site's images, and send these messages."
+    yield f"Before any new marks, {images_used(plan)}. The next round would send these messages."
     yield "the answer to a call to get ready, with no content"
 
     def described(title: str, statistic: str, update: Update, exact: bool) -> Iterator[str]:

@@ -15,7 +15,7 @@ from fedrobust.privacy.ledger import Refusal
 from fedrobust.service import keys, message_record
 from fedrobust.service.exchange import GATE, About
 from fedrobust.service.invitation import approved_app
-from fedrobust.service.site_folder import SENT_FILE, SiteFolder
+from fedrobust.service.site_folder import SENT_FILE, Membership, SiteFolder
 from fedrobust.service.site_rounds import SiteRounds
 from fedrobust.transport import protocol
 
@@ -27,8 +27,8 @@ _FAILED = "the cause is in that site's own log"
 
 
 class SiteProcess:
-    def __init__(self, folder: SiteFolder) -> None:
-        self._folder, membership = folder, folder.membership()
+    def __init__(self, folder: SiteFolder, membership: Membership) -> None:
+        self._folder = folder
         self._invitation = invitation = membership.invitation
         self._node = SuperNode(invitation.address, invitation.certificate, keys.own_key(folder.path))
         self.rounds = SiteRounds(folder, membership, digest(self._node.public_key)[:16])
@@ -45,12 +45,12 @@ class SiteProcess:
     def join(self) -> None:
         self._record("joining", {"public-key": self._node.public_key, "token": self._invitation.token.encode()})
         self._node.register(self._invitation.token)
-        self._folder.save(self._folder.membership(), joined=True)
+        self._folder.save(self.rounds.membership, joined=True)
 
     def leave(self) -> None:
         self._record("leaving", {})
         self._node.unregister()
-        self._folder.save(self._folder.membership(), left=True)
+        self._folder.save(self.rounds.membership, left=True)
 
     def serve(self) -> None:
         self._approved = approved_app(self._invitation.settings, self.rounds.config, self.rounds.store.spec)
@@ -82,6 +82,8 @@ class SiteProcess:
         except Exception as error:  # any text but a refusal's could name an image
             log.error("%s", error if isinstance(error, FedRobustError | OSError) else repr(error))
             reason = str(error) if isinstance(error, Refusal) else _FAILED
+            if privacy := self.rounds.config.privacy:
+                reason = reason.replace(str(privacy.ledger_dir), "its folder")
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=header)
 
     def _handle(self, header: Message, app: str, fetch: Callable[[], Message]) -> Message:

@@ -16,6 +16,7 @@ from fedrobust.detector.detector import Detector, load_model
 from fedrobust.detector.storage import MODEL_FILE, model_version
 from fedrobust.federation.gate import GateResult
 from fedrobust.line.promotion import promote
+from fedrobust.line.record import RECORD_FILE
 from fedrobust.service.invitation import Invitation
 from fedrobust.service.stored import Stored
 
@@ -32,6 +33,11 @@ class Membership(Stored):
     @property
     def config(self) -> Config:
         return self.invitation.config(self.own)
+
+    @property
+    def missing_record(self) -> str:
+        missing = self.record and not (self.record / RECORD_FILE).exists()
+        return f"--record: {self.record} holds no line's record, so no marks are read" if missing else ""
 
 
 class Version(Record):

@@ -9,6 +9,7 @@ from flwr.app import RecordDict
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
+from fedrobust.core.notes import NoteType
 from fedrobust.core.progress import log
 from fedrobust.data.images import Photo
 from fedrobust.data.listing import DEFAULT_CATEGORY
@@ -30,6 +31,14 @@ from fedrobust.service.stored import Stored, now
 from fedrobust.transport import protocol
 
 _CACHED_BYTES = 10e9
+
+
+def images_used(plan: Plan) -> str:
+    (site,) = plan.sites
+    counts = (
+        f"{len(site.photos)} good images, {len(site.held_out)} held-out ones and {len(site.teaching)} defective ones"
+    )
+    return f"the site has {counts}" + f", of which {len(site.spending)} have budget left" * bool(plan.config.privacy)
 
 
 class _OpenRound(Stored):
@@ -73,7 +82,9 @@ class SiteRounds:
         return within_budget(make_plan(config, category, number))
 
     def take_in_marks(self) -> None:
-        if self.membership.record and self.config.data.root:
+        if note := self.membership.missing_record:
+            log.warning("%s", note)
+        elif self.membership.record and self.config.data.root:
             line = self.folder.line_model()
             copied = contribute_marked(self.membership.record, line.trained_on if line else (), self.config.data.root)
             log.info("%d more images that operators marked are now among the site's", copied)
@@ -88,7 +99,7 @@ class SiteRounds:
         if about.version == finished or (opened and opened.about == about):
             return
         if about.version <= max(finished, opened.about.version if opened else 0):
-            raise Refusal(f"refuses round {about.version}, as it has begun that one or a later one")
+            raise Refusal(f"refuses round {about.version}, as it is past that; a site in a new folder starts afresh")
         if about.number >= about.enrolled:
             raise Refusal("refuses a number that is not one of the round's")
         if privacy and privacy.noise == "shared" and about.enrolled > self.config.federated.num_clients:
@@ -98,8 +109,9 @@ class SiteRounds:
         self.abandon_round()
         self.take_in_marks()
         plan = self.plan(about.number, about.enrolled)
-        for note in plan.notes:
+        for note in (note for note in plan.notes if note.type != NoteType.LESSONS):
             log.warning("%s", note)
+        log.info("round %d: %s", about.version, images_used(plan))
         site_of(plan, plan.sites[0], self.store).join(self._work / self._run(about.version))
         _OpenRound(about=about, defects=plan.known_defects(plan.sites[0])).write(self._work / "round.json")
 

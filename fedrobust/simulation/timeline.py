@@ -83,6 +83,7 @@ class _Federation:
     lines: dict[str, _Line] = field(default_factory=dict)
     latest: dict[str, Figures] = field(default_factory=dict)  # what each site was last shown with
     uploaded: dict[str, SitePlan] = field(default_factory=dict)  # each site as it was at its last upload
+    standing: tuple[float | None, Sequence[str]] = (None, ())  # the images and sites of the last version for all
 
     def step(self, number: int, moment: Moment, grid: WatchedGrid) -> Figures:
         kept, offline = Uploads(self.scratch / "uploads", ""), moment.step.offline
@@ -101,7 +102,11 @@ class _Federation:
         coordinator = outcome.coordinator
         assert isinstance(coordinator, LastingCoordinator)
         coordinator.keep_uploads()
-        sites = {s.number: site_of(plan, s, self.store) for s in installing if s.number in coordinator.present}
+        images, holds = self.standing
+        if not (thin := coordinator.too_thin(images if moment.sites.keys() >= {*holds} else None)):
+            self.standing = coordinator.noisy_images, coordinator.held
+        getting = [s for s in installing if s.number in coordinator.present and not (thin and s.name in self.lines)]
+        sites = {s.number: site_of(plan, s, self.store) for s in getting}
         installed, alone = {n: outcome.installed[n] for n in sites}, {n: going_alone(site) for n, site in sites.items()}
         assessment = _BesideGoingAlone(plan, installed, coordinator.publish().model, Scoring(self.store, True), alone)
         gates = {plan.sites[n].name: self._offer(number, site, assessment, moment) for n, site in sites.items()}
@@ -111,7 +116,11 @@ class _Federation:
             "events": str(moment.step),
             "holds": coordinator.held,
             "left_out": {names[site]: why for site, why in coordinator.roster.left_out.items()},
-            "notes": [*majority_notes(plan.config, plan.schedule), *coordinator.notes],
+            "notes": [
+                *majority_notes(plan.config, plan.schedule),
+                *coordinator.notes,
+                *[f"step {number}: {thin}"] * bool(thin),
+            ],
             "sites": {name: figures | {"gate": gates.get(name)} for name, figures in shown.items()},
         }
 

@@ -99,11 +99,13 @@ class SecureSumStrategy(CoordinatorStrategy):
             return []
         nodes, timeout = [self._nodes[site] for site in requests], self.coordinator.config.federated.round_timeout
         asked, terms = protocol.write_request(request, config), guarantee.secure_sum
-        found = secagg.add_up(grid, nodes, arrays, asked, terms, timeout) if len(nodes) >= guarantee.quorum else None
+        attempts = range(self.coordinator.attempts_at_a_sum if len(nodes) >= guarantee.quorum else 0)
+        found = next(filter(None, (secagg.add_up(grid, nodes, arrays, asked, terms, timeout) for _ in attempts)), None)
         if not found:
             raise FedRobustError(
-                f"the secure sum of round {request.round} was abandoned, and nothing of it revealed: more than "
-                f"{guarantee.dropouts} sites (differential_privacy.dropouts) failed or refused; --verbose says why"
+                f"the secure sum of round {request.round} was abandoned, and nothing of it revealed: more sites failed "
+                f"or refused than the {guarantee.dropouts} of differential_privacy.dropouts. Their logs say why "
+                "(in a simulation, with --verbose)"
             )
         self._sum = SecureSum(found[0], [self._sites[node] for node in found[1]])
         return []
