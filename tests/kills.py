@@ -74,6 +74,7 @@ COMMANDS = {
     "corrupt": ("audit corrupt --data d.npz --shift fog jpeg --seed", "1", "2", files("fog.npy", "labels.npy")),
     "audit": (f"audit detector --model {MODEL} --parts shifts --shift fog --severity", "1", "2", files("shifts.csv")),
     "study": ("study --config s.yaml --set", "seed=1", "seed=1", study),
+    "timeline": ("timeline --config c.yaml --set timeline=[{}]", "seed=1", "seed=2", model("sites/0")),
     "save": ("save", "other", MODEL, model()),
     "rollback": ("feedback rollback", "", "", model()),
 }
@@ -130,7 +131,7 @@ def result(read):
 
 def check(name, moments):
     config = SMALL | {"data.synthetic": {"train_images": 6, "test_images": 1}, "federated.num_clients": 2}
-    fedrobust.run_simulation(config, output_dir="run")
+    fedrobust.run_simulation(config | {"training.ray_workers": 0}, output_dir="run")
     Path("c.yaml").write_text(Path(MODEL, "config.yaml").read_text())
     Path("s.yaml").write_text(yaml.safe_dump(yaml.safe_load(Path("c.yaml").read_text()) | {"study": {"seeds": [1]}}))
     np.savez("d.npz", images=np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), np.uint8), labels=[0, 1] * 4)

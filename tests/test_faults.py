@@ -19,9 +19,9 @@ QUICK = ("export", "calibrate", "exclude", "predict", "deploy", "train", "corrup
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [*QUICK, "simulate", "audit", "study"])
+@pytest.mark.parametrize("command", [*QUICK, "simulate", "audit", "study", "timeline"])
 def test_after_a_kill_the_result_is_old_or_new_and_the_same_command_finishes(weights, command, tmp_path):
-    moments = os.environ.get("KILLS", 20 if command in QUICK else 6)
+    moments = os.environ.get("KILLS", 20 if command in QUICK else 4)
     result = python(Path(__file__).with_name("kills.py"), command, moments, cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
 

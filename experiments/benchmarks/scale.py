@@ -24,8 +24,10 @@ def run(train: int, test: int, size: tuple[int, int], settings: dict[str, object
         return show(f"{train} images, {settings}", simulate("fedavg_iid_config", given))
 
 
-def compare(small: dict[str, float], large: dict[str, float]) -> None:
-    print(f"time {large['seconds'] / small['seconds']:.1f}x, memory {large['gigabytes'] / small['gigabytes']:.2f}x")
+def compare(least: dict[str, float], small: dict[str, float], large: dict[str, float]) -> None:
+    """The `least` run has next to no work, so its time is the start-up."""
+    start, memory = least["seconds"], large["gigabytes"] / small["gigabytes"]
+    print(f"time without start-up {(large['seconds'] - start) / (small['seconds'] - start):.1f}x, memory {memory:.2f}x")
 
 
 def main(kind: str) -> None:
@@ -35,11 +37,11 @@ def main(kind: str) -> None:
         settings = {BANK: 2000, "aggregation.oversample_factor": 10, "model.backbone": "resnet50"}
         run(300, 2, (1000, 750), settings | {MEASURED: 1, "training.ray_workers": 2})
     elif kind == "images":
-        compare(*(run(count, 10, (128, 128), {BANK: 1000}) for count in (200, 2000)))
+        compare(*(run(count, 10, (128, 128), {BANK: 1000}) for count in (10, 400, 4000)))
     else:  # a fifth of the sites in each of five rounds, so that every one is heard
         settings = {"aggregation.strategy": "robust", BANK: 4000, MEASURED: 10, "model.coreset_ratio": 0.5}
         settings |= {"federated.sample_share": 0.2, "federated.num_rounds": 5}
-        compare(*(run(3 * count, 10, (64, 64), {"federated.num_clients": count} | settings) for count in (100, 1000)))
+        compare(*(run(3 * count, 10, (64, 64), {"federated.num_clients": count} | settings) for count in (5, 100, 1000)))
 
 
 if __name__ == "__main__":
