@@ -15,8 +15,12 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.classifiers.loading import load_classifier
 from fedrobust.cli import main
 from fedrobust.config.files import load_config
+from fedrobust.core.hashing import digest
 from fedrobust.privacy.ledger import Ledger
 from fedrobust.report.audit_record import read_audit
+from fedrobust.report.timeline import write_timeline_page
+from fedrobust.service.coordinator_folder import CoordinatorFolder
+from fedrobust.service.invitation import Invitation
 from fedrobust.study.results import read_results
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -97,3 +101,19 @@ def test_a_newer_format_is_refused_by_name(tmp_path, folder, pattern, read):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "new": 1}))
     with pytest.raises(FedRobustError, match=f"{path.name}: has format version 99"):
         read(copy)
+
+
+def test_a_stored_federation_its_invitation_and_its_timeline_open(tmp_path, capsys):
+    """The folders lack their private keys. North's model is of format 2, with lessons."""
+    shutil.copytree(FIXTURES / "federation", tmp_path, dirs_exist_ok=True)
+    for words in (("coordinator", "status", "coordinator"), ("site", "status", "north"), ("site", "sent", "north")):
+        main([*words[:2], str(tmp_path / words[2])])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert all(said in printed for said in ("south offline 1 taken", "on the line is version 1", "float32 [80, 128]"))
+    coordinator, invitation = CoordinatorFolder(tmp_path / "coordinator"), Invitation.read(tmp_path / "invitation.json")
+    assert coordinator.uploads(coordinator.latest_version().terms).of("north")["rows"].values.shape == (80, 128)
+    assert invitation.config({}).lessons and coordinator.sites()["west"].token == digest(invitation.token)
+    model = load_model(tmp_path / "north/model", weights=FIXTURES / "bundle/backbone.safetensors")
+    assert model.predict(FIXTURES / "part.png").score == pytest.approx(0.80671, rel=1e-3)
+    write_timeline_page(json.loads((tmp_path / "timeline.json").read_text()), tmp_path)
+    assert "Site south" in (tmp_path / "report.html").read_text()

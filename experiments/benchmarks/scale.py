@@ -41,7 +41,9 @@ def main(kind: str) -> None:
     else:  # a fifth of the sites in each of five rounds, so that every one is heard
         settings = {"aggregation.strategy": "robust", BANK: 4000, MEASURED: 10, "model.coreset_ratio": 0.5}
         settings |= {"federated.sample_share": 0.2, "federated.num_rounds": 5}
-        compare(*(run(3 * count, 10, (64, 64), {"federated.num_clients": count} | settings) for count in (5, 100, 1000)))
+        compare(
+            *(run(3 * count, 10, (64, 64), {"federated.num_clients": count} | settings) for count in (5, 100, 1000))
+        )
 
 
 if __name__ == "__main__":
