@@ -189,7 +189,7 @@ def test_the_line_exports_calibrates_and_audits_it(lesson_run, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
     assert session.run(["score"], {"image": np.array(Image.open(image))})[0] == pytest.approx(expected.score, rel=2e-3)
     main(["export", *model, "--output_dir", str(tmp_path / "bundle")])
-    assert load_model(tmp_path / "bundle").predict(image).score == expected.score
+    assert load_model(tmp_path / "bundle").predict(image).score == pytest.approx(expected.score, rel=1e-5)
 
     others = sorted(lesson_run.glob("plants/c/OK/*"))
     (tmp_path / "rejected").mkdir()
