@@ -26,6 +26,7 @@ use_cores(ARGUMENTS.cores)  # before any library counts them
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+from huggingface_hub import constants  # noqa: E402
 from PIL import Image  # noqa: E402
 
 from fedrobust import load_model  # noqa: E402
@@ -43,10 +44,10 @@ from fedrobust.planning.sources import load_categories  # noqa: E402
 SETTINGS = {"data.root": ARGUMENTS.data_root, "model.backbone": "resnet18", "preprocessing.size": [256, 256]}
 
 
-def ours(out: Path, ratio: float, workers: int = 0) -> dict[str, float]:
+def ours(out: Path, ratio: float, workers: int = 0, precision: str = "float16") -> dict[str, float]:
     """The whole command, which also sets a threshold, computes every metric, and writes the model and a picture."""
     settings = SETTINGS | {"model.coreset_ratio": ratio, "training.ray_workers": workers, "output.save_uploads": False}
-    return simulate("patchcore_config", settings, out)
+    return simulate("patchcore_config", settings | {"model.precision": precision}, out)
 
 
 def anomalib(step: str, folder: Path) -> dict[str, float]:
@@ -78,10 +79,16 @@ def compare(folder: Path, ratio: float) -> None:
     job = {name: [str(photo.path) for photo in photos] for name, photos in lists.items()}
     (folder / "job.json").write_text(json.dumps(job | {"ratio": ratio}))
 
-    mine = show("fedrobust", ours(folder / "run", ratio))
+    # On a CPU, float16 is float32 in ONNX Runtime. The first such run on a machine also converts the backbone.
+    os.environ["XDG_CACHE_HOME"], os.environ["HF_HUB_CACHE"] = str(folder / "converted"), constants.HF_HUB_CACHE
+    kinds = {"in torch": {"precision": "float32"}, "converting": {}, "in ONNX Runtime": {}, "on Ray": {"workers": 1}}
+    runs = {name: show(f"fedrobust {name}", ours(folder / name, ratio, **options)) for name, options in kinds.items()}
     least = floor(store, site, ratio)
-    print(f"floor: {least:.1f} s, {mine['seconds'] / least:.2f}x")
-    show("fedrobust with one Ray worker", ours(folder / "ray", ratio, 1))
+
+    def against(other: str, took: float) -> None:
+        print(f"{other}: {took:.1f} s; " + ", ".join(f"{took / r['seconds']:.2f}x ours {n}" for n, r in runs.items()))
+
+    against("floor", least)
     if not ARGUMENTS.anomalib:
         return
     theirs = anomalib("fit", folder)
@@ -94,9 +101,9 @@ def compare(folder: Path, ratio: float) -> None:
     theirs["spro"] = evaluate_maps(maps, masks)["localization"]["auc_spro"]["0.3"]
     theirs["auroc"], parts = auroc(saved["scores"][~defective], saved["scores"][defective]), anomalib("parts", folder)
     show("anomalib", theirs)
-    print(f"whole process: {theirs['seconds'] / mine['seconds']:.1f}x")
+    against("anomalib", theirs["seconds"])
 
-    patches, model = list(store.patches(site.photos, keep=False)), load_model(folder / "run" / plan.category.name)
+    patches, model = list(store.patches(site.photos, keep=False)), load_model(folder / "in torch" / plan.category.name)
     count, paths = model.shared.bank_rows, iter(job["test"])
     stages = {
         "coreset": (seconds(lambda: build_bank(patches, patches.__getitem__, count, 0)), theirs["coreset"]),

@@ -65,7 +65,7 @@ def openvino(job: dict, out: Path) -> None:
 
     module = Patchcore("resnet18", num_neighbors=1, post_processor=False).eval()
     module.model.memory_bank = torch.from_numpy(np.load(out / "anomalib.npz")["bank"])
-    path, found = module.to_openvino(out, input_size=(256, 256)), {}
+    path, found = module.to_openvino(out), {}
     for name, config in (("default", {}), ("float32", {"INFERENCE_PRECISION_HINT": "f32"})):
         inferencer, times = OpenVINOInferencer(path, device="CPU", config=config), []
         for image in job["test"][:30]:

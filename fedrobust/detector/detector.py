@@ -33,7 +33,7 @@ from fedrobust.detector.storage import (
     read_model,
     write_model,
 )
-from fedrobust.features.embedder import Embedder
+from fedrobust.features.embedder import Embedder, check_weights
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
 from fedrobust.models.base import NO_SITE, Model, Scorer
@@ -74,11 +74,8 @@ class Detector:
     @cached_property
     def embedder(self) -> Embedder:
         weights = find_weights(self.features.backbone, self.weights)
-        require(
-            file_digest(weights) == self.features.weights_sha256,
-            f"{weights}: not the {self.features.backbone} weights that this model was built with "
-            f"(SHA-256 {self.features.weights_sha256})",
-        )
+        if not self.onnx or weights.parent != self.onnx.absolute().parent:  # a bundle's own may never be read
+            check_weights(weights, self.features)
         require(
             not self.onnx or file_digest(self.onnx) == self.onnx_sha256,
             f"{self.onnx}: is damaged, or not the backbone that {MODEL_FILE} describes",

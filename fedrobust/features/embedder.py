@@ -17,7 +17,7 @@ from fedrobust.compat import onnx_runtime
 from fedrobust.core import __version__
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
-from fedrobust.core.hashing import digest
+from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.parallel import threads
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import ONLY_BUNDLES, FeatureSpec
@@ -26,6 +26,13 @@ _CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22
 
 _log = logging.getLogger("fedrobust")  # not core.progress, so that benchmarks/gpu.py needs torch and timm alone
+
+
+def check_weights(weights: Path, spec: FeatureSpec) -> None:
+    require(
+        file_digest(weights) == spec.weights_sha256,
+        f"{weights}: not the {spec.backbone} weights that this model was built with (SHA-256 {spec.weights_sha256})",
+    )
 
 
 class Embedder:
@@ -48,6 +55,8 @@ class Embedder:
         require(find_spec("torch") and find_spec("timm"), ONLY_BUNDLES)
         from fedrobust.features.network import load_network
 
+        if self.onnx:
+            check_weights(self.weights, self.spec)
         return load_network(self.spec, self.weights, self.device)
 
     def _converted(self) -> bytes:

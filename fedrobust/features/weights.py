@@ -1,47 +1,60 @@
 """Finding a backbone's pretrained weights. Their download is the product's only use of the network."""
 
-from contextlib import suppress
-from importlib.metadata import entry_points
+import json
+from functools import cache
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from platformdirs import user_cache_path
+
 from fedrobust.compat import offline
 from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log
+from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import BACKBONES, DINO, ONLY_BUNDLES
 
 
-def _pretrained(backbone: str) -> Any:
-    import timm
+@cache
+def _recorded(backbone: str) -> dict[str, Any]:
+    """What timm records of its weights. That is kept on disk, as importing timm takes seconds."""
+
+    def asked() -> np.ndarray:
+        import timm
+
+        try:
+            config = timm.models.get_pretrained_cfg(backbone)
+        except RuntimeError:  # a known architecture with an unknown tag
+            config = None
+        facts = {name: getattr(config, name) for name in ("hf_hub_id", "mean", "std")} if config else {}
+        return np.frombuffer(json.dumps(facts).encode(), np.uint8)
 
     try:
-        config = timm.models.get_pretrained_cfg(backbone)
-    except RuntimeError:  # a known architecture with an unknown tag
-        config = None
-    require(
-        config and config.hf_hub_id,
-        f"model.backbone: no pretrained {backbone!r}; valid choices: {DINO}, "
-        "or a timm CNN such as resnet18, resnet50 or wide_resnet50_2",
-    )
-    return config
+        found = ArrayCache(user_cache_path("fedrobust")).fetch(digest("timm", version("timm"), backbone), asked)
+    except OSError:  # a service may have no home to write in
+        found = asked()
+    return dict(json.loads(found.tobytes()))
 
 
 def repository(backbone: str) -> str:
     """Its name on Hugging Face, which for a timm model says exactly which weights a bare name gets."""
-    return "facebook/dinov2-small" if backbone == DINO else str(_pretrained(backbone).hf_hub_id)
+    name = "facebook/dinov2-small" if backbone == DINO else _recorded(backbone).get("hf_hub_id")
+    require(
+        name,
+        f"model.backbone: no pretrained {backbone!r}; valid choices: {DINO}, "
+        "or a timm CNN such as resnet18, resnet50 or wide_resnet50_2",
+    )
+    return str(name)
 
 
 def trained_with(backbone: str) -> tuple[Any, Any] | None:
     """The mean and deviation that timm records for its weights. DINOv2's are ImageNet's, which are the defaults."""
-    if backbone == DINO or backbone in entry_points(group=BACKBONES).names:
+    if backbone == DINO or backbone in entry_points(group=BACKBONES).names or not (facts := _recorded(backbone)):
         return None
-    import timm
-
-    with suppress(RuntimeError):  # an unknown name is refused where the backbone is made
-        if config := timm.models.get_pretrained_cfg(backbone):
-            return tuple(map(float, config.mean)), tuple(map(float, config.std))
-    return None
+    return tuple(map(float, facts["mean"])), tuple(map(float, facts["std"]))
 
 
 def find_weights(backbone: str, local: Path | None) -> Path:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.special import betaincinv, ndtr, ndtri
+import scipy  # loads `special` at its first use, which scoring never makes
 
 _CONFIDENCE = 0.95
 _MOST_TRIALS, _MOST_DRAWS = 4000, 1_000_000
@@ -59,7 +59,7 @@ class GoodScores:
     def false_alarms(self, threshold: float, asked: float) -> FalseAlarms:
         above, count = self.values > threshold, len(self.sizes)
         weight = float((1 / self.sizes[self.groups[above]]).sum())
-        limit = float(betaincinv(weight + 1, count - weight, _CONFIDENCE)) if not above.all() else 1.0
+        limit = float(scipy.special.betaincinv(weight + 1, count - weight, _CONFIDENCE)) if not above.all() else 1.0
         expected = (weight + 1) / (count + 1)
         if 1 < count < len(above) and not above.all():
             expected = self._expected_above(int(above.sum()))
@@ -79,9 +79,9 @@ class GoodScores:
         ordered = np.sort(self.values)
         shares = (ordered.searchsorted(self.values) + ordered.searchsorted(self.values, "right")) / (2 * len(ordered))
         # Ranks hide how far apart the groups lie, and one wild score hides it in the logarithms.
-        scales = ndtri(shares), np.log(self.values.astype(float).clip(1e-30))
+        scales = scipy.special.ndtri(shares), np.log(self.values.astype(float).clip(1e-30))
         rng, shared = np.random.default_rng(0), max(map(self._correlation, scales))
         trials = min(_MOST_TRIALS, math.ceil(_MOST_DRAWS / len(self.values)))
         drawn = math.sqrt(shared) * rng.standard_normal((trials, len(self.sizes)))[:, self.groups]
         drawn += math.sqrt(1 - shared) * rng.standard_normal(drawn.shape)
-        return float(ndtr(np.partition(-drawn, higher)[:, higher]).mean())
+        return float(scipy.special.ndtr(np.partition(-drawn, higher)[:, higher]).mean())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
+import scipy  # loads `special` at its first use, which scoring never makes
 
 from fedrobust.models.false_alarms import FalseAlarms, GoodScores
 
@@ -47,14 +47,14 @@ def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
     offsets, spreads = quantiles - np.median(quantiles), [s.values.std(ddof=1) for s in sites if len(s.values) > 1]
     # The larger of the two, as each is rough with few images. A majority of honest sites bounds both.
     within = np.median(spreads) if len(spreads) > 2 * f else 0
-    far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / ndtri(0.75))
+    far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / scipy.special.ndtri(0.75))
     pooled = GoodScores.joined([site for site, out in zip(sites, far, strict=True) if not out])
     # An honest site with another camera scores high, so only those that are far too low count among the liars.
     kept, possible = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
     liars, value = min(possible, (len(kept) - 1) // 2), pooled.quantile(rate)
     # The highest of a few scores falls short of the quantile, by as much as it would for normal scores (Blom's rule).
-    counts, normal = np.array([len(site.sizes) for site in sites]), ndtri(1 - rate)
-    short = within * (normal - ndtri((counts - 0.375) / (counts + 0.25))).clip(0)
+    counts, normal = np.array([len(site.sizes) for site in sites]), scipy.special.ndtri(1 - rate)
+    short = within * (normal - scipy.special.ndtri((counts - 0.375) / (counts + 0.25))).clip(0)
     bounded = float(np.clip(value, kept[liars], np.sort((quantiles + short)[~far])[-liars - 1])) if liars else value
     notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
     if liars < possible:
@@ -107,4 +107,4 @@ def from_histogram(histogram: np.ndarray, noise_std: float, false_alarm_rate: fl
     note = "the threshold is a log-normal fit to a noisy histogram, so its false alarm rate has no upper limit"
     if strength < _CLEAR_PEAK * noise_std:
         note = "the held-out scores are lost in the noise, so the threshold is a guess: set one at each site"
-    return Threshold(math.exp(centre - spread * ndtri(false_alarm_rate)), note)
+    return Threshold(math.exp(centre - spread * scipy.special.ndtri(false_alarm_rate)), note)
