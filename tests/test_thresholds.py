@@ -144,6 +144,16 @@ def test_a_certified_decision_stands_with_the_threshold_that_a_liars_rows_would_
         assert (scores > site.threshold_under(shared).value).tolist() == caught
 
 
+def test_a_certificate_moves_the_other_sites_ranks_and_never_the_sites_own_bank(run, make_config, tmp_path):
+    rates = run(aggregation__strategy="robust")["certificate"]
+    assert 0 < rates["1"]["certified_pass_rate"] <= rates["0"]["certified_pass_rate"]
+    site = joined_sites(make_config(aggregation__strategy="robust"), tmp_path)[0]
+    shared, (patches,) = load_model(tmp_path / "out/plate/sites/0").shared, site.store.patches(site.held_out[:1])
+    for places in (-1, 1):
+        own = site.own_bank(shared.shifted(places))
+        assert own.scorer(site.store.search)(patches) == pytest.approx(cdist(patches, own.rows).min(1), abs=1e-4)
+
+
 def photographed_again(folder, times):
     rng = np.random.default_rng(0)
     for path, again in [(path, again) for path in sorted(folder.iterdir()) for again in range(times)]:

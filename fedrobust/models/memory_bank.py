@@ -110,7 +110,7 @@ class MemoryBank(Model):
 
     def own_bank(self, rows: np.ndarray, site: int = NO_SITE) -> "MemoryBank":
         require(rows.shape[1:] == self.rows.shape[1:], "the own bank and the shared one differ in width")
-        return replace(self, rows=rows, sites=np.full(len(rows), site, np.int64), quorum=None, consensus=None)
+        return MemoryBank(rows, np.full(len(rows), site, np.int64), None, self.neighbors, self.matrix, self.clip)
 
     def shifted(self, places: int) -> "MemoryBank":
         """Replacing k sites moves each order statistic by at most k places, so -k and k bound every score."""
