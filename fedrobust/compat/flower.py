@@ -27,6 +27,14 @@ def worker_died(reply: Message) -> bool:
     return reply.has_error() and reply.error.code == ErrorCode.UNKNOWN
 
 
+def failure(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def app_refused(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.INVALID_FAB, reason), reply_to=message)
+
+
 def simulate_on_ray(server: ServerApp, client: ClientApp, nodes: int, resources: dict[str, Any]) -> None:
     from flwr.simulation import run_simulation
 
@@ -58,4 +66,4 @@ class LocalGrid:
         except (Cancelled, OSError):
             raise
         except Exception as error:  # as on Ray, a site's failure is its reply
-            return [Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)]
+            return [failure(message, str(error))]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from flwr.supercore.primitives.asymmetric import bytes_to_private_key, generate_key_pairs, private_key_to_bytes
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedrobust.core.files import write_text
 from fedrobust.service.stored import now
@@ -18,14 +18,17 @@ _VALID = timedelta(days=3650)
 def own_key(folder: Path) -> bytes:
     """Made at the first call."""
     if not (path := folder / KEY_FILE).exists():
-        write_text(path, private_key_to_bytes(generate_key_pairs()[0]).decode(), durable=True)
+        form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        write_text(path, ec.generate_private_key(ec.SECP384R1()).private_bytes(*form).decode(), durable=True)
     path.chmod(0o600)
     return path.read_bytes()
 
 
 def write_certificate(folder: Path, host: str) -> None:
     """Self-signed: a site trusts this one certificate, and no authority."""
-    key, name = bytes_to_private_key(own_key(folder)), x509.Name.from_rfc4514_string("CN=fedrobust coordinator")
+    key = serialization.load_pem_private_key(own_key(folder), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    name = x509.Name.from_rfc4514_string("CN=fedrobust coordinator")
     try:
         subject: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedrobust.clients.app import client_app
+from fedrobust.compat.flower import app_refused, failure
 from fedrobust.compat.supernode import SuperNode
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.hashing import digest
@@ -73,7 +73,7 @@ class SiteProcess:
         about = header.metadata
         if app != self._approved:
             log.warning("the site %s", _NOT_APPROVED)
-            return Message(Error(ErrorCode.INVALID_FAB, _NOT_APPROVED), reply_to=header)
+            return app_refused(header, _NOT_APPROVED)
         if self._context.run_id != about.run_id:
             self._context = Context(about.run_id, about.dst_node_id, self._context.node_config, RecordDict(), {})
         message = fetch()
@@ -84,7 +84,7 @@ class SiteProcess:
             reason = str(error) if isinstance(error, Refusal) else _FAILED
             if privacy := self.rounds.config.privacy:
                 reason = reason.replace(str(privacy.ledger_dir), "its folder")
-            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=header)
+            return failure(header, reason)
 
     def _handle(self, header: Message, app: str, fetch: Callable[[], Message]) -> Message:
         """Every reply passes here, and is in the record before it leaves. A message that comes again gets the same."""
