@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 import yaml
@@ -18,6 +19,7 @@ from fedrobust.config.files import overridden
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.store import FeatureStore
 from fedrobust.study import runner
+from fedrobust.study.cells import make_cells
 from fedrobust.study.grid import load_study
 
 EMBED = FeatureStore._embed
@@ -118,6 +120,15 @@ def test_the_cache_keeps_to_its_limit_and_mends_itself(flags, ran, tmp_path):
         path.write_bytes(path.read_bytes()[:150])
     main(flags({}, cache_gb=0.005))
     assert len(ran) == 2 and rows(tmp_path / "out") == before
+
+
+def test_each_bit_depth_of_a_grid_reads_the_images_its_own_way(tmp_path):
+    (good := tmp_path / "part/train/good").mkdir(parents=True)
+    for number in range(5):
+        Image.fromarray(np.full((32, 32), 4095 - number, np.uint16)).save(good / f"{number}.png")
+    grid = {"study": {"grids": [{"preprocessing.bit_depth": [16, 12]}]}}
+    cells = make_cells(load_study(grid, {"data.root": tmp_path / "part"})[2], tmp_path, None)
+    assert [cell.plan.category.train[0].read().getpixel((0, 0)) for cell in cells] == [(16,) * 3, (255,) * 3]
 
 
 def test_the_tuning_and_final_parts_share_no_image(flags, ran, tmp_path):

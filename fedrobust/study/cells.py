@@ -58,7 +58,8 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
     for point in points:
         config = point.config
         given = config.data.root or config.data.manifest
-        source = digest(config.data, config.federated.partitioning == "folders", given or config.seed)
+        folders, depth = config.federated.partitioning == "folders", config.preprocessing.bit_depth
+        source = digest(config.data, folders, depth, given or config.seed)
         if source not in data:
             data[source] = [(category, _data_digest(category)) for category in load_categories(config, scratch)]
         for category, data_sha256 in data[source]:

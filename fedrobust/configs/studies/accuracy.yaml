@@ -3,6 +3,7 @@ output:
   dir: outputs/accuracy
 study:
   title: Federated, pooled and alone, at the default settings
+  seeds: [1, 2, 3, 4, 5]
   grids:
     - category: [bottle]
       model.backbone: [resnet18]

@@ -17,16 +17,15 @@ study:
         commutator, ResNet-18: {data.categories: commutator, model.backbone: resnet18, model.coreset_ratio: 0.019}
         bottle, ResNet-18: {data.categories: bottle, model.backbone: resnet18, model.coreset_ratio: 0.023}
       strategy: [federated_coreset, robust]
-      attack: &attacks [none, scaling, noise, sign_flip, plant_defects, plant_only, stealthy_plant, mislabelled, little_is_enough,
-        inner_product, min_max, mimic, flood, inflate_count, inflate_scores, non_finite]
+      attack: [none, plant_defects, plant_only]
     - data: *all_data
       strategy: [federated_coreset, robust]
       attack: [plant_defects]
       attack.plant_test_defects: [true]
-    - seed: [1]  # remove this axis to run all five
-      data:
+    - data:
         commutator, DINOv2: *dino
       defence:
+        union: {}
         union + zscore: {aggregation.client_scoring: zscore}
         fedavg: {aggregation.strategy: fedavg}
         coordinate_median: {aggregation.strategy: coordinate_median}
@@ -39,4 +38,6 @@ study:
         centered_clipping: {aggregation.strategy: centered_clipping}
         quorum: {aggregation.strategy: quorum}
         quorum_scoring: {aggregation.strategy: quorum_scoring}
-      attack: *attacks
+        robust: {aggregation.strategy: robust}
+      attack: [none, scaling, noise, sign_flip, plant_defects, plant_only, stealthy_plant, mislabelled, little_is_enough,
+        inner_product, min_max, mimic, flood, inflate_count, inflate_scores, non_finite]

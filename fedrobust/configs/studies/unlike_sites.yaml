@@ -14,7 +14,6 @@ study:
       model.backbone: [resnet18]
       model.coreset_ratio: [0.023]
       strategy: [robust]
-    - seed: [1]
-      category: [commutator]
+    - category: [commutator]
       model.coreset_ratio: [0.055]
       strategy: [robust]
