@@ -171,4 +171,5 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]*))?\)", text):
             linked = (path.parent / target).resolve() if target else path
             assert linked.exists(), (path, target)
-            assert not anchor or f"#-{anchor}\n" in PAGES[linked].lower().replace(" ", "-"), (path, anchor)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(linked, "").lower(), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path

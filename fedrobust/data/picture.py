@@ -47,7 +47,12 @@ def _structure(picture: Image.Image, ignore: np.ndarray | None) -> float:
 
 
 def measure(picture: Image.Image, ignore: np.ndarray | None) -> np.ndarray:
-    """The logarithms of `MEASURES`, for an RGB picture. docs/monitoring.md defines them."""
+    """The logarithms of `MEASURES`, for an RGB picture.
+
+    Brightness is the mean of the brightest quarter of the pixels, and contrast its lead over the darkest quarter.
+    Sharpness is the second difference over one pixel against that over two, at the strongest edges. Noise is the mean
+    of the smaller second differences, in grey levels.
+    """
     pixels, ignored = np.asarray(picture), None if ignore is None else at_size(ignore, picture.size)
     both = _lines(pixels, ignored), _lines(pixels.swapaxes(0, 1), None if ignored is None else ignored.T)
     levels, fine = _sizes(*both), [_sizes(_curvature(lines, 1)) for lines in both]

@@ -1,4 +1,8 @@
-"""Notices when a line's frames stop being like those that the model saw. docs/monitoring.md has the method."""
+"""Notices when a line's frames stop being like those that the model saw.
+
+After each frame, the latest ones are ranked among the reference's images. A change is named if its rank sum is far out
+and its size is worth a word, with the start that fits best. It ends when the latest frames rank as usual again.
+"""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""A served line's figures for Prometheus. docs/serving.md lists them."""
+"""A served line's figures for Prometheus."""
 
 from typing import get_args
 

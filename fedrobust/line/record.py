@@ -1,4 +1,4 @@
-"""A line's decisions in SQLite, and the images that are kept with them. docs/serving.md describes the tables."""
+"""A line's decisions in SQLite, and the images that are kept with them. docs/serving.md describes the record."""
 
 import sqlite3
 from collections.abc import Iterator

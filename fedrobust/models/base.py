@@ -30,6 +30,7 @@ class Step:
     """One round, in which each site sends a sum over its images.
 
     Under privacy the round takes `share` of the budget, and each image's array is clipped to the length `bound`.
+    A kind's shares add up to at most 1, and each is at least 0.009.
     """
 
     name: str
@@ -44,7 +45,10 @@ class Model(ABC):
 
     @abstractmethod
     def dump(self) -> Arrays:
-        """All that `Kind.load` needs, as arrays of numbers. They are what is sent to the sites, and saved."""
+        """All that `Kind.load` needs, as arrays of numbers. They are what is sent to the sites, and saved.
+
+        A private site refuses values over a million.
+        """
 
     @abstractmethod
     def module(self) -> "nn.Module":

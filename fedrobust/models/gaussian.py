@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 COUNT, MOMENTS = "count", "moments"
+# These were chosen on training images with drawn defects, and are the same for all categories.
 LEAST_SIGNAL = 30  # below this, little is learned
 _COUNT_SHARE = 0.03
 _LEAST_STEPS, _MOST_STEPS = 8, 100

@@ -1,4 +1,7 @@
-"""What the decisions on the test images would have been, had some sites sent anything else."""
+"""What the decisions on the test images would have been, had some sites sent anything else.
+
+docs/robustness.md has the argument. A silent site is infinitely far, and a site trusts its own bank.
+"""
 
 from dataclasses import replace
 from functools import lru_cache

@@ -1,4 +1,13 @@
-"""Measures of a network's weights, with batch norm folded in. docs/classifiers.md gives each definition."""
+"""Measures of a network's weights, with batch norm folded in.
+
+W is a layer as `[outputs, inputs]`, W0 its start or else 0, d the number of layers, shortcuts included, and m that of
+the training images. The margin g is the 10th percentile of the true logit less the best other. The bounds were derived
+for plain chains of layers, and drop constants and logarithms:
+
+* l1_inf, frobenius: 2^d prod |W| / (g sqrt(m)), where l1_inf is the largest absolute row sum.
+* spectral_l21: prod |W|_2 (sum (|W - W0|_21 / |W|_2)^(2/3))^(3/2) / (g sqrt(m)), where |.|_21 sums the rows' lengths.
+* spectral_frobenius: prod |W|_2 sqrt(sum (|W - W0|_F / |W|_2)^2) / (g sqrt(m)).
+"""
 
 import copy
 import math

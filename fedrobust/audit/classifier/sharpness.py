@@ -1,4 +1,8 @@
-"""How much the weights can be disturbed before accuracy falls by 0.10 (after Jiang et al., 2020)."""
+"""How much the weights can be disturbed before accuracy falls by 0.10 (after Jiang et al., 2020).
+
+The noise of size s is Gaussian (`pac_bayes`) or the worst within s (`worst_case`), plain or in proportion to each
+weight (`_magnitude`). The measures are 1 / s^2, and |w|^2 / (4 s^2) from the origin and from the initial weights.
+"""
 
 import math
 from collections.abc import Callable
