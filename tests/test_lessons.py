@@ -11,9 +11,12 @@ from PIL import Image
 from scipy import linalg
 
 from fedrobust import FedRobustError, load_model, run_study
+from fedrobust.audit.detector.inputs import open_audit
+from fedrobust.audit.settings import load_audit_config
 from fedrobust.cli import main
 from fedrobust.data import elpv
 from fedrobust.evaluation.metrics import escapes_at
+from fedrobust.report.audit_record import Source
 
 LESSONS = {"model__detector": "lessons", "aggregation__strategy": "robust"}
 
@@ -203,6 +206,16 @@ def test_the_line_exports_calibrates_and_audits_it(lesson_run, tmp_path):
     flags = ["--parts", "adversarial", "--epsilons", "16/255", "--set", "adversarial.images=2", "adversarial.steps=5"]
     main(["audit", "detector", *model, "--output_dir", str(tmp_path / "a"), *flags, "adversarial.attacks=momentum"])
     assert [row["accuracy"] for row in table(tmp_path / "a/adversarial.csv") if "alarm" in row["aim"]][-1] == "0.0"
+    assert "every defective image here taught" in (tmp_path / "a/report.md").read_text("utf-8")
+
+
+def test_an_audit_leaves_out_the_defects_that_taught_any_site(run, tmp_path):
+    found = run(model__detector="lessons", federated__num_clients=2, data__defects_per_site=2)
+    source = Source(name="a", model=str(tmp_path / "out/plate/sites/0"), weights=None)
+    audit = open_audit([source], None, load_audit_config("detector", None, {}), "cpu", tmp_path, False)
+    tested = found["clients"]["0"]["test_images"]
+    assert audit.examples.labels.sum() == sum(tested.values()) - tested["good"] and not audit.warnings
+    assert "4 defective images are left out, as they or their parts taught lessons" in audit.notes
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from fedrobust.data.inventory import list_inputs
 from fedrobust.data.layout import Category
 from fedrobust.data.listing import is_category
 from fedrobust.detector.detector import Detector, load_model
+from fedrobust.detector.storage import FORMAT_VERSION, MODEL_FILE
 from fedrobust.features.spec import DINO, FeatureSpec, input_size
 from fedrobust.features.weights import find_weights
 from fedrobust.models.memory_bank import MemoryBank
@@ -34,6 +35,7 @@ from fedrobust.report.audit_record import Source
 
 _REFERENCES = 16
 _SURROGATE_ROWS = 1000
+_ALL_TAUGHT = "every defective image here taught lessons, so the figures on defects flatter; give others in --data_root"
 
 
 def _run_config(folder: Path) -> Config | None:
@@ -69,6 +71,16 @@ def references_of(category: Category) -> list[np.ndarray]:
 
 def _pixels(photo: Photo) -> np.ndarray:
     return np.array(read_image(photo.path, None, photo.bit_depth))
+
+
+def _teaching(folders: Sequence[Path], category: Category) -> set[str]:
+    """The defective test images that taught these models or the other sites of their runs, or show such a part."""
+    places = {*folders, *(site for f in folders if f.parent.name == "sites" for site in subfolders(f.parent))}
+    files = (place / MODEL_FILE for place in places if (place / MODEL_FILE).exists())
+    taught = {sha256 for file in files for sha256 in read_versioned(file, FORMAT_VERSION).get("taught_by", ())}
+    defects = [sample.photo for sample in category.test if sample.defective]
+    parts = {photo.cluster for photo in defects if photo.sha256 in taught}
+    return {photo.sha256 for photo in defects if photo.cluster in parts}
 
 
 def examples_of(category: Category, config: AuditConfig, seen: set[str]) -> Examples:
@@ -134,7 +146,10 @@ def open_audit(
     require(len({m.category for m in models}) == 1, "--model: models that are compared must be of one category")
     config, folder = _in_whole_levels(config), Path(sources[0].model)
     category, run = open_category(folder, models[0], root, scratch), _run_config(folder)
-    examples = examples_of(category, config, {sha256 for model in models for sha256 in model.trained_on})
+    taught, warnings = _teaching([Path(source.model).expanduser() for source in sources], category), {}
+    if taught and all(sample.photo.sha256 in taught for sample in category.test if sample.defective):
+        taught, warnings = set(), {_ALL_TAUGHT: None}
+    examples = examples_of(category, config, taught.union(*(model.trained_on for model in models)))
     least = min(config.images, config.shifts.images, config.adversarial.images)
     require(
         len(set(examples.labels[:least])) == 2,
@@ -149,7 +164,10 @@ def open_audit(
         for text in (*m.notes, m.threshold_note)
         if text
     ]
+    notes += [f"{len(taught)} defective images are left out, as they or their parts taught lessons"] * bool(taught)
     surrogate = _surrogate(subjects[0]) if attacked and "transfer" in config.adversarial.attacks else None
     if surrogate:
         notes.append(f"transfer attacks come from a detector on {surrogate.subject.name}")
-    return Audit(config, list[Subject](subjects), examples, novel, surrogate, True, [*notes, *filter(None, [note])])
+    return Audit(
+        config, list[Subject](subjects), examples, novel, surrogate, True, [*notes, *filter(None, [note])], warnings
+    )
