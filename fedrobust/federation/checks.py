@@ -28,7 +28,7 @@ def rows(update: Update, max_rows: int) -> np.ndarray:
     sent = _floats(update.values, "a bank")
     require(sent.ndim == 2 and sent.shape[1], f"sent a bank of shape {list(sent.shape)}, not [rows, features]")
     require(len(sent) <= max_rows, f"sent an oversize bank: {len(sent)} rows, over {max_rows}")
-    return sent.astype(np.float32)
+    return sent.astype(np.float32, copy=False)
 
 
 def images_behind(update: Update, max_rows: int, rows_per_image: float) -> int:

@@ -219,7 +219,7 @@ class Coordinator:
         self._latest = {site: rows for site, rows in accepted.items() if rows.shape[1] == self._width}
         for site, rows in accepted.items():
             if site in self._latest:
-                self.uploads[site] = np.concatenate([self.uploads.get(site, rows[:0]), rows])
+                self.uploads[site] = np.concatenate([self.uploads[site], rows]) if site in self.uploads else rows
             else:
                 self.roster.drop(site, f"sent rows of {rows.shape[1]} features, not {self._width}")
         self.roster.check_enough()

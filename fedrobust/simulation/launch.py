@@ -1,5 +1,6 @@
 """Starts a simulated federation: on Ray, or in this process where Ray would only cost time."""
 
+import ctypes
 import logging
 import sys
 from collections.abc import Callable
@@ -8,14 +9,16 @@ from typing import Any
 
 from flwr.app import Context, RecordDict
 
-from fedrobust.clients.app import client_app
+from fedrobust.clients.app import Answer, client_app
 from fedrobust.compat.flower import LocalGrid
 from fedrobust.config.keys import Training
 from fedrobust.core.errors import require
 from fedrobust.core.host import loggers_kept
 from fedrobust.core.parallel import cores
 from fedrobust.core.progress import log
+from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
+from fedrobust.federation.site import Site
 from fedrobust.simulation import attacker
 from fedrobust.transport.grid import WatchedGrid, convene
 from fedrobust.transport.protocol import SITE
@@ -30,9 +33,17 @@ def worker_count(training: Training, sites: int) -> int:
     return min(training.ray_workers, sites)
 
 
-def simulated_sites(scratch: Path) -> Any:
+def simulated_sites(scratch: Path, answer: Answer = attacker.answer) -> Any:
     """The ClientApp of sites that have joined runs in `scratch`."""
-    return client_app(lambda context, job: open_site(scratch, job, int(context.node_config[SITE])), attacker.answer)
+    return client_app(lambda context, job: open_site(scratch, job, int(context.node_config[SITE])), answer)
+
+
+def _in_a_worker(site: Site, request: Request) -> Update:
+    """glibc keeps what a backbone has freed, which for large images is half a gigabyte in every idle worker."""
+    update = attacker.answer(site, request)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return update
 
 
 def run_federation(
@@ -47,7 +58,7 @@ def run_federation(
 
     With `preload`, workers import torch as they start, and so while this process does.
     """
-    workers, client = worker_count(training, sites), simulated_sites(scratch)
+    workers = worker_count(training, sites)
     if (workers or training.ray_address) and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         require(not training.ray_address, "training.ray_address: this program uses a Ray already; call ray.shutdown()")
         log.warning("this program uses a Ray already, which Flower would shut down, so the sites work in this process")
@@ -57,7 +68,10 @@ def run_federation(
         if workers or training.ray_address:
             from fedrobust.simulation.cluster import run_on_ray
 
-            run_on_ray(client, sites, workers, training, scratch, work, verbose, preload)
+            run_on_ray(
+                simulated_sites(scratch, _in_a_worker), sites, workers, training, scratch, work, verbose, preload
+            )
         else:
-            grid: Any = LocalGrid(client, (Context(1, 2 + n, {SITE: n}, RecordDict(), {}) for n in range(sites)))
+            contexts = (Context(1, 2 + n, {SITE: n}, RecordDict(), {}) for n in range(sites))
+            grid: Any = LocalGrid(simulated_sites(scratch), contexts)
             work(convene(grid, sites))

@@ -18,6 +18,8 @@ from fedrobust.transport import protocol
 class CoordinatorStrategy(Strategy):
     """Each round is a `train` message. After the `last_round`, or after each, an `evaluate` sets the threshold."""
 
+    empties_replies = False  # once they are decoded, or Flower's loop would hold a second copy of every bank
+
     def __init__(self, coordinator: Coordinator, sites: Mapping[int, int], last_round: int | None) -> None:
         self.coordinator, self._last_round = coordinator, last_round
         self._sites, self._nodes = dict(sites), {site: node for node, site in sites.items()}
@@ -82,7 +84,13 @@ class CoordinatorStrategy(Strategy):
             return {}
         expected = request.statistic, bool(self.coordinator.guarantee), self.coordinator.most_values(request)
         by_site = {self._sites.get(reply.metadata.src_node_id): reply for reply in replies}
-        return {site: protocol.read_update(by_site[site], *expected) for site in requests if site in by_site}
+        updates = {}
+        for site in (site for site in requests if site in by_site):
+            updates[site] = protocol.read_update(reply := by_site[site], *expected)
+            if self.empties_replies and reply.has_content():
+                for record in reply.content.array_records.values():
+                    record.clear()
+        return updates
 
 
 class SecureSumStrategy(CoordinatorStrategy):

@@ -25,10 +25,8 @@ def run_rounds(
     """Returns each round's figures and time."""
     config, rounds, times = coordinator.config, len(coordinator.kind.steps), []
     adapter = SecureSumStrategy if config.privacy and config.privacy.noise == "shared" else CoordinatorStrategy
-    strategy, named = (
-        adapter(coordinator, {grid.nodes[site]: site for site in sites}, rounds),
-        ConfigRecord({protocol.JOB: job}),
-    )
+    strategy = adapter(coordinator, {grid.nodes[site]: site for site in sites}, rounds)
+    strategy.empties_replies, named = True, ConfigRecord({protocol.JOB: job})
 
     def finished(server_round: int, _: ArrayRecord) -> None:
         times.append(time.monotonic())
