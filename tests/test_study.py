@@ -1,5 +1,6 @@
 import csv
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -11,11 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from helpers import SMALL
+from helpers import SMALL, write_plants
 from PIL import Image
 
 from fedrobust.cli import main
 from fedrobust.config.files import overridden
+from fedrobust.core.progress import log, silently
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.store import FeatureStore
 from fedrobust.study import runner
@@ -129,6 +131,27 @@ def test_each_bit_depth_of_a_grid_reads_the_images_its_own_way(tmp_path):
     grid = {"study": {"grids": [{"preprocessing.bit_depth": [16, 12]}]}}
     cells = make_cells(load_study(grid, {"data.root": tmp_path / "part"})[2], tmp_path, None)
     assert [cell.plan.category.train[0].read().getpixel((0, 0)) for cell in cells] == [(16,) * 3, (255,) * 3]
+
+
+def test_all_cells_on_plants_are_tested_on_the_images_that_a_private_run_would_draw(tmp_path):
+    root = {"data.root": write_plants(tmp_path / "plants", "ab")}
+
+    def tested(*epsilons):
+        points = load_study({"study": {"grids": [{"epsilon": epsilons}]}}, root)[2]
+        return [
+            [sample.photo.path for sample in cell.plan.category.test] for cell in make_cells(points, tmp_path, None)
+        ]
+
+    assert tested("none", 5) == tested(5, "none") == 2 * tested(5) != 2 * tested("none")
+
+
+def test_a_cell_stays_silent_after_a_silent_step_within_it():
+    warning = log.makeRecord(log.name, logging.WARNING, "", 0, "", (), None)
+    with silently():
+        with silently():
+            assert not log.filter(warning)
+        assert not log.filter(warning)
+    assert log.filter(warning)
 
 
 def test_the_tuning_and_final_parts_share_no_image(flags, ran, tmp_path):

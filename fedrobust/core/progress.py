@@ -72,12 +72,12 @@ def stage(title: str, total: int) -> Iterator[Advance]:
 @contextmanager
 def silently() -> Iterator[None]:
     """No stage or warning from this thread is shown. A study keeps them in its cells' records."""
-    before = getattr(_nesting, "inside", False)
+    before = getattr(_nesting, "inside", False), getattr(_nesting, "silent", False)
     _nesting.inside = _nesting.silent = True
     try:
         yield
     finally:
-        _nesting.inside, _nesting.silent = before, False
+        _nesting.inside, _nesting.silent = before
 
 
 log.addFilter(lambda record: record.levelno != logging.WARNING or not getattr(_nesting, "silent", False))

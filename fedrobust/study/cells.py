@@ -55,13 +55,17 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
     data: dict[str, list[tuple[Category, str]]] = {}
     stores: dict[str, FeatureStore] = {}
     cells: dict[str, Cell] = {}
+    # Privacy splits plants' images in its own way, and cells are compared on one test set.
+    privacy = next(filter(None, (point.config.privacy for point in points)), None)
+    split = {"differential_privacy": privacy} if privacy else {}
     for point in points:
         config = point.config
         given = config.data.root or config.data.manifest
         folders, depth = config.federated.partitioning == "folders", config.preprocessing.bit_depth
         source = digest(config.data, folders, depth, given or config.seed)
         if source not in data:
-            data[source] = [(category, _data_digest(category)) for category in load_categories(config, scratch)]
+            found = load_categories(config.model_copy(update=split), scratch)
+            data[source] = [(category, _data_digest(category)) for category in found]
         for category, data_sha256 in data[source]:
             plan, store, impossible = None, None, ""
             try:
