@@ -290,6 +290,7 @@ def test_bad_input_is_named(tmp_path, model, arrays, message):
         command("audit", "classifier", "--model", model, "--data", tmp_path / "d.npz", "--output_dir", tmp_path / "o")
 
 
+@pytest.mark.slow
 def test_resnet_20_has_its_known_accuracy_and_none_under_autoattack(shared, tmp_path):
     flags = ["--weights", shared / "data/cifar/resnet20.safetensors", "--data", shared / "data/cifar/cifar10_test.npz"]
     flags += ["--parts", "adversarial", "--norm", "linf", "--epsilons", 0, "8/255", "--set", "adversarial.images=10"]

@@ -46,6 +46,7 @@ ARRAYS = arrays.arrays(
 KEYS = [f"{section}.{key}" for section, keys in Config().model_dump().items() if section != "seed" for key in keys]
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_read_only_folder_are_named_and_cost_nothing_finished(parts, weights, tmp_path):
     isolate = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
     if not shutil.which("unshare") or subprocess.run([*isolate, f"mount -t tmpfs none {tmp_path}"]).returncode:

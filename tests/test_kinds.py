@@ -48,6 +48,7 @@ def test_a_gaussian_with_no_noise_is_the_pooled_one_and_repeats(run, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [PADIM, {"model__detector": "gaussian"}])
+@pytest.mark.slow
 def test_defences_serve_sums_and_their_threshold(run, kind):
     attack = {"type": "noise", "params": {"noise_std": 1000}}
     without, summed = run(**kind, attack__type="non_finite"), run(**kind, attack=attack)
@@ -82,6 +83,7 @@ def test_a_private_run_says_that_its_model_is_a_gaussian(run):
     assert found["local"]["bank_rows"] == 400
 
 
+@pytest.mark.slow
 def test_onnx_audits_and_calibration_serve_an_outside_kind(run, parts, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     run(**PADIM)
@@ -107,6 +109,7 @@ def test_onnx_audits_and_calibration_serve_an_outside_kind(run, parts, tmp_path)
         main(["calibrate", *model, "--output_dir", str(tmp_path / "d"), "--add", str(parts / "plate/test/good")])
 
 
+@pytest.mark.slow
 def test_a_study_compares_kinds_and_its_report_needs_no_package(in_process, remembered, parts, tmp_path, monkeypatch):
     grid = {"detector": ["patchcore", "padim"], "epsilon": ["none", 50]}
     rows = run_study(SMALL | {"study": {"grids": [grid]}}, data_root=parts, output_dir=tmp_path, report=False)

@@ -77,6 +77,7 @@ def test_each_attack_sends_what_it_says(run, tmp_path):
     assert np.linalg.norm(cancelled[0]) > 0.05 and cosine(cancelled.sum(0), cancelled[0]) == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_poisoned_covariance_blinds_a_sum_and_not_a_defence(run):
     gaussian = {"model__detector": "gaussian", "attack__set_aside": True, "attack__planted_share": 0.5}
     poisoned = gaussian | {"attack__type": "poison_covariance", "attack__params": {"factor": 100}}

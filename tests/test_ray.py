@@ -183,6 +183,7 @@ def test_one_interrupt_stops_everything(start, tmp_path, send):
     assert process.returncode == 130 and "Traceback" not in error and not (tmp_path / "out/.partial").exists(), error
 
 
+@pytest.mark.slow
 def test_a_clone_with_no_links_builds_a_whole_wheel_that_claims_one_name(tmp_path):
     """Git with core.symlinks=false writes each link as a text file that holds its target."""
     junk = shutil.ignore_patterns(".*", "outputs", "build", "dist", "*.egg-info", "__pycache__")

@@ -63,6 +63,7 @@ def test_workers_fit_their_gpus():
     assert [gpu_share(gpus, workers) for gpus, workers in ((0, 4), (1, 3), (2, 3), (2, 2))] == [0, 0.333, 0.5, 1]
 
 
+@pytest.mark.slow
 def test_the_gpu_command_needs_only_torch_torchvision_and_timm():
     absent = "pydantic scipy rich flwr ray faiss opacus pandas matplotlib pytest threadpoolctl psutil"
     code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent.split()})); "

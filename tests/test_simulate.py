@@ -212,6 +212,7 @@ def test_unlike_sites_get_their_own_figures_and_models(run, make_config, tmp_pat
     assert model.threshold == found["clients"]["2"]["federated"]["threshold"]
 
 
+@pytest.mark.slow
 def test_sites_that_will_meet_others_variants_need_the_shared_threshold(run, tmp_path):
     data = {"synthetic": {"train_images": 100, "test_images": 16, "variants": 4, "sites_per_variant": 2}}
     own = run(data=data, aggregation__strategy="robust")["federated"]

@@ -32,6 +32,7 @@ def timeline(remembered, weights, tmp_path):
     return play
 
 
+@pytest.mark.slow
 def test_a_step_is_a_run_of_the_sites_that_are_in_and_holds_nothing_of_one_that_left(timeline, run, tmp_path):
     steps = timeline([{}, {"offline": "b"}, {"leave": "c"}])
     assert [step["holds"] for step in steps] == [list("abc"), list("abc"), list("ab")]
