@@ -22,6 +22,8 @@ from fedrobust.classifiers import recipes, resnet20
 from fedrobust.classifiers.loading import load_classifier, read_tensors
 from fedrobust.classifiers.networks import ARCHITECTURES
 from fedrobust.cli import main
+from fedrobust.report.audit_record import AuditRecord
+from fedrobust.report.audit_views import views
 
 IMAGES = list(np.random.default_rng(0).integers(90, 166, (24, 8, 8, 3), np.uint8))
 
@@ -152,6 +154,15 @@ def test_sharpness_against_a_closed_form():
     assert found["pac_bayes_noise"] == pytest.approx(1 / (1.2816 * math.sqrt(2)), rel=0.15)
     assert (found["worst_case_noise"], found["worst_case_magnitude_noise"]) == pytest.approx((0.5, 1), rel=0.02)
     assert math.isnan(largest_tolerated(lambda size: 0, 10))
+
+
+def test_each_ranking_is_titled_by_its_own_gap():
+    gaps = {f"{name} accuracy": range(5) for name in ("performance_gap", "proportional_performance", "train_val_gap")}
+    rows = list(ranking({"margin": range(5)}, gaps))
+    record = AuditRecord.model_construct(models=[], tables={"ranking": rows}, columns={"ranking": list(rows[0])})
+    shifted, share, trained, _ = (view.title for view in views(record)["ranking"])
+    assert "clean less shifted" in shifted and "Share" in share
+    assert "training less test" in trained and "shifted" not in trained
 
 
 def test_the_ranking_is_by_kendalls_tau():

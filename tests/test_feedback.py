@@ -12,8 +12,9 @@ from fedrobust import load_model
 from fedrobust.cli import main
 from fedrobust.data.images import CameraProfile
 from fedrobust.data.synthetic import draw_part
-from fedrobust.line.learning import EQUAL_COSTS, Candidate
+from fedrobust.line.learning import EQUAL_COSTS, Candidate, next_model
 from fedrobust.line.operating_point import Costs, Scores
+from fedrobust.line.samples import Labelled, Samples
 from fedrobust.models.false_alarms import GoodScores
 
 pytestmark = pytest.mark.usefixtures("remembered")
@@ -77,6 +78,21 @@ def test_missed_defects_become_a_lesson_that_can_be_shared_or_rolled_back(fedrob
     assert not list(site.glob("*/feedback/*")) and len(list(site.glob("NG/*.png"))) == 4
     with pytest.raises(SystemExit, match="none to go back to"):
         fedrobust("feedback rollback --model model")
+
+
+def test_the_gate_scores_good_samples_by_a_lesson_that_was_not_fitted_to_them(line_model, tmp_path):
+    model = load_model(line_model)
+    samples = Samples(model, tmp_path, keep=True)
+    missed, good, defective = (
+        samples.photos(draw(tmp_path / "images", seed, count, dot=seed != 10))
+        for seed, count in ((20, 5), (10, 14), (11, 6))
+    )
+    labelled = samples.grouped(good, defective)
+    model = replace(model, threshold=1.2 * float(samples.scoring.image_scores(model.model, [*missed, *good]).max()))
+    found = next_model(model, samples.scoring, Labelled([], missed), labelled)
+    # The lesson is placed just above the highest of the samples, so that one must exceed a lesson placed without it.
+    fitted = samples.scoring.image_scores(found.model.model, labelled.good)
+    assert fitted.max() <= model.threshold < found.after.good.values.max()
 
 
 def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_means(

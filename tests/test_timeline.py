@@ -1,6 +1,8 @@
 """Rounds that follow each other: absence, a restart, the gate, budgets, and the simulated timeline."""
 
+import itertools
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import SMALL, joined_sites, small_config, write_plants
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.config.files import overridden
+from fedrobust.detector.scoring import Scoring
 from fedrobust.federation.gate import going_alone, try_at_gate
 from fedrobust.federation.lasting import LastingCoordinator, Uploads
 from fedrobust.federation.messages import Request
@@ -152,3 +155,16 @@ def test_the_gate_refuses_what_passes_defects_or_rejects_good_parts(sites):
     assert "passes defects" in blind.objection and blind.caught == (4, 0)
     assert "good parts" in strict.objection and strict.rejected[1] == strict.good
     assert not try_at_gate(site, line, replace(line, threshold=1e9), []).objection
+
+
+def test_the_gate_allows_the_lines_false_alarms_or_those_of_chance_and_not_their_sum(sites):
+    site = sites(model__detector="lessons")[0]
+    line, count = going_alone(site), len(site.held_out)
+    scores = np.sort(Scoring(site.store).image_scores(line.model, site.held_out))[::-1]
+    rejecting = [replace(line, threshold=float(score)) for score in scores]  # none, one, two and so on
+    tail = [sum(math.comb(count, k) * 0.05**k * 0.95 ** (count - k) for k in range(n + 1, count + 1)) for n in range(9)]
+    by_chance = next(n for n, chance in enumerate(tail) if chance <= 0.01)
+    assert 0 < by_chance < count - 1
+    for before, after in itertools.product(range(count), repeat=2):
+        found = try_at_gate(site, rejecting[before], rejecting[after], [])
+        assert found.rejected == (before, after) and bool(found.objection) == (after > before and after > by_chance)

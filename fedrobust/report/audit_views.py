@@ -12,6 +12,11 @@ from fedrobust.report.words import plain
 
 _TOP_MEASURES = 15
 _KINDS = ["clean", "corrupted", "adversarial", "novel", "unrecognisable", "dar"]
+_GAPS = {
+    "performance_gap": "Accuracy, clean less shifted",
+    "proportional_performance": "Share of the accuracy lost under shifts",
+    "train_val_gap": "Accuracy, training less test",
+}
 TOPICS = {
     "clean": ("Clean images", "Each model on the whole sample, with nothing done to it."),
     "shifts": (
@@ -120,7 +125,8 @@ def _by_measure(frame: pd.DataFrame) -> Iterator[View]:
 def _ranking(frame: pd.DataFrame) -> Iterator[View]:
     for gap, part in frame[frame["gap"].str.endswith("accuracy")].groupby("gap", sort=False):
         top = part.head(_TOP_MEASURES).set_index("measure")[["tau", "tau_low", "tau_high"]]
-        yield View("intervals", f"{gap}: the strongest of {len(part)} measures", top, "Kendall's tau")
+        title = f"{_GAPS[str(gap).split()[0]]}: the strongest of {len(part)} measures"
+        yield View("intervals", title, top, "Kendall's tau")
     yield View("table", "Every measure against every gap", frame.set_index("gap"))
 
 
