@@ -6,5 +6,4 @@ for depth in 20 32 44 56; do
 done
 fedrobust audit classifier --model $models --weights "$1"/resnet[0-9][0-9].safetensors --data "$1/cifar10_test.npz" \
     --names ResNet-20 ResNet-32 ResNet-44 ResNet-56 --output_dir "$2" --parts dar uncertainty --severity 1 3 5 \
-    --set dar.novel="$1/cifar100_test.npz" shifts.images=100 adversarial.images=20 adversarial.attacks=momentum \
-    adversarial.steps=20
+    --set dar.novel="$1/cifar100_test.npz" shifts.images=100 adversarial.images=100 adversarial.attacks=autoattack
