@@ -108,6 +108,25 @@ def test_privacy_is_compared_with_the_same_kind_of_model_and_every_score_has_its
     assert "privacy itself was not measured" in findings(arrange(results)[0], SPRO, Limits())["What does privacy cost?"]
 
 
+@pytest.mark.parametrize(
+    ("escapes", "expected"),
+    [
+        ((0.5, 0.5), "in escapes. The most is 0.300, for site"),
+        ((0.1, 0.9), "no site is clearly over 0.02 worse off than alone in escapes."),
+        ((0.0, 0.0), "no site is clearly over 0.02 worse off than alone in escapes."),
+    ],
+)
+def test_a_site_that_ranks_as_well_as_alone_but_passes_more_defects_loses(study, escapes, expected):
+    results = read_results(study)
+    results.cells[:] = arrange(results)[0].reference.cells
+    for cell, rate in zip(results.cells, escapes, strict=True):
+        for number, arms in cell.summary["clients"].items():
+            arms["local"] = arms["federated"] | {"escape_rate": 0.2}
+            arms["federated"]["escape_rate"] = rate if number == "1" else 0.2
+    answer = findings(arrange(results)[0], SPRO, Limits())["Who loses?"]
+    assert f"no site is clearly over 0.02 worse off than alone in {SPRO.name}." in answer and expected in answer
+
+
 def test_notes_are_chosen_by_type_and_a_damaged_run_is_named_beside_the_rest(study, tmp_path):
     shutil.copytree(study, tmp_path, ignore=shutil.ignore_patterns("cache"), dirs_exist_ok=True)
     first, second, *_ = sorted(tmp_path.glob("cells/*"))

@@ -90,7 +90,8 @@ def _lying(dataset: Dataset, metric: Metric) -> str | None:
 def losers(group: Group, metric: Metric) -> dict[str, float]:
     """Sites that do over 0.02 worse than alone, by more than the seeds' noise, with their loss."""
     sites = group.honest_sites
-    gains = (group.by_site(metric, sites=sites) - group.by_site(metric, "local", sites)).T
+    changes = (group.by_site(metric, sites=sites) - group.by_site(metric, "local", sites)).T
+    gains = -changes if metric == ESCAPES else changes
     names = [group.cells[0].summary["clients"][site]["name"] for site in sites]
     return {
         name: -gain.mean()
@@ -104,13 +105,20 @@ def _losing(dataset: Dataset, metric: Metric) -> str | None:
     groups = {
         scope: [g for g in dataset.clean if bool(g.config.privacy) == private] for scope, private in scopes.items()
     }
-    return " ".join(_losses(scope, found, metric) for scope, found in groups.items() if found)
+    # A site can rank as well as alone and still pass more defects, if its threshold is set higher.
+    return " ".join(
+        _losses(scope, found, judged)
+        for scope, found in groups.items()
+        for judged in (metric, ESCAPES)
+        if any(not np.isnan(group.mean(judged)) for group in found)
+    )
 
 
 def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
     found = {group.method: lost for group in groups if (lost := losers(group, metric))}
+    worse = f"over {LOSS} worse off than alone in {metric.name}"
     if not found:
-        return f"{scope}, no site is clearly over {LOSS} worse off than alone."
+        return f"{scope}, no site is clearly {worse}."
     method = max(found, key=lambda name: max(found[name].values()))
     worst, group = (
         max(found[method], key=lambda name: found[method][name]),
@@ -118,7 +126,7 @@ def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
     )
     own = replace(group, sites=[n for n in group.honest_sites if group.cells[0].summary["clients"][n]["name"] == worst])
     return (
-        f"{scope}, {len(found)} of {len(groups)} settings leave a site over {LOSS} worse off than alone. "
+        f"{scope}, {len(found)} of {len(groups)} settings leave a site {worse}. "
         f"The most is {found[method][worst]:.3f}, for site {worst} under {method}, {_mistakes(own)}; alone it ends "
         f"{_mistakes(own, 'local')}."
     )
