@@ -16,5 +16,6 @@ if [ "$3" != audit ]; then
 fi
 if [ "$3" != models ]; then
     fedrobust audit detector --data_root "$data" --output_dir "$out/audit" --names pooled federated robust private \
-        --model "$out/pooled/bottle" "$out/federated/bottle" "$out/robust/bottle/sites/0" "$out/private/bottle"
+        --model "$out/pooled/bottle" "$out/federated/bottle" "$out/robust/bottle/sites/0" "$out/private/bottle" \
+        --set adversarial.images=40 explanations.images=20
 fi

@@ -168,7 +168,7 @@ def as_text(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
         return (
             "-"
             if pd.isna(value)
-            else format(value, ".3f" if abs(value) >= 0.1 or not value else ".3g")
+            else format(value, ".3f" if abs(value) >= 0.1 or not value else "#.3g")
             if isinstance(value, float)
             else str(value)
         )
