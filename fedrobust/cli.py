@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import importlib
+import os
 import signal
 import sys
 import warnings
@@ -39,6 +40,8 @@ COMMANDS = {
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     """Run `fedrobust.commands.<name>`. Bad input ends with one line on standard error, and exit code 1."""
+    # NumPy's idle threads spin for 2**28 cycles, on the cores that faiss needs next. It reads this when it is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     from fedrobust.core.devices import memory_for
     from fedrobust.core.folder import as_command
     from fedrobust.core.progress import show_progress

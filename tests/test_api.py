@@ -1,6 +1,7 @@
 """Runs and studies from Python."""
 
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -132,3 +133,19 @@ def test_nested_overrides_change_single_keys_and_set_replaces_a_section():
     assert (privacy.epsilon, privacy.delta, privacy.ledger_dir.name) == (0.5, 1e-6, "ledger")
     given = with_flags(parse_overrides(["differential_privacy={delta: 1e-6}"]), None, None, None)
     assert load_config(config, given).privacy.epsilon == 1 and {"run_study", "load_model"} <= set(dir(fedrobust))
+
+
+@pytest.mark.parametrize(("given", "seen"), [({}, "20"), ({"OPENBLAS_THREAD_TIMEOUT": "26"}, "26")])
+def test_a_command_shortens_the_spinning_of_numpys_threads_before_they_start(given, seen, tmp_path):
+    script = """
+import os, sys
+def hook(event, arguments):
+    if event == "import" and arguments[0] == "numpy":
+        print(os.environ.get("OPENBLAS_THREAD_TIMEOUT"), flush=True)
+        os._exit(0)
+sys.addaudithook(hook)
+from fedrobust.cli import main
+main(["predict", "--model", "model", "--output_dir", "out", "."])
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_THREAD_TIMEOUT"}
+    assert python("-c", script, env=environment | given, cwd=tmp_path).stdout.strip() == seen
