@@ -1,5 +1,6 @@
 """From operators' marks to the next model, through the gate, and back."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -121,6 +122,21 @@ def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line
     shutil.copy(next(tmp_path.glob("line/kept/*")), tmp_path / "samples/NG")
     with pytest.raises(SystemExit, match="an operator has given this image the other label"):
         fedrobust(LEARN)
+
+
+def test_the_gate_counts_samples_in_the_models_groups_or_in_those_given(fedrobust, line_model, tmp_path, capsys):
+    draw(tmp_path / "camera", 20, 1, dot=True)
+    mark_wrong(fedrobust, tmp_path, "defective")
+    with pytest.raises(SystemExit, match=r"needs 10 good parts.*there are 2 and 6"):
+        fedrobust(f"{LEARN} --group_pattern 10(_1?)[0-9].png")
+    replace(load_model(line_model), group_pattern=re.compile(r"\d+")).save(line_model)
+    with pytest.raises(SystemExit, match="there are 1 and 6"):
+        fedrobust(LEARN)
+    assert "puts 14 images in 1 groups" in capsys.readouterr().err
+    replace(load_model(line_model), group_pattern=re.compile(re.escape(tmp_path.name))).save(line_model)
+    with pytest.raises(SystemExit, match="the new one is worse"):
+        fedrobust(LEARN)
+    assert "is not found for 14 images" in capsys.readouterr().err
 
 
 def test_a_model_without_lessons_says_that_it_cannot_learn_a_defect(fedrobust, line_model, plant_run, tmp_path):

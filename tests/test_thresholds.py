@@ -183,3 +183,17 @@ def test_calibrate_counts_named_groups_and_repeats(plant_run, tmp_path, capsys):
     main(["calibrate", *flags, str(tmp_path / "lots"), "--group_pattern", r"good/(\d)"])
     parts, lots = (load_model(tmp_path / name).false_alarms for name in ("parts", "lots"))
     assert 15 <= parts.groups <= 20 and lots.groups == 2 and "at most 78% at 95% confidence" in capsys.readouterr().out
+
+
+def test_calibrate_groups_samples_as_the_run_did(run, tmp_path, capsys):
+    plants = write_plants(tmp_path / "plants", "ab")
+    run(data__root=plants, data__group_pattern=r"(\d)\.png")
+    run_model = tmp_path / "out/default/sites/a"
+
+    def groups(model, samples, name, *flags):
+        main(["calibrate", str(samples), "--model", str(model), "--output_dir", str(tmp_path / name), *flags])
+        return load_model(tmp_path / name).false_alarms.groups
+
+    assert groups(run_model, plants / "b/OK", "units") == 10
+    assert groups(run_model, plants / "b/OK", "tens", "--group_pattern", r"OK/(\d)") == 2
+    assert groups(tmp_path / "tens", plants / "b/OK", "tens_again") == 2

@@ -2,10 +2,17 @@
 
 import math
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fedrobust.commands import add_model_arguments, add_output_arguments, open_model, user_path
-from fedrobust.commands.costs import add_cost_arguments, costs_of, print_outcomes
+from fedrobust.commands.sample_flags import (
+    add_cost_arguments,
+    add_group_argument,
+    costs_of,
+    group_pattern_of,
+    print_outcomes,
+)
 from fedrobust.core.errors import require
 
 if TYPE_CHECKING:
@@ -32,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     aims.add_argument("--threshold", type=float, help="take this one")
     aims.add_argument("--keep_threshold", action="store_true", help="only count, and renew the reference for drift")
     add_cost_arguments(parser)
-    parser.add_argument("--group_pattern", help="a regular expression that finds each image's part or lot in its path")
+    add_group_argument(parser)
 
 
 def _aim(arguments: Namespace, costs: "Costs | None") -> "Aim | None":
@@ -79,8 +86,6 @@ def _report(
 
 
 def run(arguments: Namespace) -> None:
-    from fedrobust.config.keys import Data
-    from fedrobust.core.schema import validate
     from fedrobust.core.text import say
     from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
     from fedrobust.line.calibration import with_good_images, with_reference
@@ -88,12 +93,11 @@ def run(arguments: Namespace) -> None:
     from fedrobust.line.samples import Samples, listed, scores_on, unseen
 
     costs = costs_of(arguments)
-    aim, pattern = _aim(arguments, costs), {"group_pattern": arguments.group_pattern}
-    group_pattern = validate(Data, pattern, "--group_pattern").group_pattern
+    aim, pattern = _aim(arguments, costs), group_pattern_of(arguments)
     paths = listed(arguments.inputs, False), listed(arguments.defective, True), listed(arguments.add, False)
     with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
         old = model = open_model(arguments)
-        samples = Samples(model, staged.parent, bool(arguments.add), group_pattern)
+        samples = Samples(model, staged.parent, bool(arguments.add), pattern)
         all_good, defective, added = map(samples.photos, paths)
         known_good, scoring = {photo.sha256 for photo in (*all_good, *added)}, samples.scoring
         for photo in defective:
@@ -115,5 +119,6 @@ def run(arguments: Namespace) -> None:
             )
         model = with_reference(model, scoring, all_good, both.good) if all_good else model
         _report(old, model, before, after, aim, costs)
+        model = replace(model, group_pattern=pattern or model.group_pattern)
         model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())
     say(f"The model is in {arguments.output_dir}")

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust.commands import add_model_arguments, add_record_argument, open_model, user_path
-from fedrobust.commands.costs import add_cost_arguments, costs_of, print_outcomes
+from fedrobust.commands.sample_flags import (
+    add_cost_arguments,
+    add_group_argument,
+    costs_of,
+    group_pattern_of,
+    print_outcomes,
+)
 from fedrobust.core.errors import require
 
 if TYPE_CHECKING:
@@ -18,6 +24,11 @@ _PRIVATE = (
     "this model was private. The guarantee still holds for what left the site, but does not cover the new model, "
     "which holds the marked images' features with no noise: keep it at the site"
 )
+_NO_COSTS = (
+    "the share of defects passed weighs as much as that of good parts rejected; "
+    "--cost_of_escape, --cost_of_false_alarm and --defect_rate weigh them as this line does"
+)
+_REFUSED = "Check the marks. Right ones can be stopped too, and you can still add their images to the site's folders"
 
 
 def _mark(arguments: Namespace) -> None:
@@ -89,7 +100,7 @@ def _learn(arguments: Namespace) -> None:
     from fedrobust.line.record import Record
     from fedrobust.line.samples import Samples
 
-    costs, folder = costs_of(arguments), arguments.model
+    costs, pattern, folder = costs_of(arguments), group_pattern_of(arguments), arguments.model
     require(folder.is_dir(), f"{folder}: is not a folder")
     with claim(folder) as scratch:
         if was_cut_off(folder):
@@ -100,13 +111,15 @@ def _learn(arguments: Namespace) -> None:
         model, old = open_model(arguments), model_version(folder)
         require(model.threshold, f"{folder}: {NO_THRESHOLD}")
         assert model.threshold
-        samples = Samples(model, scratch, keep=True)
+        samples = Samples(model, scratch, keep=True, pattern=pattern)
         new = _to_learn(model, marked, samples)
         found = next_model(model, samples.scoring, new, _gate_samples(arguments.samples, model, marked, samples))
         say(f"{len(new.good)} false alarms join the good parts, and {len(new.defective)} missed defects teach a lesson")
         print_outcomes({"before": found.before.at(model.threshold), "after": found.after.at(model.threshold)}, costs)
+        if not costs:
+            say(f"note: {_NO_COSTS}")
         objection = found.objection(costs or EQUAL_COSTS)
-        require(not objection, f"model {old} stays, as the new one is worse: {objection}. Check the marks")
+        require(not objection, f"model {old} stays, as the new one is worse: {objection}. {_REFUSED}")
         promote(found.model, folder, scratch)
         say(f"model {model_version(folder)} has replaced {old} in {folder}; 'fedrobust feedback rollback' undoes that")
     if model.private:
@@ -160,6 +173,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--samples", required=True, type=user_path, help="holds parts whose labels are sure, in OK and NG"
     )
     add_cost_arguments(learn)
+    add_group_argument(learn)
     contribute.add_argument("site", type=user_path, metavar="SITE_FOLDER", help="holds the site's OK and NG")
     for action in (rollback, contribute):
         action.add_argument("--model", required=True, type=user_path, help="the line's model")

@@ -1,6 +1,7 @@
 """A finished model: saving it, loading it, and scoring images with it. Needs neither Flower nor Ray."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -67,6 +68,7 @@ class Detector:
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
     tuned_on: list[str] = field(default_factory=list)  # and of the good samples that set up a lesson from feedback
+    group_pattern: re.Pattern[str] | None = None  # finds an image's part or lot in its path
     reference: Reference | None = None
     onnx: Path | None = None  # a bundle's backbone, which needs no torch
     onnx_sha256: str = ""

@@ -1,5 +1,6 @@
 """A model's files. docs/run-folder.md describes them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,7 @@ class Description(Record):
     trained_on: list[str]
     taught_by: list[str] = []  # noqa: RUF012 (pydantic copies it)
     tuned_on: list[str] = []  # noqa: RUF012
+    group_pattern: re.Pattern[str] | None = None
 
 
 def write_model(folder: Path, description: Description, model: Arrays, others: Arrays) -> None:

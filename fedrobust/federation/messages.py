@@ -60,4 +60,5 @@ class Published:
             notes=notes,
             threshold_note=self.threshold.note,
             false_alarms=self.threshold.false_alarms,
+            group_pattern=config.data.group_pattern,
         )

@@ -1,5 +1,6 @@
 """Images of the line that are known to be good or defective, as a finished model sees them."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -90,14 +91,31 @@ class Samples:
         return list(once.values())
 
     def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> Labelled:
-        """By the pattern, or else as repeats. As at a site, only good images must be in a named group."""
+        """By the pattern that was given, or the model's own, or else as repeats."""
 
         def group(photos: Sequence[Photo], required: bool) -> list[Photo]:
-            if pattern := self._pattern:
+            if not photos:
+                return []
+            if pattern := self._pattern:  # as at a site, only good images must be in a named group
                 photos = [replace(p, group=group_of(p.path, Path(p.path.anchor), pattern, required)) for p in photos]
-            return with_repeats(photos, good, self._sketches) if photos else []
+            elif pattern := self._model.group_pattern:
+                photos = _grouped_as_in_the_run(photos, pattern)
+            return with_repeats(photos, good, self._sketches)
 
         return Labelled(group(good, True), group(defective, False))
+
+
+def _grouped_as_in_the_run(photos: Sequence[Photo], pattern: re.Pattern[str]) -> list[Photo]:
+    """A line may name its files otherwise, and the folders above the samples are not the pattern's to search."""
+    folder = Path(os.path.commonpath([photo.path.parent for photo in photos]))
+    photos = [replace(photo, group=group_of(photo.path, folder.parent, pattern, False)) for photo in photos]
+    named = [photo.group for photo in photos if photo.group]
+    said = f"{folder}: the model's group pattern {pattern.pattern!r}"
+    if named:
+        log.info("%s puts %d images in %d groups", said, len(named), len(set(named)))
+    if unnamed := len(photos) - len(named):
+        log.warning("%s is not found for %d images, so each counts as a part; see --group_pattern", said, unnamed)
+    return photos
 
 
 def scores_of(scoring: Scoring, model: Detector, photos: Sequence[Photo]) -> GoodScores:

@@ -1,6 +1,7 @@
-"""The costs of both mistakes, as `calibrate` and `feedback learn` take them and show them."""
+"""How `calibrate` and `feedback learn` count samples: in which groups, and at what costs of both mistakes."""
 
 import math
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -9,6 +10,20 @@ from fedrobust.core.errors import require
 
 if TYPE_CHECKING:
     from fedrobust.line.operating_point import Costs, Outcome
+
+
+def add_group_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--group_pattern",
+        help="a regular expression that finds each sample's part or lot in its path; default: the model's",
+    )
+
+
+def group_pattern_of(arguments: Namespace) -> re.Pattern[str] | None:
+    from fedrobust.config.keys import Data
+    from fedrobust.core.schema import validate
+
+    return validate(Data, {"group_pattern": arguments.group_pattern}, "--group_pattern").group_pattern
 
 
 def add_cost_arguments(parser: ArgumentParser) -> None:
