@@ -153,6 +153,8 @@ def test_the_command_compares_models_and_its_figures_are_predicts(detector_audit
     assert float(rows[1]["image_auroc_gap_share"]) == pytest.approx(
         1 - float(rows[1]["image_auroc"]) / float(rows[0]["image_auroc"])
     )
+    shown = table(detector_audit / "tables/shifts_1.csv")[0]
+    assert [name.split(",")[0] for name in shown if "share of the clean figure lost" in name] == ["image AUROC"]
 
     summary = table(detector_audit / "dar.csv")[0]
     kinds = [float(summary[kind]) for kind in ("clean", "corrupted", "adversarial", "novel", "unrecognisable")]

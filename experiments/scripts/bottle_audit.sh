@@ -12,10 +12,13 @@ if [ "$3" != audit ]; then
     fit pooled federated.num_clients=1
     fit federated
     fit robust aggregation.strategy=robust
+    fit gaussian model.detector=gaussian
     fit private differential_privacy.epsilon=5
 fi
 if [ "$3" != models ]; then
-    fedrobust audit detector --data_root "$data" --output_dir "$out/audit" --names pooled federated robust private \
-        --model "$out/pooled/bottle" "$out/federated/bottle" "$out/robust/bottle/sites/0" "$out/private/bottle" \
+    fedrobust audit detector --data_root "$data" --output_dir "$out/audit" \
+        --names pooled federated robust gaussian private \
+        --model "$out/pooled/bottle" "$out/federated/bottle" "$out/robust/bottle/sites/0" \
+        "$out/gaussian/bottle" "$out/private/bottle" \
         --set adversarial.images=40 explanations.images=20
 fi

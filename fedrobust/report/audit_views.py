@@ -12,6 +12,8 @@ from fedrobust.report.words import plain
 
 _TOP_MEASURES = 15
 _KINDS = ["clean", "corrupted", "adversarial", "novel", "unrecognisable", "dar"]
+# Shifts raise these, often from nothing, so no share of them is lost.
+_ERRORS = ("false_alarm_rate", "escape_rate", "log_loss")
 _GAPS = {
     "performance_gap": "Accuracy, clean less shifted",
     "proportional_performance": "Share of the accuracy lost under shifts",
@@ -75,6 +77,7 @@ def _shifts(frame: pd.DataFrame) -> Iterator[View]:
         passed = 1 - _pivot(frame, "shift", "false_alarm_rate")
         yield View("heat", "good parts passed, mean over severities", passed, "share passed")
     columns = [name for metric in metrics for name in (metric, f"{metric}_gap", f"{metric}_gap_share") if name in frame]
+    columns = [name for name in columns if not (name.startswith(_ERRORS) and name.endswith("_share"))]
     yield View("table", "Mean over all shifts and severities", shifted.groupby("model", sort=False)[columns].mean())
 
 
