@@ -110,13 +110,36 @@ def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
     assert not [block for text in PAGES.values() for block in re.findall(r"```\n(?:fedrobust|make|python|flwr) ", text)]
 
 
+def test_downloads_are_reduced_to_the_copies_that_were_measured(shared, tmp_path):
+    """The downloads are stood in for by those copies, laid out as their makers do."""
+    measured = shared / "data/inspection"
+    (tmp_path / "bottle").symlink_to(measured / "bottle")
+    for path in measured.glob("commutator/t*/*/*"):
+        item, surface = path.stem.split("_")
+        mask = measured / f"commutator/ground_truth/crack/{path.stem}_mask.png"
+        for name in (item, *{"kos01": ["kos26"], "kos27": ["kos34"]}.get(item, [])):
+            (folder := tmp_path / "commutator" / name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder / f"{surface}.jpg")
+            (Image.open(mask) if mask.exists() else Image.new("L", (8, 8))).save(folder / f"{surface}_label.bmp")
+    for name in ("bottle", "commutator"):
+        done = python(REPOSITORY / "experiments/scripts/reduce_data.py", name, tmp_path / name, tmp_path / "DATA")
+        assert done.returncode == 0, done.stderr
+        files = sorted(path.relative_to(measured) for path in measured.glob(f"{name}/*/*/*"))
+        assert sorted(path.relative_to(tmp_path / "DATA") for path in tmp_path.glob(f"DATA/{name}/*/*/*")) == files
+        for file in files[::25]:
+            ours, theirs = (np.asarray(Image.open(root / file), float) for root in (tmp_path / "DATA", measured))
+            assert ours.shape == theirs.shape and np.abs(ours - theirs).mean() <= (file.suffix == ".jpg")
+
+
 @pytest.mark.slow
 def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
     """With ResNet-18 in place of DINOv2, for time."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "DATA").symlink_to(shared / "data/inspection")
-    (arrange,), (fit, *rest) = map(commands, doc_commands("plants"))
+    (_, arrange), (fit, *rest) = map(commands, doc_commands("plants"))
     assert python(REPOSITORY / arrange[1], *arrange[2:]).returncode == 0
+    homes = {(path.name[:5], path.parts[-3]) for path in tmp_path.glob("plants/*/*/*")}
+    assert len(homes) == len(dict(homes))
     main([*fit[1:], "model.backbone=resnet18", "preprocessing.size=[96, 240]", "training.ray_workers=0"])
     for words in rest:
         main(words[1:])
@@ -124,7 +147,7 @@ def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
     for site in json.loads((tmp_path / "run/summary.json").read_text())["categories"]["default"]["clients"].values():
         model, verdict = load_model(f"models/{site['name']}"), site["verdict"]
         alarms = np.array(
-            [found.is_defective for found in model.predict_batch(tmp_path.glob(f"line/{site['name']}/*"))]
+            [found.is_defective for found in model.predict_batch(tmp_path.glob(f"unseen/{site['name']}/*"))]
         )
         low, high = verdict["false_alarms"]["federated"]["interval"]
         assert int(low * len(alarms)) <= alarms.sum() <= high * len(alarms)  # the interval, in whole images
