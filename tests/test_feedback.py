@@ -132,7 +132,7 @@ def test_the_gate_counts_samples_in_the_models_groups_or_in_those_given(fedrobus
     replace(load_model(line_model), group_pattern=re.compile(r"\d+")).save(line_model)
     with pytest.raises(SystemExit, match="there are 1 and 6"):
         fedrobust(LEARN)
-    assert "puts 14 images in 1 groups" in capsys.readouterr().err
+    assert "14 images count as 1 unrelated" in capsys.readouterr().err
     replace(load_model(line_model), group_pattern=re.compile(re.escape(tmp_path.name))).save(line_model)
     with pytest.raises(SystemExit, match="the new one is worse"):
         fedrobust(LEARN)

@@ -197,3 +197,21 @@ def test_calibrate_groups_samples_as_the_run_did(run, tmp_path, capsys):
     assert groups(run_model, plants / "b/OK", "units") == 10
     assert groups(run_model, plants / "b/OK", "tens", "--group_pattern", r"OK/(\d)") == 2
     assert groups(tmp_path / "tens", plants / "b/OK", "tens_again") == 2
+
+
+def test_no_folder_above_the_samples_names_their_group(plant_run, tmp_path, capsys):
+    samples = tmp_path / "pilot7/samples"
+    for number, path in enumerate(sorted((plant_run / "plants/b/OK").iterdir())):
+        (samples / f"lot{number % 3}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, samples / f"lot{number % 3}")
+
+    def groups(model, name, *flags):
+        main(["calibrate", str(samples), "--model", str(model), "--output_dir", str(tmp_path / name), *flags])
+        return load_model(tmp_path / name).false_alarms.groups
+
+    model = plant_run / "out/default/sites/a"
+    assert groups(model, "given", "--group_pattern", r"lot(\d)") == groups(tmp_path / "given", "kept") == 3
+    with pytest.raises(SystemExit, match="--group_pattern: 'pilot' is not found in samples/lot0/"):
+        groups(model, "above", "--group_pattern", "pilot")
+    capsys.readouterr()
+    assert f"count as {groups(model, 'none')} unrelated parts" in capsys.readouterr().err

@@ -92,29 +92,33 @@ class Samples:
 
     def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> Labelled:
         """By the pattern that was given, or the model's own, or else as repeats."""
+        pattern = self._pattern or self._model.group_pattern
 
         def group(photos: Sequence[Photo], required: bool) -> list[Photo]:
             if not photos:
                 return []
-            if pattern := self._pattern:  # as at a site, only good images must be in a named group
-                photos = [replace(p, group=group_of(p.path, Path(p.path.anchor), pattern, required)) for p in photos]
-            elif pattern := self._model.group_pattern:
-                photos = _grouped_as_in_the_run(photos, pattern)
-            return with_repeats(photos, good, self._sketches)
+            folder = Path(os.path.commonpath([photo.path.parent for photo in photos]))
+            named = _named(photos, folder, pattern, required) if pattern else photos
+            found = with_repeats(named, good, self._sketches)
+            groups = len(set(cluster_numbers(found)))
+            log.info("%s: %d images count as %d unrelated parts or lots", folder, len(found), groups)
+            return found
 
-        return Labelled(group(good, True), group(defective, False))
+        # As at a site, only good images must be in a named group; but a line may name its files unlike the run's.
+        return Labelled(group(good, required=bool(self._pattern)), group(defective, required=False))
 
 
-def _grouped_as_in_the_run(photos: Sequence[Photo], pattern: re.Pattern[str]) -> list[Photo]:
-    """A line may name its files otherwise, and the folders above the samples are not the pattern's to search."""
-    folder = Path(os.path.commonpath([photo.path.parent for photo in photos]))
+def _named(photos: Sequence[Photo], folder: Path, pattern: re.Pattern[str], required: bool) -> list[Photo]:
+    """The folders above the samples' own are not searched, as their names could match by chance."""
     photos = [replace(photo, group=group_of(photo.path, folder.parent, pattern, False)) for photo in photos]
-    named = [photo.group for photo in photos if photo.group]
-    said = f"{folder}: the model's group pattern {pattern.pattern!r}"
-    if named:
-        log.info("%s puts %d images in %d groups", said, len(named), len(set(named)))
-    if unnamed := len(photos) - len(named):
-        log.warning("%s is not found for %d images, so each counts as a part; see --group_pattern", said, unnamed)
+    if unnamed := [photo.path.relative_to(folder.parent) for photo in photos if not photo.group]:
+        require(not required, f"--group_pattern: {pattern.pattern!r} is not found in {unnamed[0]}")
+        log.warning(
+            "%s: the group pattern %r is not found for %d images, so each counts as a part; see --group_pattern",
+            folder,
+            pattern.pattern,
+            len(unnamed),
+        )
     return photos
 
 
