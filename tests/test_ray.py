@@ -24,8 +24,14 @@ PLUGINS = """
 import os, pathlib, time
 import numpy as np, ray
 
+def count_threads(rows):
+    import threadpoolctl, torch
+    counts = {torch.get_num_threads(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())}
+    pathlib.Path(__file__).with_name("threads").write_text(str(max(counts)))
+    return rows
+
 def negate_some(rows, *, honest, count: int = 1):
-    assert len(honest) == 3
+    assert len(count_threads(honest)) == 3
     here = pathlib.Path(__file__).parent
     (here / f"node_{ray.get_runtime_context().get_node_id()}").touch()
     for _ in range(600):  # hold this worker, so that the second attacker gets the other
@@ -60,6 +66,13 @@ with names.replaced(ray_start.API_SERVER, lambda *_, **__: None):
     finally:
         cluster.shutdown()
 """
+
+
+@pytest.fixture
+def all_threads(monkeypatch):
+    """As in a user's shell, and not under `make`."""
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -120,7 +133,7 @@ def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, tmp_path):
+def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, all_threads, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], cwd=tmp_path, **pipes) as cluster:
         address = cluster.stdout.readline().strip()
@@ -131,7 +144,15 @@ def test_a_cluster_of_two_nodes_is_joined_and_runs_plug_ins_on_both(start, tmp_p
         assert cluster.communicate("\n")[0] == "2 nodes are still up\n"
     rows = load_model(tmp_path / "out/plate").shared.rows
     assert len(rows) == 5 * 7 and np.flatnonzero(rows.sum(1) < 0).tolist() == [0, 1, 7, 8]
-    assert len(list(tmp_path.glob("node_*"))) == 2
+    assert len(list(tmp_path.glob("node_*"))) == 2 and (tmp_path / "threads").read_text() == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_keeps_to_its_share_of_the_cores(start, all_threads, tmp_path, workers):
+    process = start("attack.type=mine:count_threads", f"training.ray_workers={workers}")
+    assert process.wait(300) == 0, process.stderr.read()
+    assert int((tmp_path / "threads").read_text()) == max(1, len(os.sched_getaffinity(0)) // workers)
 
 
 def test_an_address_where_no_ray_answers_is_named(make_config):

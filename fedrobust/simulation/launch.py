@@ -4,17 +4,19 @@ import ctypes
 import logging
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Context, RecordDict
+from threadpoolctl import threadpool_limits
 
 from fedrobust.clients.app import Answer, client_app
 from fedrobust.compat.flower import LocalGrid
 from fedrobust.config.keys import Training
 from fedrobust.core.errors import require
 from fedrobust.core.host import loggers_kept
-from fedrobust.core.parallel import cores
+from fedrobust.core.parallel import cores, threads
 from fedrobust.core.progress import log
 from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
@@ -38,9 +40,18 @@ def simulated_sites(scratch: Path, answer: Answer = attacker.answer) -> Any:
     return client_app(lambda context, job: open_site(scratch, job, int(context.node_config[SITE])), answer)
 
 
+@cache
+def _keep_to_the_workers_threads() -> None:
+    """NumPy and torch are imported before Ray says how many cores a worker has, so they would take all of them."""
+    threadpool_limits(threads())
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads())
+
+
 def _in_a_worker(site: Site, request: Request) -> Update:
-    """glibc keeps what a backbone has freed, which for large images is half a gigabyte in every idle worker."""
+    _keep_to_the_workers_threads()
     update = attacker.answer(site, request)
+    # glibc keeps what a backbone has freed, which for large images is half a gigabyte in every idle worker.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     return update
