@@ -1,6 +1,6 @@
 """fedrobust beside anomalib and beside the floor: the same images, backbone, size and cores, in one run.
 
-python -m venv ANOMALIB && ANOMALIB/bin/pip install anomalib openvino
+python -m venv ANOMALIB && ANOMALIB/bin/pip install anomalib openvino onnxscript
 ANOMALIB/bin/pip uninstall -y openvino-telemetry  # or OpenVINO's converter sends usage statistics
 python experiments/benchmarks/against_anomalib.py --data_root DATA/bottle --anomalib ANOMALIB/bin/python [--ratio 0.1]
 """
