@@ -1,10 +1,12 @@
-"""Flower's error codes and texts, a grid with no Ray, and the simulation's deprecated entry."""
+"""Flower's error codes and texts, a grid with no Ray, and the start of a simulation."""
 
 import copy
 import re
 import uuid
 from collections import deque
 from collections.abc import Iterable
+from queue import Queue
+from threading import Event
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,11 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedrobust.compat.names import replaced
 from fedrobust.core.progress import Cancelled
+
+QUEUE_MESSAGES = "flwr.server.superlink.fleet.vce.vce_api:add_messages_to_queue"
+_POLL_SECONDS = 0.1  # as Flower's
 
 
 def error_text(reply: Message) -> str:
@@ -35,10 +41,21 @@ def app_refused(message: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.INVALID_FAB, reason), reply_to=message)
 
 
+def _queue_messages(state: Any, queue: Queue[Message], _nodes: object, stop: Event) -> None:
+    """Flower's own goes through all messages for each node, idle ones too, so its time grows as the nodes' square."""
+    while not stop.wait(_POLL_SECONDS):
+        with state.lock:
+            stored = [message.metadata for message in state.message_ins_store.values()]
+        for node in [each.dst_node_id for each in stored if not each.delivered_at]:
+            for message in state.get_message_ins(node_id=node, limit=1):
+                queue.put(message)
+
+
 def simulate_on_ray(server: ServerApp, client: ClientApp, nodes: int, resources: dict[str, Any]) -> None:
     from flwr.simulation import run_simulation
 
-    run_simulation(server, client, nodes, backend_config={"client_resources": resources})
+    with replaced(QUEUE_MESSAGES, _queue_messages):
+        run_simulation(server, client, nodes, backend_config={"client_resources": resources})
 
 
 class LocalGrid:
