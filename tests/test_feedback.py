@@ -88,7 +88,7 @@ def test_the_gate_scores_good_samples_by_a_lesson_that_was_not_fitted_to_them(li
         samples.photos(draw(tmp_path / "images", seed, count, dot=seed != 10))
         for seed, count in ((20, 5), (10, 14), (11, 6))
     )
-    labelled = samples.grouped(good, defective)
+    labelled = samples.grouped(Labelled(good, defective), [tmp_path], [tmp_path])
     model = replace(model, threshold=1.2 * float(samples.scoring.image_scores(model.model, [*missed, *good]).max()))
     found = next_model(model, samples.scoring, Labelled([], missed), labelled)
     # The lesson is placed just above the highest of the samples, so that one must exceed a lesson placed without it.
@@ -132,11 +132,11 @@ def test_the_gate_counts_samples_in_the_models_groups_or_in_those_given(fedrobus
     replace(load_model(line_model), group_pattern=re.compile(r"\d+")).save(line_model)
     with pytest.raises(SystemExit, match="there are 1 and 6"):
         fedrobust(LEARN)
-    assert "14 images count as 1 unrelated" in capsys.readouterr().err
+    assert "good samples: 14 in 1 group" in capsys.readouterr().err
     replace(load_model(line_model), group_pattern=re.compile(re.escape(tmp_path.name))).save(line_model)
     with pytest.raises(SystemExit, match="the new one is worse"):
         fedrobust(LEARN)
-    assert "is not found for 14 images" in capsys.readouterr().err
+    assert "each of 14 such images" in capsys.readouterr().err
 
 
 def test_a_model_without_lessons_says_that_it_cannot_learn_a_defect(fedrobust, line_model, plant_run, tmp_path):

@@ -214,4 +214,24 @@ def test_no_folder_above_the_samples_names_their_group(plant_run, tmp_path, caps
     with pytest.raises(SystemExit, match="--group_pattern: 'pilot' is not found in samples/lot0/"):
         groups(model, "above", "--group_pattern", "pilot")
     capsys.readouterr()
-    assert f"count as {groups(model, 'none')} unrelated parts" in capsys.readouterr().err
+    assert f"good samples: 20 in {groups(model, 'none')} groups" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("inside", "start", "given"),
+    [
+        ("OK", ".", "lot3/OK"),
+        ("OK", ".", "lot3"),
+        ("top/OK", ".", "lot3"),
+        (".", "lot3/empty", ".."),
+        ("OK", "lot3/OK", "."),
+    ],
+)
+def test_one_lot_is_one_group_however_its_folder_is_named(plant_run, tmp_path, monkeypatch, inside, start, given):
+    """The pattern is found in the files' names too, where it would make many groups, and a flattering limit."""
+    shutil.copytree(plant_run / "plants/b/OK", tmp_path / "lot3" / inside)
+    (tmp_path / start).mkdir(exist_ok=True)
+    monkeypatch.chdir(tmp_path / start)
+    flags = ["--model", str(plant_run / "out/default/sites/a"), "--output_dir", str(tmp_path / "model")]
+    main(["calibrate", given, *flags, "--group_pattern", r"\d+"])
+    assert load_model(tmp_path / "model").false_alarms.groups == 1

@@ -90,7 +90,7 @@ def run(arguments: Namespace) -> None:
     from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
     from fedrobust.line.calibration import with_good_images, with_reference
     from fedrobust.line.operating_point import Aim
-    from fedrobust.line.samples import Samples, listed, scores_on, unseen
+    from fedrobust.line.samples import Labelled, Samples, listed, scores_on, unseen
 
     costs = costs_of(arguments)
     aim, pattern = _aim(arguments, costs), group_pattern_of(arguments)
@@ -107,7 +107,8 @@ def run(arguments: Namespace) -> None:
             say(f"{len(added)} images were added to the model's own bank")
         only_pictures = not aim and {photo.sha256 for photo in all_good} <= set(model.trained_on)
         good = [] if only_pictures else unseen(all_good, model.trained_on, "is in the bank")
-        both = samples.grouped(good, unseen(defective, model.taught_by, "has taught the model"))
+        defective = unseen(defective, model.taught_by, "has taught the model")
+        both = samples.grouped(Labelled(good, defective), arguments.inputs, arguments.defective)
         before, after = (scores_on(scoring, each, both) for each in (old, model))
         if tuned := len({photo.sha256 for photo in good}.intersection(model.tuned_on)):
             say(f"note: {tuned} of the good images set up a lesson in 'feedback learn', so they flatter the model")

@@ -71,7 +71,7 @@ def _to_learn(model: "Detector", mistakes: list["Mistake"], samples: "Samples") 
 def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], samples: "Samples") -> "Labelled":
     """Without the images that either model has learned from."""
     from fedrobust.data.files import subfolders
-    from fedrobust.line.samples import LABELS, listed, unseen
+    from fedrobust.line.samples import LABELS, Labelled, listed, unseen
 
     folders = {label: [f for f in subfolders(folder) if LABELS.defective(f.name) is label] for label in (False, True)}
     require(
@@ -85,7 +85,7 @@ def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], sa
     marked = [mistake.sha256 for mistake in mistakes]
     good = unseen(good, [*model.trained_on, *marked], "is in the bank, or about to be")
     defective = unseen(defective, [*model.taught_by, *marked], "has taught the model, or is about to")
-    return samples.grouped(good, defective)
+    return samples.grouped(Labelled(good, defective), [folder], [folder])
 
 
 def _learn(arguments: Namespace) -> None:

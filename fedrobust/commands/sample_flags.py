@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 def add_group_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--group_pattern",
-        help="a regular expression that finds each sample's part or lot in its path; default: the model's",
+        help="a regular expression that finds each sample's part or lot in its path, "
+        "from the folder that you name down; default: the model's",
     )
 
 

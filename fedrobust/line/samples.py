@@ -90,33 +90,42 @@ class Samples:
             log.warning("%d of %d images are copies of others, and count once", len(paths) - len(once), len(paths))
         return list(once.values())
 
-    def grouped(self, good: Sequence[Photo], defective: Sequence[Photo]) -> Labelled:
+    def grouped(self, samples: Labelled, good_from: Sequence[Path], defective_from: Sequence[Path]) -> Labelled:
         """By the pattern that was given, or the model's own, or else as repeats."""
         pattern = self._pattern or self._model.group_pattern
 
-        def group(photos: Sequence[Photo], required: bool) -> list[Photo]:
+        def group(label: str, photos: Sequence[Photo], given: Sequence[Path], required: bool) -> list[Photo]:
             if not photos:
                 return []
-            folder = Path(os.path.commonpath([photo.path.parent for photo in photos]))
-            named = _named(photos, folder, pattern, required) if pattern else photos
-            found = with_repeats(named, good, self._sketches)
+            named = _named(photos, _common_folder(given), pattern, required) if pattern else photos
+            found = with_repeats(named, samples.good, self._sketches)
             groups = len(set(cluster_numbers(found)))
-            log.info("%s: %d images count as %d unrelated parts or lots", folder, len(found), groups)
+            log.info("%s samples: %d in %d group%s", label, len(found), groups, "s" * (groups > 1))
             return found
 
         # As at a site, only good images must be in a named group; but a line may name its files unlike the run's.
-        return Labelled(group(good, required=bool(self._pattern)), group(defective, required=False))
+        return Labelled(
+            group("good", samples.good, good_from, required=bool(self._pattern)),
+            group("defective", samples.defective, defective_from, required=False),
+        )
+
+
+def _common_folder(given: Sequence[Path]) -> Path:
+    """Its name is searched, and those above it are not, as they could match by chance. OK and NG lie in their lot."""
+    folders = [(path if path.is_dir() else path.parent).absolute() for path in given]
+    folder = Path(os.path.commonpath(list(map(os.path.normpath, folders))))  # a link keeps the name that it was given
+    return folder if LABELS.defective(folder.name) is None else folder.parent
 
 
 def _named(photos: Sequence[Photo], folder: Path, pattern: re.Pattern[str], required: bool) -> list[Photo]:
-    """The folders above the samples' own are not searched, as their names could match by chance."""
     photos = [replace(photo, group=group_of(photo.path, folder.parent, pattern, False)) for photo in photos]
-    if unnamed := [photo.path.relative_to(folder.parent) for photo in photos if not photo.group]:
-        require(not required, f"--group_pattern: {pattern.pattern!r} is not found in {unnamed[0]}")
+    if unnamed := [os.path.relpath(photo.path, folder.parent) for photo in photos if not photo.group]:
+        missing = f"{pattern.pattern!r} is not found in {unnamed[0]}"
+        require(not required, f"--group_pattern: {missing}")
         log.warning(
-            "%s: the group pattern %r is not found for %d images, so each counts as a part; see --group_pattern",
-            folder,
-            pattern.pattern,
+            "the group pattern %s; each of %d such images counts as a part, which may flatter the model. "
+            "Name a folder further up, or give --group_pattern",
+            missing,
             len(unnamed),
         )
     return photos
