@@ -185,18 +185,18 @@ def test_calibrate_counts_named_groups_and_repeats(plant_run, tmp_path, capsys):
     assert 15 <= parts.groups <= 20 and lots.groups == 2 and "at most 78% at 95% confidence" in capsys.readouterr().out
 
 
-def test_calibrate_groups_samples_as_the_run_did(run, tmp_path, capsys):
+def calibrated_groups(model, samples, out, *flags):
+    main(["calibrate", str(samples), "--model", str(model), "--output_dir", str(out), *flags])
+    return load_model(out).false_alarms.groups
+
+
+def test_calibrate_groups_samples_as_the_run_did(run, tmp_path):
     plants = write_plants(tmp_path / "plants", "ab")
     run(data__root=plants, data__group_pattern=r"(\d)\.png")
-    run_model = tmp_path / "out/default/sites/a"
-
-    def groups(model, samples, name, *flags):
-        main(["calibrate", str(samples), "--model", str(model), "--output_dir", str(tmp_path / name), *flags])
-        return load_model(tmp_path / name).false_alarms.groups
-
-    assert groups(run_model, plants / "b/OK", "units") == 10
-    assert groups(run_model, plants / "b/OK", "tens", "--group_pattern", r"OK/(\d)") == 2
-    assert groups(tmp_path / "tens", plants / "b/OK", "tens_again") == 2
+    model, samples = tmp_path / "out/default/sites/a", plants / "b/OK"
+    assert calibrated_groups(model, samples, tmp_path / "units") == 10
+    assert calibrated_groups(model, samples, tmp_path / "tens", "--group_pattern", r"OK/(\d)") == 2
+    assert calibrated_groups(tmp_path / "tens", samples, tmp_path / "tens_again") == 2
 
 
 def test_no_folder_above_the_samples_names_their_group(plant_run, tmp_path, capsys):
@@ -204,17 +204,14 @@ def test_no_folder_above_the_samples_names_their_group(plant_run, tmp_path, caps
     for number, path in enumerate(sorted((plant_run / "plants/b/OK").iterdir())):
         (samples / f"lot{number % 3}").mkdir(parents=True, exist_ok=True)
         shutil.copy(path, samples / f"lot{number % 3}")
-
-    def groups(model, name, *flags):
-        main(["calibrate", str(samples), "--model", str(model), "--output_dir", str(tmp_path / name), *flags])
-        return load_model(tmp_path / name).false_alarms.groups
-
     model = plant_run / "out/default/sites/a"
-    assert groups(model, "given", "--group_pattern", r"lot(\d)") == groups(tmp_path / "given", "kept") == 3
+    assert calibrated_groups(model, samples, tmp_path / "given", "--group_pattern", r"lot(\d)") == 3
+    assert calibrated_groups(tmp_path / "given", samples, tmp_path / "kept") == 3
     with pytest.raises(SystemExit, match="--group_pattern: 'pilot' is not found in samples/lot0/"):
-        groups(model, "above", "--group_pattern", "pilot")
+        calibrated_groups(model, samples, tmp_path / "above", "--group_pattern", "pilot")
     capsys.readouterr()
-    assert f"good samples: 20 in {groups(model, 'none')} groups" in capsys.readouterr().err
+    groups = calibrated_groups(model, samples, tmp_path / "none")
+    assert f"good samples: 20 in {groups} groups" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -232,6 +229,5 @@ def test_one_lot_is_one_group_however_its_folder_is_named(plant_run, tmp_path, m
     shutil.copytree(plant_run / "plants/b/OK", tmp_path / "lot3" / inside)
     (tmp_path / start).mkdir(exist_ok=True)
     monkeypatch.chdir(tmp_path / start)
-    flags = ["--model", str(plant_run / "out/default/sites/a"), "--output_dir", str(tmp_path / "model")]
-    main(["calibrate", given, *flags, "--group_pattern", r"\d+"])
-    assert load_model(tmp_path / "model").false_alarms.groups == 1
+    model = plant_run / "out/default/sites/a"
+    assert calibrated_groups(model, given, tmp_path / "model", "--group_pattern", r"\d+") == 1
