@@ -8,17 +8,23 @@ from fedrobust.core.errors import FedRobustError
 
 if TYPE_CHECKING:
     from fedrobust.api import Run, run_simulation, run_study
-    from fedrobust.detector.detector import Detector, load_model
+    from fedrobust.detector.detector import Detector
+    from fedrobust.detector.loading import load_model
     from fedrobust.detector.prediction import Prediction
 
 __all__ = ["Detector", "FedRobustError", "Prediction", "Run", "load_model", "run_simulation", "run_study"]
+_MODULES = {
+    "Detector": "detector.detector",
+    "Prediction": "detector.prediction",
+    "load_model": "detector.loading",
+    **dict.fromkeys(("Run", "run_simulation", "run_study"), "api"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the evaluator and --help start fast.
-    if name in __all__:
-        module = "api" if name.lower().startswith("run") else "detector.detector"
-        return getattr(importlib.import_module(f"fedrobust.{module}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"fedrobust.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'fedrobust' has no attribute {name!r}")
 
 

@@ -13,7 +13,8 @@ from fedrobust.config.files import Source, load_config, with_flags
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.folder import as_command
 from fedrobust.core.host import settings_kept
-from fedrobust.detector.detector import Detector, load_model
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.loading import load_model
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,7 +45,7 @@ class Run:
         return {name: category["notes"] for name, category in self.summary["categories"].items()}
 
     def model(self, category: str, site: str | int | None = None) -> Detector:
-        """The shared model, or the one that a site installed, given by its name or number."""
+        """The category's model, or the one that a site installed, given by its name or number."""
         categories = self.summary["categories"]
         require(category in categories, unknown("category", category, categories))
         folder, names = self.output_dir / category, {n: s["name"] for n, s in categories[category]["clients"].items()}

@@ -161,9 +161,15 @@ def check(name, moments):
             assert forked(words, moment)[0] == -signal.SIGKILL, moment
             if moment % 2:  # a reader finishes the moves, so half the reruns must do without one
                 assert result(read) in (old if folder and name != "study" else None, new), moment
-            ended = not any((OUT / left).exists() for left in (".partial", ".incoming", ".unfinished"))
+            ended = not any(
+                (OUT / left).exists() for left in (".fedrobust-partial", ".fedrobust-incoming", ".fedrobust-unfinished")
+            )
             assert forked(words)[0] in (0, 3 * ended) and read() == new, moment
-            assert not [*OUT.rglob(".incoming"), *OUT.rglob(".partial"), *OUT.rglob(".unfinished")], moment
+            assert not [
+                *OUT.rglob(".fedrobust-incoming"),
+                *OUT.rglob(".fedrobust-partial"),
+                *OUT.rglob(".fedrobust-unfinished"),
+            ], moment
         print(f"{name}: killed at {len(chosen)} of {count} moments")
 
 

@@ -53,7 +53,8 @@ def test_a_full_disk_and_a_read_only_folder_are_named_and_cost_nothing_finished(
         pytest.skip("needs unshare, and the right to mount a small disk")
     script = f"""
     mkdir disk; mount -t tmpfs -o size=3m none disk; cp -r {FIXTURES}/run disk/out
-    "$@" 2>full || true; mount -o remount,ro disk; "$@" 2>locked || true; diff -r -x .lock {FIXTURES}/run disk/out"""
+    "$@" 2>full || true; mount -o remount,ro disk; "$@" 2>locked || true
+    diff -r -x .fedrobust-lock {FIXTURES}/run disk/out"""
     flags = ["--config", "demo", "--data_root", parts, "--output_dir", "disk/out", "--overwrite", *SMALL_FLAGS]
     command = [sys.executable, "-m", "fedrobust.simulate", *flags, "training.ray_workers=0"]
     assert subprocess.run([*isolate, script, "sh", *command], cwd=tmp_path).returncode == 0
@@ -75,7 +76,7 @@ def test_a_kill_at_any_moment_of_publishing_leaves_the_old_files_or_the_new(tmp_
     for moment in count():
         out, steps = tmp_path / str(moment), count()
         write(out / "plate", "old", "stale", "mine")
-        write(out / ".partial/staged", "new")
+        write(out / ".fedrobust-partial/staged", "new")
         with monkeypatch.context() as patch, suppress(Killed):
             for name in ("rename", "unlink", "rmdir"):
 
@@ -85,10 +86,11 @@ def test_a_kill_at_any_moment_of_publishing_leaves_the_old_files_or_the_new(tmp_
                     return real(*arguments, **options)
 
                 patch.setattr(os, name, step)
-            publish(out / ".partial/staged", out / "plate", ["stale", "sites"])
+            publish(out / ".fedrobust-partial/staged", out / "plate", ["stale", "sites"])
             break
         with claim(out):
-            outcomes.add(tuple(sorted((p.name, p.read_text()) for p in (out / "plate").rglob("*") if p.is_file())))
+            visible = filter(Path.is_file, (out / "plate").rglob("[!.]*"))
+            outcomes.add(tuple(sorted((path.name, path.read_text()) for path in visible)))
     assert moment > 8 and outcomes == {
         (("bank", "old"), ("mine", "old"), ("model.json", "old"), ("stale", "old")),
         (("bank", "new"), ("mine", "old"), ("model.json", "new")),

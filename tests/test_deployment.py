@@ -128,10 +128,13 @@ def deployed(weights, remembered, tmp_path):
         if not (tmp_path / "plants").exists():
             settings = settings | write_sites(tmp_path / "plants", layout, "ab")
         keys = SMALL | {"federated.num_clients": 2, "output.dir": str(out / "server")} | settings
+        keys |= {"differential_privacy.reply_seconds": 0} if "differential_privacy.epsilon" in keys else {}
         run_config, grid = {"config": json.dumps(overridden({}, keys))}, LocalGrid(app, 2)
+        (tmp_path / "own.yaml").write_text(run_config["config"])
         for context, name in zip(grid.contexts.values(), "ab", strict=True):
             context.run_config, context.run_id = run_config, run_id
             context.node_config |= {"data_root": f"{tmp_path}/plants/{name}", "output_dir": f"{out}/{name}"}
+            context.node_config["config"] = str(tmp_path / "own.yaml")
         context.node_config.update(second_node)
         server.app(grid, Context(run_id, 0, {}, RecordDict(), run_config))
         return grid.replies
@@ -194,7 +197,7 @@ def test_private_sites_get_their_verdicts_and_send_nothing_of_them(deployed, tmp
     assert "keep it at the site" in str(own.notes)
     assert own.own and own.trained_on and not (shared.own or shared.trained_on or shared.frame_size)
     assert (tmp_path / "b/verdict.txt").read_text().startswith("b: cannot tell") and not (
-        tmp_path / "b/.partial"
+        tmp_path / "b/.fedrobust-partial"
     ).exists()
 
 
@@ -204,10 +207,13 @@ def test_a_sites_ledger_outlasts_its_output_folder_and_takes_over_the_first_rele
     with pytest.raises(FedRobustError, match="not every site is ready"):
         deployed(private, out=tmp_path / "second", run_id=2)
     shutil.move(lasting, tmp_path / "third/b/ledger")  # where the first release would have left it
+    for beside_images in tmp_path.glob("plants/*/.fedrobust-ledger"):
+        shutil.rmtree(beside_images)
     for out in ("third", "fourth"):
         with pytest.raises(FedRobustError, match=r"not every site is ready: .*site 1"):
             deployed(private, out=tmp_path / out, run_id=3)
-    shutil.rmtree(lasting)
+    for beside_images in tmp_path.glob("plants/*/.fedrobust-ledger"):
+        shutil.rmtree(beside_images)
     deployed(private, out=tmp_path / "fifth", run_id=4)
 
 
@@ -243,7 +249,8 @@ def test_a_dishonest_server_gets_no_old_job_no_second_budget_and_no_probe(weight
         return grid.send_and_receive([Message(content, address, kind)])[0]
 
     def prepare(run_id, **privacy):
-        (tmp_path / "c").write_text(json.dumps(overridden({}, SMALL | privacy)))
+        at_once = {"differential_privacy.reply_seconds": 0} if privacy else {}
+        (tmp_path / "c").write_text(json.dumps(overridden({}, SMALL | privacy | at_once)))
         context.run_id, config = run_id, node._config(context)
         spec = open_store(config, feature_spec(config, "default", []), ArrayCache(tmp_path)).spec
         return send("query.prepare", terms=terms.terms(config, spec))

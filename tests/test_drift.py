@@ -92,10 +92,11 @@ def test_drift_is_told_from_a_run_of_defects(change, said):
     assert stream.run(50, **change) == said
 
 
-def test_rejects_under_a_changed_picture_are_not_blamed_on_the_parts():
+def test_a_run_of_rejects_is_reported_beside_a_changed_picture_which_may_be_its_cause():
     stream = Stream()
     stream.run(30, {BRIGHTNESS: -0.4}, rejected=1)
-    assert [drift.cause for drift in stream.monitor.drift] == ["brightness"] and not stream.monitor.defect_run
+    assert [drift.cause for drift in stream.monitor.drift] == ["brightness"]
+    assert stream.monitor.defect_run == "30 of the last 30 frames were rejected; look at the parts and the camera"
 
 
 def test_a_private_runs_reference_stays_out_of_share(run, tmp_path):

@@ -12,7 +12,7 @@ from helpers import python, small_config
 
 from fedrobust import FedRobustError, Prediction, load_model
 from fedrobust.core.folder import as_command, claim, publish, refuse_finished
-from fedrobust.features.exact import exact_inference
+from fedrobust.core.precision import full_precision
 from fedrobust.simulation.run import simulate
 
 QUICK = ("export", "calibrate", "exclude", "predict", "deploy", "train", "corrupt", "save", "rollback")
@@ -78,17 +78,21 @@ def test_scoring_in_threads_touches_none_of_torchs_settings(model, monkeypatch):
     assert seen == {(True, True)} and cudnn.benchmark
 
 
-def test_convolutions_are_asked_for_without_tf32(monkeypatch):
-    layer, images, asked, real = (
-        torch.nn.Conv2d(4, 4, 3, 2, 1, groups=2),
-        torch.randn(1, 4, 9, 9),
-        [],
-        torch._convolution,
-    )
-    monkeypatch.setattr(torch, "_convolution", lambda *a, **k: asked.append(k["allow_tf32"]) or real(*a, **k))
-    with exact_inference():
-        found = layer(images)
-    assert asked == [False] and torch.equal(found, layer(images))
+def test_reduced_precision_is_off_for_products_and_gradients_until_the_last_user_leaves():
+    def switches():
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        x, seen = torch.ones(2, 2, requires_grad=True), []
+        x.register_hook(lambda _: seen.append(switches()))
+        with full_precision("cuda"):
+            with full_precision("cpu"):
+                product = (x @ x).sum()
+            product.backward()
+        assert seen == [("highest", False)] and switches() == ("medium", True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.slow

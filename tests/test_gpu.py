@@ -18,10 +18,10 @@ from fedrobust.bank.coreset import farthest_first
 from fedrobust.bank.search import Search
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import FedRobustError
+from fedrobust.core.precision import full_precision
 from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
-from fedrobust.features.exact import exact_inference
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.merge import merge_aligned, simple_concatenate
@@ -79,7 +79,7 @@ class TorchOnTheCpu(unittest.TestCase):
         model = WithOwnBank(shared, shared.own_bank(expected[1, 0], 0))
         grid = model.scorer(Search("torch-cpu"))(expected[0])
         frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
-        with exact_inference():
+        with torch.no_grad(), full_precision(self.device):
             drawn = DetectorGraph(ours.network, SPEC, model, (110, 300), None)(frame)[0].cpu().numpy()
         np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
 

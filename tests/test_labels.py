@@ -339,7 +339,10 @@ def test_a_10_bit_camera_scores_as_its_8_bit_twin_and_names_stay_text(weights, t
             path = tmp_path / root / "line_$1_$2" / ("NG" if number > 6 else "OK") / f"cam_$1_${number}.png"
             save(path, values if root == "eight" else np.rint(values * (1023 / 255)).astype(np.uint16))
     (tmp_path / "ten/line_$1_$2/NG/b.raw").touch()
-    (plan,) = make_plans(small_config(data__root=tmp_path / "ten"), tmp_path)
+    for chosen in ({}, {"preprocessing__bit_depth": 16}):
+        with pytest.raises(FedRobustError, match=r"line_\$1_\$2: .*preprocessing\.bit_depth: 10"):
+            make_plans(small_config(data__root=tmp_path / "ten", **chosen), tmp_path)
+    (plan,) = make_plans(small_config(data__root=tmp_path / "ten", preprocessing__bit_depth=12), tmp_path)
     assert "preprocessing.bit_depth: 10" in str(plan.notes) and "such as b.raw" in str(plan.notes)
     simulate(small_config(data__root=tmp_path / "ten", output__dir=tmp_path / "out", preprocessing__bit_depth=10))
     assert sum(int(row["files"]) for row in table(tmp_path / "out/default/files.csv")) == 9

@@ -15,6 +15,7 @@ from fedrobust.audit.detector.inputs import open_audit
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.cli import main
 from fedrobust.data import elpv
+from fedrobust.detector.detector import load_stored
 from fedrobust.evaluation.metrics import escapes_at
 from fedrobust.report.audit_record import Source
 
@@ -83,7 +84,7 @@ def test_a_site_whitens_by_its_own_images_and_sends_the_sum_of_its_defects_direc
         far = distances((patches - patches.mean(0)) @ bank.matrix, bank.rows @ bank.matrix).min(1)
         candidates = unit((patches[np.argsort(-far)[:3]] - good.mean((0, 1))) @ bank.axes)
         lesson += unit(candidates.mean(0) - np.load(folder / "uploads/0/learner.npz")["good_vectors"].mean((0, 1)))
-    np.testing.assert_allclose(load_model(folder).shared.lessons[0], lesson, atol=1e-3)
+    np.testing.assert_allclose(load_stored(folder).shared.lessons[0], lesson, atol=1e-3)
 
 
 def test_a_box_lies_on_the_defect_whichever_score_rejects(run, parts, tmp_path):
@@ -159,7 +160,7 @@ def test_with_lessons_only_a_site_sends_one_vector_and_the_others_gain_from_it(r
     for path in (tmp_path / "unseen").iterdir():
         assert by_brute_force(model, path)[1].max() > model.shared.cut[0]
     with pytest.raises(FedRobustError, match=r"holds only lessons.*sites/<name>"):
-        load_model(tmp_path / "out/default").predict(path)
+        load_stored(tmp_path / "out/default").predict(path)
 
 
 def test_with_no_defect_anywhere_blank_frames_and_other_products_are_rejected(run, parts, tmp_path):
@@ -177,10 +178,10 @@ def test_a_site_with_too_few_images_takes_the_shared_model(run, tmp_path):
     plants = write_plants(tmp_path / "plants", "ab")
     for path in sorted(plants.glob("b/OK/*"))[3:]:
         path.unlink()
-    assert "take the shared model as it is: b" in str(run(**LESSONS, data__root=plants)["notes"])
+    assert "must be scored without their group): b" in str(run(**LESSONS, data__root=plants)["notes"])
     assert load_model(tmp_path / "out/default/sites/b").predict(plants / "b/NG/n0.png").score > 0
-    with pytest.raises(FedRobustError, match="site b gets no shared bank, and has too few good images"):
-        run(**LESSONS, data__root=plants, model__lessons_only=True)
+    assert "site b: there is no threshold" in str(run(**LESSONS, data__root=plants, model__lessons_only=True)["notes"])
+    assert load_model(tmp_path / "out/default/sites/b").predict(plants / "b/NG/n0.png").is_defective is None
 
 
 @pytest.mark.slow
@@ -245,8 +246,6 @@ def test_a_study_compares_it_with_patchcore_on_the_same_test_images(in_process, 
         ({"federated__num_rounds": 2}, "federated.num_rounds: .* once"),
         ({"federated__sample_share": 0.5}, "every site must be asked for its lesson"),
         ({"inference__num_neighbors": 2}, "inference.num_neighbors"),
-        ({"model__lessons_only": True, "differential_privacy": {"epsilon": 5}}, "needs the covariance"),
-        ({"model__lessons_only": True, "attack__type": "plant_only"}, "never leaves a site"),
         ({"model__lessons_only": True, "model__detector": "patchcore"}, "lessons_only needs the detector lessons"),
         ({"attack__type": "reverse_lesson", "model__detector": "patchcore"}, "patchcore run never sends"),
         ({"attack__type": "poison_covariance"}, "lessons run never sends"),

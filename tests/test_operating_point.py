@@ -82,8 +82,11 @@ def test_calibrate_prints_the_counts_and_the_cost_that_predict_gives(calibrate, 
     assert calibrate("--escape_rate", 0.01)[0].threshold == pytest.approx(defective.min(), rel=1e-3)
     kept, old = calibrate("--keep_threshold")[0], load_model(plant_run / "out/default/sites/a").threshold
     assert kept.threshold == old and kept.false_alarms.expected == pytest.approx((sum(good > old) + 1) / 13)
-    model, printed = calibrate("--threshold", 999)
-    assert model.threshold == 999 and "passes every defective sample" in printed
+    model, printed = calibrate("--threshold", high := float(1.01 * defective.max()))
+    assert model.threshold == high and "passes every defective sample" in printed
+    for threshold, outcome in ((999, "would pass anything"), (0.001, "would reject every good part")):
+        with pytest.raises(SystemExit, match=outcome):
+            calibrate("--threshold", threshold)
 
 
 @pytest.mark.parametrize(

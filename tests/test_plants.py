@@ -109,7 +109,10 @@ def test_a_bad_row_is_named(plan, plants, row, message):
 def test_splits_masks_and_labels_of_ones_own(plan, plants):
     Image.new("L", (96, 96), 255).save(plants / "mask.bmp")
     parts = {"00.png": "Test", "01.png": "val", "02.png": "train"}
-    rows = [[p, site, str(int(label == "NG")), parts.get(p[-6:], ""), "mask.bmp"] for p, site, label in rows_of(plants)]
+    rows = [
+        [p, site, str(int(label == "NG")), parts.get(p[-6:], ""), "mask.bmp" * (label == "NG")]
+        for p, site, label in rows_of(plants)
+    ]
     listed = manifest(plants, rows, "path,site,label,split,mask")
     site = plan(data__manifest=listed, data__good_labels="0", data__defect_labels="1").sites[0]
     assert [s.photo.path.name for s in site.test if not s.defective] == ["00.png"]
@@ -226,7 +229,7 @@ def test_a_plant_with_little_or_oddly_split_data_stays_in_and_is_told(run, plant
     assert found["clients"]["0"]["local"]["bank_rows"] == len(load_model(tmp_path / "out/default/sites/a").own.rows)
     assert (
         not found["dropped_clients"]
-        and "2 good images are too few" in load_model(tmp_path / "out/default/sites/c").threshold_note
+        and "so it has the other sites'" in load_model(tmp_path / "out/default/sites/c").threshold_note
     )
 
 

@@ -148,7 +148,8 @@ def test_rows_of_one_round_are_released_once(sites):
 
 def test_attackers_that_copy_an_honest_site_give_the_server_no_second_look(run, in_process):
     run(differential_privacy={"epsilon": 5}, attack={"type": "mimic", "malicious_fraction": 0.4})
-    second_round = {reply.content["arrays"]["release"].data for reply in in_process[10:15]}
+    releases = [reply for reply in in_process if reply.metadata.message_type == "train"]
+    second_round = {reply.content["arrays"]["release"].data for reply in releases[5:10]}
     assert len(second_round) == 3
 
 
@@ -373,7 +374,7 @@ def test_the_noisy_threshold_is_near_the_true_quantile():
     histogram = sum(map(threshold.bump, np.exp(rng.normal(-2, 0.15, 400))))
     found = threshold.from_histogram(histogram + rng.normal(0, 2, histogram.shape), 2, 0.05)
     assert found.value == pytest.approx(math.exp(-2 + 1.645 * 0.15), rel=0.04)
-    assert "a guess" in threshold.from_histogram(rng.normal(0, 2, histogram.shape), 2, 0.05).note
+    assert threshold.from_histogram(rng.normal(0, 2, histogram.shape), 2, 0.05).value is None
 
 
 def test_the_lower_bound_is_sound_and_tight_on_a_known_gaussian():

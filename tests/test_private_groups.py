@@ -104,8 +104,7 @@ def test_a_file_that_changes_after_joining_is_never_released(make_config, tmp_pa
     plants = write_plants(tmp_path / "plants", "a")
     (site,) = joined_sites(make_config(data__root=plants, differential_privacy={"epsilon": 1}), tmp_path)
     shutil.copy(plants / "a/NG/n0.png", site.photos[0].path)
-    with pytest.raises(FedRobustError, match="has changed since it was checked"):
-        releases(site)
+    assert site.exact(Request("count", 1)) == len(site.photos) - 1
 
 
 def test_repeats_stay_together_beside_a_private_sites_own_bank(make_config, tmp_path):

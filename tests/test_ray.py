@@ -201,7 +201,9 @@ def test_one_interrupt_stops_everything(start, tmp_path, send):
         time.sleep(0.1)
     send(process.pid)
     error = process.communicate(timeout=60)[1]
-    assert process.returncode == 130 and "Traceback" not in error and not (tmp_path / "out/.partial").exists(), error
+    assert (
+        process.returncode == 130 and "Traceback" not in error and not (tmp_path / "out/.fedrobust-partial").exists()
+    ), error
 
 
 @pytest.mark.slow

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from helpers import REPOSITORY, distances, python
 
-from fedrobust import FedRobustError, load_model
+from fedrobust import FedRobustError
 from fedrobust.bank.search import Search
 from fedrobust.data.partition import sampled
+from fedrobust.detector.detector import load_stored
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.simulation.cluster import gpu_share
 
@@ -37,7 +38,7 @@ def test_a_crowd_of_sites_scores_as_brute_force_does_with_no_search_of_each(shif
 def test_only_sampled_sites_are_asked_and_only_some_measured(run, in_process, tmp_path):
     federated = {"num_clients": 16, "sample_share": 0.25, "num_rounds": 3}
     found = run(federated=federated, aggregation__strategy="robust", output__max_measured_sites=2)
-    bank, heard = load_model(tmp_path / "out/plate").shared, set().union(*sampled(list(range(16)), 0.25, 3, 42))
+    bank, heard = load_stored(tmp_path / "out/plate").shared, set().union(*sampled(list(range(16)), 0.25, 3, 42))
     assert set(bank.sites) == heard and (bank.quorum, bank.consensus, found["num_byzantine"]) == (3, 6, 3)
     kinds = [reply.metadata.message_type for reply in in_process]
     assert (kinds.count("train"), kinds.count("evaluate")) == (12, 12) and not found["dropped_clients"]

@@ -54,6 +54,13 @@ def good(lesson_run):
     return (lesson_run / "plants/a/OK/00.png").read_bytes()
 
 
+def exposures(content):
+    """The same part again and again, as a camera that works would send it: never with the very same pixels."""
+    pixels, rng = np.array(Image.open(io.BytesIO(content))), np.random.default_rng(0)
+    while True:
+        yield encoded(Image.fromarray(pixels ^ (rng.random(pixels.shape) < 0.01)))
+
+
 def metrics(client):
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
@@ -110,7 +117,8 @@ def test_no_threshold_and_no_finite_score_are_errors(line, line_model, good, tmp
 def test_a_full_record_gives_errors_until_there_is_room(line, good, tmp_path):
     client = client_of(line)
     line.record._db.execute("PRAGMA max_page_count = 1")  # no more pages than it has
-    replies = [client.post("/predict", content=good, params={"source": "x" * 500}) for _ in range(10)]
+    frames = exposures(good)
+    replies = [client.post("/predict", content=next(frames), params={"source": "x" * 500}) for _ in range(10)]
     passed = [reply.json()["id"] for reply in replies if reply.json()["decision"] == "good"]
     assert passed == [row["id"] for row in recorded(tmp_path / "line")] and client.get("/health").status_code == 503
     assert (replies[-1].status_code, replies[-1].json()["decision"]) == (507, "error")
@@ -121,8 +129,8 @@ def test_a_full_record_gives_errors_until_there_is_room(line, good, tmp_path):
 def test_kept_images_stay_within_their_limit_and_marked_ones_stay(line_model, lesson_run, tmp_path):
     defect = (lesson_run / "plants/a/NG/n0.png").read_bytes()
     client = client_of(inspector(line_model, tmp_path / "line", kept_bytes=int(2.5 * len(defect))))
-    for number in range(1, 6):
-        client.post("/predict", content=defect)
+    for number, frame in zip(range(1, 6), exposures(defect), strict=False):
+        client.post("/predict", content=frame)
         if number == 2:
             assert client.post("/feedback/2?verdict=wrong").json() == {"id": 2, "label": "good"}
     assert sorted(int(path.stem) for path in (tmp_path / "line/kept").iterdir()) == [2, 4, 5]
@@ -153,13 +161,14 @@ def test_requests_past_a_limit_or_without_the_token_are_refused(line, good, monk
     for body in (good + b" ", iter([good, b" "])):  # the second has no stated length
         assert open_client.post("/predict", content=body).status_code == 413
     busy, go_on, inspect = threading.Event(), threading.Event(), line.inspect
-    monkeypatch.setattr(line, "inspect", lambda frame: (busy.set(), go_on.wait(60), inspect(frame))[-1])
+    monkeypatch.setattr(line, "inspect", lambda frame, **_: (busy.set(), go_on.wait(60), inspect(frame))[-1])
     with ThreadPoolExecutor() as pool:
         first = pool.submit(open_client.post, "/predict", content=good)
         busy.wait(60)
         second, health = open_client.post("/predict", content=good), open_client.get("/health")
         go_on.set()
-    assert (second.status_code, second.json()["decision"]) == (503, "error") and health.is_success
+    assert (second.status_code, second.json()["decision"]) == (503, "error")
+    assert health.status_code == 503 and "waiting" in health.json()["error"] and open_client.get("/health").is_success
     assert first.result().json()["id"] == len(recorded(tmp_path / "line")) == 1
 
 
@@ -239,9 +248,10 @@ def test_over_tls_eight_callers_lose_nothing_while_the_model_is_replaced(line_mo
     trust = {"verify": ssl.create_default_context(cafile=pem[0]), "headers": {"Authorization": f"Bearer {TOKEN}"}}
     client, replies = httpx.Client(base_url=f"https://127.0.0.1:{port}", trust_env=False, timeout=60, **trust), []
 
-    def call(_):
+    def call(number):
+        frames = exposures(encoded(Image.open(io.BytesIO(good)).point(lambda level: level + number)))
         while not stop.is_set():
-            replies.append(client.post("/predict", content=good).raise_for_status().json())
+            replies.append(client.post("/predict", content=next(frames)).raise_for_status().json())
 
     with started("serve", *flags, "--token_file", tmp_path / "token"), ThreadPoolExecutor(8) as pool:
         wait_for(lambda: answers(client), lambda: "it never answered")

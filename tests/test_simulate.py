@@ -12,6 +12,7 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main, run_command
 from fedrobust.data import partition
 from fedrobust.data.synthetic import write_parts
+from fedrobust.detector.detector import load_stored
 from fedrobust.evaluation.folders import evaluate_folder
 from fedrobust.federation.messages import Request
 from fedrobust.planning.assignment import make_plan
@@ -102,7 +103,7 @@ def test_finished_work_is_kept_unless_overwriting_is_asked_for(run, make_config,
     assert read(tmp_path / "out/summary.json") == before and load_model(tmp_path / "out/plate").threshold
     run(seed=1)
     assert read(tmp_path / "out/summary.json") != before and (tmp_path / "out/plate/mine.txt").exists()
-    assert not list((tmp_path / "out").glob(".partial*"))
+    assert not list((tmp_path / "out").glob(".fedrobust-partial*"))
 
 
 def test_a_users_own_files_are_never_replaced(run, tmp_path):
@@ -115,7 +116,7 @@ def test_a_site_that_falls_silent_cannot_overturn_a_certified_verdict(run, tmp_p
     run(aggregation__strategy="robust")
     run(aggregation__strategy="robust", attack__type="non_finite", output__dir=tmp_path / "silent")
     before, after = (load_model(tmp_path / name / "plate/sites/1") for name in ("out", "silent"))
-    assert np.array_equal(before.own.rows, after.own.rows) and "shared part" in str(
+    assert np.array_equal(before.own.rows, after.own.rows) and "sites/<name>" in str(
         load_model(tmp_path / "out/plate").notes
     )
     rows = csv.DictReader((tmp_path / "out/plate/test_scores.csv").read_text().splitlines())
@@ -192,7 +193,7 @@ def test_excluding_a_site_gives_the_run_in_which_it_never_answered(run, tmp_path
     monkeypatch.setattr("fedrobust.features.embedder.Embedder.embed", None)
     main(["exclude", "--model", str(tmp_path / "out/plate"), "--sites", "0", "--output_dir", str(tmp_path / "new")])
     for inner in (".", "sites/1")[: 1 + (strategy == "robust")]:
-        ours, expected = load_model(tmp_path / "new" / inner), load_model(tmp_path / "without/plate" / inner)
+        ours, expected = load_stored(tmp_path / "new" / inner), load_stored(tmp_path / "without/plate" / inner)
         assert np.array_equal(ours.shared.rows, expected.shared.rows)
         assert ours.threshold == pytest.approx(expected.threshold, rel=1e-3 if inner == "." else 0.05)  # only scaled
     with pytest.raises(SystemExit, match="0 is not in this model"):

@@ -128,9 +128,9 @@ def test_each_bit_depth_of_a_grid_reads_the_images_its_own_way(tmp_path):
     (good := tmp_path / "part/train/good").mkdir(parents=True)
     for number in range(5):
         Image.fromarray(np.full((32, 32), 4095 - number, np.uint16)).save(good / f"{number}.png")
-    grid = {"study": {"grids": [{"preprocessing.bit_depth": [16, 12]}]}}
+    grid = {"study": {"grids": [{"preprocessing.bit_depth": [14, 12]}]}}
     cells = make_cells(load_study(grid, {"data.root": tmp_path / "part"})[2], tmp_path, None)
-    assert [cell.plan.category.train[0].read().getpixel((0, 0)) for cell in cells] == [(16,) * 3, (255,) * 3]
+    assert [cell.plan.category.train[0].read().getpixel((0, 0)) for cell in cells] == [(64,) * 3, (255,) * 3]
 
 
 def test_all_cells_on_plants_are_tested_on_the_images_that_a_private_run_would_draw(tmp_path):

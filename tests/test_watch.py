@@ -66,12 +66,28 @@ def test_a_half_written_file_is_waited_for(line_model, lesson_run, camera, tmp_p
     assert found.decision.decision == "good" and len(pauses) == 3
 
 
-def test_frames_that_are_lost_before_they_settle_are_named(line_model, camera, tmp_path, monkeypatch, caplog):
+def test_frames_that_are_lost_before_they_settle_are_recorded_errors(line_model, camera, tmp_path, monkeypatch):
     (camera / "a.png").write_bytes(b"long")
-    steps = iter([lambda: (camera / "a.png").write_bytes(b"new"), (camera / "a.png").unlink])
+    steps = iter(
+        [
+            lambda: (camera / "a.png").write_bytes(b"longer"),  # more of the same frame
+            lambda: (camera / "a.png").write_bytes(b"another frame"),
+            lambda: (camera / "a.png").rename(camera / "b.png"),
+            (camera / "b.png").unlink,
+        ]
+    )
     monkeypatch.setattr("fedrobust.line.watching.time.sleep", lambda _: next(steps)())
-    assert not list(Watcher(camera, inspector(line_model, tmp_path / "line"), 600, 600).decisions(once=True))
-    assert "was written over" in caplog.text and "a.png: went away" in caplog.text
+    list(Watcher(camera, inspector(line_model, tmp_path / "line"), 600, 600).decisions(once=True))
+    rows = recorded(tmp_path / "line")
+    assert [row["decision"] for row in rows] == ["error", "error"]
+    assert "a.png: was written over" in rows[0]["error"] and "b.png: went away" in rows[1]["error"]
+
+
+def test_a_camera_whose_clock_stands_still_gets_a_decision_for_each_frame(catch_up, lesson_run, camera):
+    for name, decision in (("OK/00.png", "good"), ("NG/n0.png", "defective")):
+        Image.open(lesson_run / "plants/a" / name).save(camera / "latest.bmp")
+        os.utime(camera / "latest.bmp", (1e9, 1e9))
+        assert catch_up() == [decision]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -120,7 +136,9 @@ def test_on_a_full_disk_every_pass_that_was_printed_is_in_the_record(line_model,
     if subprocess.run(f"unshare -rm mount -t tmpfs none {camera}", shell=True).returncode:
         pytest.skip("needs unshare, and the right to mount a small disk")
     for n in range(60):
-        shutil.copy(lesson_run / "plants/a/OK/00.png", camera / f"{n}.png")
+        frame = Image.open(lesson_run / "plants/a/OK/00.png")
+        frame.putpixel((0, 0), (n, 40, 46))
+        frame.save(camera / f"{n}.png")
     (tmp_path / "small").mkdir()
     watch = f"{sys.executable} -m fedrobust watch --model model --output_dir small --settle 0 --once camera"
     script = f"mount -t tmpfs -o size=300k none small; {watch}; code=$?; cp -r small line; exit $code"

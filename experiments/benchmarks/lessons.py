@@ -182,7 +182,7 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
 
         run_federation(enrolled, config.training, Path(scratch), work)
     assessing = Assessment if variant.get("pooled") else Unpooled
-    assessment, rows = assessing.of(plan, outcomes[0], Scoring(store, keep=True)), []
+    assessment, rows = assessing.of(outcomes[0], Scoring(store, keep=True)), []
     for site in assessment.honest:
         folders = np.array([sample.folder for sample in site.test])
         for arm, figures in assessment.measured[site.number].items():

@@ -13,6 +13,7 @@ from fedrobust.audit.settings import AuditConfig
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import write_csv, write_json
 from fedrobust.core.folder import publish, refuse_finished, settle
+from fedrobust.core.precision import full_precision
 from fedrobust.core.progress import log
 from fedrobust.report.audit_record import AUDIT_FILE, AuditRecord, read_audit
 from fedrobust.report.audits import write_audit_report
@@ -77,10 +78,11 @@ def run_audit(audit: Audit, chosen: Sequence[Part], facts: Mapping[str, Any], ou
     torch.manual_seed(audit.config.seed)
     for subject in audit.subjects:
         subject.notice_randomness(audit.examples.images[0])
-    tables = parts.clean(audit)
+    tables: Tables = {}
     try:
-        for part in chosen:
-            tables |= part(audit)
+        with full_precision("cuda" if torch.cuda.is_available() else "cpu"):
+            for part in (parts.clean, *chosen):
+                tables |= part(audit)
     except BaseException:
         if len(tables) > 1 and not (out / AUDIT_FILE).exists():
             audit.warnings["this audit ended early, so some parts are missing"] = None

@@ -32,6 +32,8 @@ def build_bank(
         start: A bank to continue from.
         radius: Stop when no patch is farther than this from the bank, in the projection.
     """
+    if scratch:
+        scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder) / "projected"
         offsets = [0]

@@ -1,6 +1,8 @@
 """Exact nearest-neighbour search behind one interface: faiss on a GPU or the CPU, or torch."""
 
 import importlib.util
+import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -10,8 +12,11 @@ import numpy as np
 from fedrobust.compat import faiss_library
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
+from fedrobust.core.precision import full_precision
 
 _ENTRIES_AT_ONCE = 2**22
+_GPU_SCRATCH_BYTES = 2**27  # by default faiss reserves up to 1.5 GiB in every worker
+_gpu_lock = threading.Lock()
 _searching = memory_for("the search", "aggregation.global_bank_size")
 
 
@@ -25,8 +30,10 @@ class Index(Protocol):
 
 @cache
 def _gpu_resources() -> Any:
-    """For all indexes of this process, since each set takes scratch memory of its own."""
-    return faiss_library.load().StandardGpuResources()
+    """One set for all indexes of this process. Only one thread at a time may use it."""
+    resources = faiss_library.load().StandardGpuResources()
+    resources.setTempMemory(_GPU_SCRATCH_BYTES)
+    return resources
 
 
 class _FaissIndex:
@@ -38,13 +45,16 @@ class _FaissIndex:
         faiss.cvar.distance_compute_blas_threshold = 20
         self._rows = rows
         self._index = faiss.IndexFlatL2(rows.shape[1])
-        if gpu:
-            self._index = faiss.index_cpu_to_gpu(_gpu_resources(), 0, self._index)
-        self._index.add(rows)
+        self._lock = _gpu_lock if gpu else nullcontext()
+        with self._lock:
+            if gpu:
+                self._index = faiss.index_cpu_to_gpu(_gpu_resources(), 0, self._index)
+            self._index.add(rows)
 
     @_searching
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
-        return self._index.search(queries, k)[1]
+        with self._lock:
+            return self._index.search(queries, k)[1]
 
     def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
         return np.mean([row_distances(queries, self._rows[found]) for found in self.nearest(queries, k).T], 0)
@@ -79,11 +89,13 @@ class _TorchIndex:
 
     @_searching
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
-        return nearest_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
+        with full_precision(self._rows.device.type):
+            return nearest_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
 
     @_searching
     def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
-        return distances_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
+        with full_precision(self._rows.device.type):
+            return distances_in_torch(self._rows.new_tensor(queries), self._rows, self._norms, k).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,8 @@ class Search:
 
     @classmethod
     def best(cls, device: str = "cpu", use_faiss: bool = True) -> "Search":
-        if use_faiss and importlib.util.find_spec("faiss"):
+        """faiss, unless it is missing or not wanted. Where there is no torch, it is the only way."""
+        if importlib.util.find_spec("faiss") and (use_faiss or not importlib.util.find_spec("torch")):
             if device == "cpu":
                 return cls("faiss-cpu")
             if faiss_library.load().get_num_gpus():

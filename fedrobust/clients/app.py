@@ -1,6 +1,7 @@
 """The ClientApp."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -30,9 +31,11 @@ def _reply(site: Site, answer: Answer, arrays: ArrayRecord, config: ConfigRecord
 
 
 def client_app(
-    open_site: Callable[[Context, str], Site], answer: Answer = lambda site, request: site.answer(request)
+    open_site: Callable[[Context, str], Site],
+    answer: Answer = lambda site, request: site.answer(request),
+    timing: Callable[[Context], AbstractContextManager[object]] = nullcontext,
 ) -> ClientApp:
-    """`open_site` finds a node's site in a job. A message names the job, never a file."""
+    """`open_site` finds a node's site in a job, which a message names in place of a file. `timing` spans each reply."""
     app = ClientApp(mods=[secagg.secure_sum_mod])
 
     @app.query()
@@ -42,6 +45,10 @@ def client_app(
 
     @app.train()
     @app.evaluate()
+    def respond_in_time(message: Message, context: Context) -> Message:
+        with timing(context):
+            return respond(message, context)
+
     def respond(message: Message, context: Context) -> Message:
         secure, content = secagg.is_secure(message), message.content
         if secure:

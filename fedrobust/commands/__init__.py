@@ -50,13 +50,16 @@ def add_actions(parser: ArgumentParser, actions: Mapping[str, Callable[..., None
     return parsers
 
 
-def open_model(arguments: Namespace) -> "Detector":
-    """With its notes shown, and its backbone loaded and checked."""
+def open_model(arguments: Namespace, check_threshold: bool = True) -> "Detector":
+    """The model, with its notes shown, its backbone loaded, and its threshold checked against this machine."""
+    from dataclasses import replace
+
     from fedrobust.core.progress import log
-    from fedrobust.detector.detector import load_model
+    from fedrobust.detector.loading import load_model
 
     model = load_model(arguments.model, weights=arguments.weights, device=arguments.device)
     for note in filter(None, [*model.notes, model.threshold_note]):
         log.warning("%s: %s", arguments.model, note)
+    model = model if check_threshold else replace(model, probe_scores=[])
     model.warm_up()
     return model

@@ -87,6 +87,8 @@ def _report(
 
 def run(arguments: Namespace) -> None:
     from fedrobust.core.text import say
+    from fedrobust.data.holdout import count_different
+    from fedrobust.detector.probes import check_decides, with_probes
     from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
     from fedrobust.line.calibration import with_good_images, with_reference
     from fedrobust.line.operating_point import Aim
@@ -96,19 +98,26 @@ def run(arguments: Namespace) -> None:
     aim, pattern = _aim(arguments, costs), group_pattern_of(arguments)
     paths = listed(arguments.inputs, False), listed(arguments.defective, True), listed(arguments.add, False)
     with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
-        old = model = open_model(arguments)
+        is_set_anew = aim and aim.threshold is None
+        old = model = open_model(arguments, check_threshold=not is_set_anew).on_this_machine()
         samples = Samples(model, staged.parent, bool(arguments.add), pattern)
         all_good, defective, added = map(samples.photos, paths)
-        known_good, scoring = {photo.sha256 for photo in (*all_good, *added)}, samples.scoring
+        known_good, scoring = {photo.pixels for photo in (*all_good, *added)}, samples.scoring
         for photo in defective:
-            require(photo.sha256 not in known_good, f"{photo.path}: is given as defective, and as good")
-        if added := unseen(added, model.trained_on, "is in the bank"):
+            require(photo.pixels not in known_good, f"{photo.path}: is given as defective, and as good")
+        added = unseen(added, model.has_learned, "is in the bank")
+        if added := list(samples.checked(Labelled(added, []), model).good):
             model = with_good_images(model, scoring.store, added)
             say(f"{len(added)} images were added to the model's own bank")
-        only_pictures = not aim and {photo.sha256 for photo in all_good} <= set(model.trained_on)
-        good = [] if only_pictures else unseen(all_good, model.trained_on, "is in the bank")
-        defective = unseen(defective, model.taught_by, "has taught the model")
+        only_pictures = not aim and all(map(model.has_learned, all_good))
+        good = [] if only_pictures else unseen(all_good, model.has_learned, "is in the bank")
+        defective = unseen(defective, model.has_learned, "has taught the model")
         both = samples.grouped(Labelled(good, defective), arguments.inputs, arguments.defective)
+        both = samples.checked(both, model)
+        if aim:
+            aim.check_enough(count_different(both.good))
+        left_out = {photo.sha256 for photo in both.suspects}
+        all_good = [photo for photo in all_good if photo.sha256 not in left_out]
         before, after = (scores_on(scoring, each, both) for each in (old, model))
         if tuned := len({photo.sha256 for photo in good}.intersection(model.tuned_on)):
             say(f"note: {tuned} of the good images set up a lesson in 'feedback learn', so they flatter the model")
@@ -119,6 +128,9 @@ def run(arguments: Namespace) -> None:
                 aim.choose(after)
             )
         model = with_reference(model, scoring, all_good, both.good) if all_good else model
+        model = with_probes(model, scoring.store)
+        if aim and not arguments.keep_threshold:
+            check_decides(model, arguments.model, after.good.values)
         _report(old, model, before, after, aim, costs)
         model = replace(model, group_pattern=pattern or model.group_pattern)
         model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())

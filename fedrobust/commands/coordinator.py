@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
     """Serve the sites until Ctrl-C. The first start needs --config and --address, and makes the keys."""
     from fedrobust.config.files import overridden, parse_overrides, read_settings
+    from fedrobust.config.keys import AGREED
     from fedrobust.service import invitation, stored
     from fedrobust.service.coordinator import CoordinatorProcess
     from fedrobust.service.coordinator_folder import SETUP_FILE, Setup
@@ -27,7 +28,8 @@ def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
         overridden(settings, parse_overrides(arguments.set)),
         arguments.address or (old.address if old else ""),
     )
-    invitation.config_of(settings, arguments.config or folder.path)
+    is_unchanged = old and old.settings == settings
+    invitation.config_of(settings, arguments.config or folder.path, AGREED if is_unchanged else None)
     (host, port), names = invitation.host_and_port(address), list(map(invitation.site_name, arguments.invite))
     stored.make_private(folder.path, SETUP_FILE)
     with stored.running(folder.path), bound(arguments.listen or host, port) as listener:

@@ -14,8 +14,10 @@ from fedrobust.commands.sample_flags import (
     print_outcomes,
 )
 from fedrobust.core.errors import require
+from fedrobust.core.limits import MAX_FRAME_BYTES
 
 if TYPE_CHECKING:
+    from fedrobust.data.images import Photo
     from fedrobust.detector.detector import Detector
     from fedrobust.line.marks import Mistake
     from fedrobust.line.samples import Labelled, Samples
@@ -33,11 +35,12 @@ _REFUSED = "Check the marks. Right ones can be stopped too, and you can still ad
 
 def _mark(arguments: Namespace) -> None:
     """Say that a decision was right or wrong. Marking it again corrects the mark."""
+    from fedrobust.core.files import read_limited
     from fedrobust.line.marks import mark
     from fedrobust.line.record import Record
 
     with closing(Record(arguments.output_dir)) as record:
-        content = arguments.image.read_bytes() if arguments.image else None
+        content = read_limited(arguments.image, MAX_FRAME_BYTES) if arguments.image else None
         label = mark(record, arguments.id, arguments.verdict == "right", content)
     print(f"the part of decision {arguments.id} is marked as {label}")
 
@@ -82,10 +85,14 @@ def _gate_samples(folder: Path, model: "Detector", mistakes: list["Mistake"], sa
         opposed = {mistake.sha256: mistake for mistake in mistakes if mistake.defective != label}
         for photo in photos:
             require(photo.sha256 not in opposed, f"{photo.path}: an operator has given this image the other label")
-    marked = [mistake.sha256 for mistake in mistakes]
-    good = unseen(good, [*model.trained_on, *marked], "is in the bank, or about to be")
-    defective = unseen(defective, [*model.taught_by, *marked], "has taught the model, or is about to")
-    return samples.grouped(Labelled(good, defective), [folder], [folder])
+    marked = {mistake.sha256 for mistake in mistakes}
+
+    def is_known(photo: "Photo") -> bool:
+        return model.has_learned(photo) or photo.sha256 in marked
+
+    good = unseen(good, is_known, "is in the bank, or about to be")
+    defective = unseen(defective, is_known, "has taught the model, or is about to")
+    return samples.checked(samples.grouped(Labelled(good, defective), [folder], [folder]), model)
 
 
 def _learn(arguments: Namespace) -> None:
@@ -108,7 +115,7 @@ def _learn(arguments: Namespace) -> None:
             return
         with closing(Record(arguments.output_dir)) as record:
             marked = mistakes(record)
-        model, old = open_model(arguments), model_version(folder)
+        model, old = open_model(arguments).on_this_machine(), model_version(folder)
         require(model.threshold, f"{folder}: {NO_THRESHOLD}")
         assert model.threshold
         samples = Samples(model, scratch, keep=True, pattern=pattern)
@@ -145,7 +152,7 @@ def _rollback(arguments: Namespace) -> None:
 def _contribute(arguments: Namespace) -> None:
     """Copy the images that the model has learned from into the site's folders, for the federation's next run."""
     from fedrobust.core.text import say
-    from fedrobust.detector.detector import load_model
+    from fedrobust.detector.loading import load_model
     from fedrobust.line.marks import contribute
     from fedrobust.line.record import Record
 

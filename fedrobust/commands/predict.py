@@ -17,13 +17,14 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.files import atomic, write_csv
     from fedrobust.core.folder import claim, publish, refuse_finished
     from fedrobust.core.progress import log, stage
+    from fedrobust.data.images import Photo
     from fedrobust.data.inventory import sort_inputs
     from fedrobust.detector.prediction import Box
 
     out = arguments.output_dir
     refuse_finished([out / "predictions.csv"], arguments.overwrite)
     finished = (out / "predictions.csv").exists()
-    for name in ("boxes.csv", "skipped.csv", "overlays"):
+    for name in ("boxes.csv", "skipped.csv", "learned.csv", "overlays"):
         require(finished or not (out / name).exists(), f"{out / name}: would be replaced; choose another --output_dir")
     drawn = (out / "overlays").resolve()
     for given in arguments.inputs:
@@ -33,7 +34,7 @@ def run(arguments: Namespace) -> None:
     photos, skipped = sort_inputs(arguments.inputs)
     paths = [path for path in photos if not path.resolve().is_relative_to(drawn)]
     require(paths, f"{out / 'overlays'}: holds earlier results, and there is no other image to score")
-    model, rows, boxes = open_model(arguments), [], []
+    model, rows, boxes, learned = open_model(arguments), [], [], []
     with claim(out) as scratch:
         refuse_finished([out / "predictions.csv"], arguments.overwrite)  # another run may have ended meanwhile
         staged = scratch / "staged"
@@ -42,10 +43,14 @@ def run(arguments: Namespace) -> None:
                 advance(1)
                 try:
                     picture = model.read(path)
+                    misfit = model.misfit(picture.size)
+                    require(not misfit, f"{path}: {misfit}")
                 except FedRobustError as error:
                     log.warning("%s", error)
                     skipped[path] = str(error).removeprefix(f"{path}: ")
                     continue
+                if model.has_learned(Photo.of(path, picture)):
+                    learned.append(path)
                 prediction = model.predict(picture)
                 rows.append((str(path), prediction.score, prediction.is_defective))
                 boxes += [(str(path), *box) for box in prediction.boxes]
@@ -57,9 +62,16 @@ def run(arguments: Namespace) -> None:
             write_csv(staged / "boxes.csv", ["path", *Box._fields], boxes)
             if skipped:
                 write_csv(staged / "skipped.csv", ["path", "why"], [(str(path), why) for path, why in skipped.items()])
-            publish(staged, out, ["overlays", "skipped.csv"])
+            if learned:
+                write_csv(staged / "learned.csv", ["path"], [[str(path)] for path in learned])
+            publish(staged, out, ["overlays", "skipped.csv", "learned.csv"])
             verdict = "no threshold" if model.threshold is None else f"{sum(bool(row[2]) for row in rows)} defective"
             print(f"{len(rows)} images scored, {verdict}: {out / 'predictions.csv'}")
+            if learned:
+                print(
+                    f"The model learned from {len(learned)} of them, so their scores are no test: an image that it "
+                    f"learned as good passes whatever it shows. They are in {out / 'learned.csv'}"
+                )
             if skipped:
                 print(f"{len(skipped)} files skipped: {out / 'skipped.csv'}")
     unreadable = len(paths) - len(rows)

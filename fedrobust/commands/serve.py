@@ -7,9 +7,9 @@ from fedrobust.commands import user_path
 from fedrobust.commands.inspecting import MEGABYTE, add_line_arguments, inspector
 from fedrobust.core.errors import FedRobustError, require, require_extra
 from fedrobust.core.limits import MAX_FRAME_BYTES
-from fedrobust.core.sockets import bound
+from fedrobust.core.sockets import bound, is_loopback
 
-_SHORTEST_TOKEN = 16
+_SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 8192
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,12 +25,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _token(arguments: Namespace) -> str | None:
     if not arguments.token_file:
         return None
-    token = arguments.token_file.read_text("utf-8-sig", "replace").strip()
+    from fedrobust.core.files import read_limited
+
+    token = read_limited(arguments.token_file, _LONGEST_TOKEN).decode("utf-8-sig", "replace").strip()
     require(
         len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable(),
         f"{arguments.token_file}: must hold one line of at least {_SHORTEST_TOKEN} ASCII characters",
     )
-    return str(token)
+    return token
 
 
 def _check_tls(certificate: str, key: str) -> None:
@@ -42,11 +44,10 @@ def _check_tls(certificate: str, key: str) -> None:
 
 def run(arguments: Namespace) -> None:
     require_extra("serve", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
-    import uvicorn
-
+    from fedrobust.compat.http_server import limited_server
     from fedrobust.core.progress import log
     from fedrobust.line.http_api import make_app
-    from fedrobust.line.http_guards import Limits, is_loopback
+    from fedrobust.line.http_guards import Limits
 
     limits, host = Limits(_token(arguments), arguments.max_megabytes * MEGABYTE, arguments.max_queue), arguments.host
     require(limits.token or is_loopback(host), f"--host: other machines can reach {host}, so it needs --token_file")
@@ -61,15 +62,8 @@ def run(arguments: Namespace) -> None:
     elif not is_loopback(host):
         log.warning("without --tls, the token and the images cross the network unencrypted")
     with bound(host, arguments.port) as listener, inspector(arguments) as line:
-        settings = uvicorn.Config(
-            make_app(line, limits),
-            log_level="warning",
-            ws="none",
-            lifespan="off",
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
-        )
+        server = limited_server(make_app(line, limits), log_level="warning", ssl_certfile=certificate, ssl_keyfile=key)
         listener.listen()
         address = f"http{'s' * bool(key)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         log.info("serving model %s on %s; the record is %s", line.model.current.version, address, line.record.path)
-        uvicorn.Server(settings).run([listener])
+        server.run([listener])

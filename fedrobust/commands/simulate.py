@@ -7,8 +7,9 @@ from typing import Any
 from fedrobust.commands import add_set_argument
 
 
-def add_run_arguments(parser: ArgumentParser, data_root_required: bool = False) -> None:
-    parser.add_argument("--config", required=True, help="a YAML file, or a shipped config such as demo")
+def add_run_arguments(parser: ArgumentParser, data_root_required: bool = False, config: str | None = None) -> None:
+    about = "a YAML file, or a shipped config such as demo" + (f"; default: {config}" if config else "")
+    parser.add_argument("--config", required=not config, default=config, help=about)
     parser.add_argument(
         "--data_root", required=data_root_required, help="a folder of categories or of sites, or one of them"
     )
@@ -28,7 +29,7 @@ def overrides_of(arguments: Namespace) -> dict[str, Any]:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run_arguments(parser)
+    add_run_arguments(parser, config="recommended")
 
 
 def dry_run(arguments: Namespace, overrides: dict[str, Any]) -> None:

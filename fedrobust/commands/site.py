@@ -148,7 +148,7 @@ def _rollback(folder: "SiteFolder", arguments: Namespace) -> None:
 
 def _take(folder: "SiteFolder", arguments: Namespace) -> None:
     """Put the latest version on the line, though the gate refused it."""
-    from fedrobust.detector.detector import load_model
+    from fedrobust.detector.loading import load_model
 
     folder.membership()
     require(folder.refused.is_dir(), f"{folder.path}: its gate did not refuse the latest version")

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
 
-import uvicorn
 from fastapi import APIRouter, FastAPI, Header, HTTPException, Request
 from flwr.app import Error, Message
 from flwr.app.message import remove_content_from_message
@@ -32,6 +31,7 @@ from flwr.superlink.servicer.fleet import fleet_handlers
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
+from fedrobust.compat.http_server import limited_server
 from fedrobust.compat.supernode import HEARTBEAT_SECONDS, INVITATION_HEADER, node_id
 from fedrobust.core.errors import FedRobustError
 
@@ -96,8 +96,9 @@ class SuperLink:
 
     @contextmanager
     def serving(self, listener: socket.socket, certificate: Path, key: Path) -> Iterator[None]:
-        options: Any = {"log_level": "error", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
-        server = uvicorn.Server(uvicorn.Config(self._app, ssl_certfile=certificate, ssl_keyfile=key, **options))
+        server = limited_server(
+            self._app, ssl_certfile=certificate, ssl_keyfile=key, log_level="error", timeout_graceful_shutdown=1
+        )
         server.config.load()
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), name="superlink", daemon=True)

@@ -8,9 +8,10 @@ from typing import Any
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.files import parse_yaml
-from fedrobust.core.limits import MAX_BANK_ROWS
+from fedrobust.core.files import parse_yaml, read_limited
+from fedrobust.core.limits import MAX_BANK_ROWS, MAX_SETTINGS_BYTES
 from fedrobust.core.schema import validate
+from fedrobust.models.base import LESSONS
 
 _SHIPPED = Path(__file__).parents[1] / "configs"
 Settings = dict[str, Any]
@@ -47,7 +48,7 @@ def read_settings(source: Source) -> Settings:
         path, settings = Path(name_of(source)), overridden({}, source)
     else:
         path = find_config(source)
-        settings = parse_yaml(path.read_bytes(), path)
+        settings = parse_yaml(read_limited(path, MAX_SETTINGS_BYTES), path)
     require(settings is not None, f"{path}: is empty")
     require(isinstance(settings, dict), f"{path}: must hold keys and values, such as 'seed: 42'")
     model = settings.get("model")
@@ -103,6 +104,9 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
             node = node[section]
             require(isinstance(node, dict), f"{dotted}: {section} is a value, not a section")
         node[key] = deepcopy(value)
+    # It belongs to the detector that the config names, and `recommended` must take any other.
+    if overrides.get("model.detector", LESSONS) != LESSONS and "model.lessons_only" not in overrides:
+        settings["model"].pop("lessons_only", None)
     return settings
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
-from fedrobust.core.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_SITES
+from fedrobust.core.limits import MAX_BANK_ROWS, MAX_INPUT_SIDE, MAX_ROUND_SECONDS, MAX_SITES
 from fedrobust.core.schema import Record
 from fedrobust.data.synthetic import MAX_VARIANTS
 from fedrobust.fairness import FairnessConfig
@@ -32,10 +32,11 @@ from fedrobust.robustness.attacks import Knowledge, find_attack
 from fedrobust.robustness.defences import RuleInputs, find_defence
 
 STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
+AGREED = "agreed"  # and that of terms which a federation has stored
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
+    return [value] if isinstance(value, str | int | float | Path) else value
 
 
 ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -67,6 +68,8 @@ class Data(Record):
     good_labels: Names = Field(default=["OK", "good", "pass", "normal"], min_length=1)
     defect_labels: Names = ["NG", "NOK", "bad", "fail", "defect", "defective"]  # noqa: RUF012 (pydantic copies it)
     group_pattern: re.Pattern[str] | None = None
+    check_labels: bool = True
+    confirmed_good: Annotated[list[UserPath], LISTED] = Field(default_factory=list)
     test_share: float = Field(default=0.25, ge=0, le=0.9)
     ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
     test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
@@ -104,6 +107,17 @@ class Federated(Record):
     dirichlet_alpha: PositiveFloat = 1.0
     min_clients: Count | None = None
     round_timeout: PositiveFloat = 7200.0
+
+    @field_validator("round_timeout")
+    @classmethod
+    def _check_timeout(cls, seconds: float, info: ValidationInfo) -> float:
+        """Stored terms may hold a longer one, which Flower never honoured."""
+        is_stored = info.context in (STORED, AGREED)
+        require(
+            seconds <= MAX_ROUND_SECONDS or is_stored,
+            f"must be at most {MAX_ROUND_SECONDS} seconds, as Flower drops a message after 12 hours",
+        )
+        return min(seconds, MAX_ROUND_SECONDS)
 
     @model_validator(mode="after")
     def _check_assignments(self) -> Self:
@@ -201,6 +215,7 @@ class Privacy(Record):
     ledger_dir: Annotated[UserPath, AfterValidator(Path.absolute)] | None = None
     lifetime_epsilon: PositiveFloat | None = None
     lifetime_delta: Probability | None = None
+    reply_seconds: float | None = Field(default=None, ge=0, le=MAX_ROUND_SECONDS)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

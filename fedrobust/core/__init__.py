@@ -1,3 +1,3 @@
 """Helpers that know nothing of detectors or federations."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

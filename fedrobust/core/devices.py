@@ -14,12 +14,12 @@ _GPU_FULL = "out of memory"
 _HOST_FULL = re.compile(r"(can't|cannot|failed to) allocate|bad_alloc|not enough memory", re.IGNORECASE)
 
 
-def pick_device(device: str) -> str:
-    """`auto`, `cpu` or `cuda`, as `cpu` or `cuda`."""
+def pick_device(device: str, precision: str = "float32") -> str:
+    """`auto`, `cpu` or `cuda`, as `cpu` or `cuda`. A GPU can only imitate `int8`, so `auto` keeps that on the CPU."""
     require(device in ("auto", "cpu", "cuda"), f"unknown device {device!r}; valid choices: auto, cpu, cuda")
     # Importing torch takes seconds, and a line may not have it.
     possible = sys.modules.get("torch") or (any(path.exists() for path in _GPU_FILES) and find_spec("torch"))
-    if device == "cpu" or (device == "auto" and not possible):
+    if device == "cpu" or (device == "auto" and (precision == "int8" or not possible)):
         return "cpu"
     require(find_spec("torch"), "device: cuda needs torch, which is not installed")
     import torch

@@ -8,6 +8,8 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,10 +17,33 @@ import numpy as np
 import yaml
 
 from fedrobust.core.errors import DamagedFile, FedRobustError, require
+from fedrobust.core.limits import MAX_SETTINGS_BYTES, MAX_SETTINGS_VALUES, MAX_TABLE_BYTES, MAX_TABLE_VALUES
 
 _MOST_PACKING = 200
-_PASTED_SPACES = re.compile(r"(^|[:,-])[ \xa0]+|[ \xa0]+(#|\r?$)", re.MULTILINE)  # web pages give no-break ones
+# Text that was pasted from a web page has no-break spaces.
+_PASTED_SPACES = re.compile(r"(^|[:,-])[ \xa0]+|(?<![ \xa0])[ \xa0]++(#|\r?$)", re.MULTILINE)
 _FORMULA = re.compile(r"(?!([+-]\d+\.\d+|-)\Z)[=+\-@\t\r]")  # but for a signed number, or a lone dash
+
+
+def read_limited(path: Path, most_bytes: int) -> bytes:
+    """The file's content. A larger file is refused unread, and a pipe once it has given that much."""
+    too_large = f"{path}: is over the limit of {most_bytes:,} bytes"
+    require(path.stat().st_size <= most_bytes, too_large)
+    with path.open("rb") as file:
+        content = file.read(None if path.is_file() else most_bytes + 1)
+    require(len(content) <= most_bytes, too_large)
+    return content
+
+
+def flush(path: Path) -> None:
+    """Write a file's content, or a folder's list of names, to the disk, so that it survives a power cut."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -33,10 +58,8 @@ def atomic(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
-        if durable and os.name == "posix":
-            folder = os.open(path.parent, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+        if durable:
+            flush(path.parent)
     except OSError as error:
         error.filename = str(path)  # a full disk names no file, and other errors the temporary one
         raise
@@ -71,13 +94,18 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise FedRobustError(f"{path}: cannot be loaded: {getattr(error, 'strerror', None) or error}") from error
 
 
+def _csv_line(row: Sequence[object]) -> str:
+    cells = [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)  # it quotes a carriage return only while its own line ending has one
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row] for row in (header, *rows)
-    )
-    write_text(path, text.getvalue())
+    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with atomic(path) as file:
+        for row in chain([header], rows):
+            file.write(_csv_line(row).encode(errors="backslashreplace"))
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
@@ -99,9 +127,13 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        content = read_limited(path, MAX_TABLE_BYTES)
     except OSError as error:
         raise FedRobustError(f"{path}: {error.strerror}") from error
+    values = sum(map(content.count, (b",", b"[", b"{")))
+    require(values <= MAX_TABLE_VALUES, f"{path}: is over the limit of {MAX_TABLE_VALUES:,} values")
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise DamagedFile(f"{path}: not valid JSON: {error}") from error
 
@@ -118,6 +150,19 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
+def _expanded_size(document: yaml.Node) -> int:
+    """The number of values that a document stands for. With aliases, a few lines can stand for billions."""
+
+    @cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return 1
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        return 1 + sum(map(size, children))
+
+    return size(document)
+
+
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert: `1e-5` is a number, a folder `010` a name."""
 
@@ -126,12 +171,17 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        require(_expanded_size(node) <= MAX_SETTINGS_VALUES, f"it is over the limit of {MAX_SETTINGS_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
 
 def parse_yaml(text: bytes | str, source: object) -> Any:
+    require(len(text) <= MAX_SETTINGS_BYTES, f"{source}: is over the limit of {MAX_SETTINGS_BYTES:,} bytes")
     try:
         text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
         return yaml.load(_PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text), _TextLoader)

@@ -5,8 +5,9 @@ moving them into place. A mark is committed with them and goes when the command 
 again after a kill, may replace what it had written.
 """
 
+import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,13 +15,19 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.files import flush, read_versioned, write_json
 from fedrobust.core.hashing import digest
 
 SHARE, PRIVACY_REPORT = "share", "privacy_report.json"  # the folder that a guarantee covers, and its mark
-_SCRATCH, _LOCK = ".partial", ".lock"
-_INCOMING = ".incoming"  # finished files on their way into place
-_STALE = ".stale"  # within it: an empty file for each old one that is to go
-_UNFINISHED = ".unfinished"
+# These are deleted or moved, so they have names that no other program would give its own files.
+SCRATCH = ".fedrobust-partial"
+_LOCK = ".fedrobust-lock"
+_STAGED = ".fedrobust-staged"
+_INCOMING = ".fedrobust-incoming"  # finished files on their way into place
+_STALE = ".fedrobust-stale"  # within it: an empty file for each old one that is to go
+_UNFINISHED = ".fedrobust-unfinished"
+_MADE = ".fedrobust-files.json"  # lists what was published into the folders that a command replaces whole
+_MADE_VERSION = 1
 _LEVELS = 4  # from a site's model up to its run's folder
 
 _command = ContextVar("command", default="")
@@ -69,7 +76,7 @@ def claim(folder: Path) -> Iterator[Path]:
     require(folder.is_dir() or not folder.exists(), f"{folder}: the output folder is a file")
     refuse_shared(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    scratch = (folder / _SCRATCH).absolute()
+    scratch = (folder / SCRATCH).absolute()
     lock = FileLock(folder / _LOCK, timeout=0)
     try:
         lock.acquire()
@@ -90,11 +97,9 @@ def claim(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _files_in(folder: Path) -> list[Path]:
+    """The files at any depth, relative to the folder. No link is followed."""
+    return [Path(parent, name).relative_to(folder) for parent, _, names in os.walk(folder) for name in names]
 
 
 def _merge(source: Path, target: Path) -> None:
@@ -103,42 +108,84 @@ def _merge(source: Path, target: Path) -> None:
             _merge(path, target / path.name)
         else:
             path.replace(target / path.name)
+    flush(target)
     source.rmdir()
 
 
+def _remove_empty_folders(folder: Path, up_to: Path) -> None:
+    with suppress(OSError):
+        while folder != up_to:
+            if folder.exists():
+                folder.rmdir()
+            folder = folder.parent
+
+
 def _move_in(incoming: Path) -> None:
-    """Can be cut off anywhere, and done again. An old file stays until the new one replaces it."""
-    for marker in filter(Path.is_file, list((incoming / _STALE).rglob("*"))):
-        name = marker.relative_to(incoming / _STALE)
-        if not ((incoming / name).is_file() and (incoming.parent / name).is_file()):
-            _remove(incoming.parent / name)
-    _remove(incoming / _STALE)
-    _merge(incoming, incoming.parent)
+    """Move committed files into place. It can be cut off anywhere, and done again."""
+    target = incoming.parent
+    for name in _files_in(incoming / _STALE):
+        is_replaced = (incoming / name).is_file()  # the old file then stays until the new one takes its place
+        if not is_replaced:
+            (target / name).unlink(missing_ok=True)
+            _remove_empty_folders((target / name).parent, target)
+    if (incoming / _STALE).exists():
+        shutil.rmtree(incoming / _STALE)
+    _merge(incoming, target)
 
 
 def settle(folder: Path) -> None:
     """Before reading: waits for files that are being moved in here, or moves them if their writer is dead."""
     own, *above = _upwards(folder)
-    for each in (own, *(each for each in above if (each / _SCRATCH).exists())):
+    for each in (own, *(each for each in above if (each / SCRATCH).exists())):
         while (each / _INCOMING).is_dir():
             try:
                 with suppress(Timeout, FileNotFoundError), ExitStack() as held:
-                    if (each / _SCRATCH).exists():
+                    if (each / SCRATCH).exists():
                         held.enter_context(FileLock(each / _LOCK, timeout=0.05))
                     _move_in(each / _INCOMING)
             except OSError as error:
                 raise FedRobustError(f"{each}: its writing was cut off, and cannot be finished: {error}") from error
 
 
-def publish(staged: Path, target: Path, owned: Iterable[str | Path] = ()) -> None:
-    """Move finished files into `target`. Of what was there, `owned` paths go too, and all else stays."""
+def _mark_stale(staged: Path, target: Path, owned: Sequence[Path]) -> None:
+    """Mark the old files that are to go. In an owned folder, those that the user has added stay."""
+    listing = target / _MADE
+    made = set(read_versioned(listing, _MADE_VERSION)["files"]) if listing.exists() else None
+    stale, new = set[Path](), set[Path]()
     for name in owned:
+        new.update(name / file for file in _files_in(staged / name))
+        if (target / name).is_dir() and not (target / name).is_symlink():
+            present = (name / file for file in _files_in(target / name))
+            stale.update(file for file in present if made is None or file.as_posix() in made)
+        elif os.path.lexists(target / name):
+            stale.add(name)
+    for name in stale:
         (staged / _STALE / name).parent.mkdir(parents=True, exist_ok=True)
         (staged / _STALE / name).touch()
-    if staged.absolute().is_relative_to(scratch := target.absolute() / _SCRATCH):
+    if new or made:
+        remaining = (made or set()) - {file.as_posix() for file in stale}
+        files = sorted(remaining | {file.as_posix() for file in new})
+        write_json(staged / _MADE, {"format_version": _MADE_VERSION, "files": files})
+
+
+def _flush_tree(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            flush(Path(parent, name))
+        flush(Path(parent))
+
+
+def publish(staged: Path, target: Path, owned: Iterable[str | Path] = ()) -> None:
+    """Move finished files into `target`, durably. What was published at `owned` paths before goes; all else stays."""
+    staged.mkdir(parents=True, exist_ok=True)
+    _mark_stale(staged, target, list(map(Path, owned)))
+    if staged.absolute().is_relative_to(scratch := target.absolute() / SCRATCH):
         shutil.copyfile(scratch / _UNFINISHED, staged / _UNFINISHED)
     target.mkdir(parents=True, exist_ok=True)
+    _flush_tree(staged)
     incoming = staged.rename(target / _INCOMING)
+    flush(target)
+    flush(target.absolute().parent)
     while incoming.is_dir():
         with suppress(FileNotFoundError):  # where no lock is held, a reader may be helping
             _move_in(incoming)
@@ -147,7 +194,7 @@ def publish(staged: Path, target: Path, owned: Iterable[str | Path] = ()) -> Non
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """For a few files that belong together, with no lock: yields a folder whose files then move into `folder`."""
-    staged = folder / ".staged"
+    staged = folder / _STAGED
     settle(folder)
     shutil.rmtree(staged, ignore_errors=True)
     try:

@@ -11,6 +11,7 @@ class NoteType(StrEnum):
     DATA = auto()
     SAMPLING = auto()
     SUBSTITUTION = auto()
+    LABELS = auto()
     LEAK = auto()
     LESSONS = auto()
     SHRINKING = auto()

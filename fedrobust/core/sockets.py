@@ -1,5 +1,6 @@
 """The one port that a command listens on."""
 
+import ipaddress
 import socket
 
 from fedrobust.core.errors import FedRobustError
@@ -15,3 +16,10 @@ def bound(host: str, port: int) -> socket.socket:
         listener.close()
         raise FedRobustError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
     return listener
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -23,7 +23,7 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
 from fedrobust.dashboard.finding import holding, last_change, naming_errors
 from fedrobust.data.images import FULL_DEPTH, peak_of, read_image, shallow_note
-from fedrobust.detector.detector import load_model
+from fedrobust.detector.loading import load_model
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.spec import Size
 from fedrobust.report.audit_record import AUDIT_FILE, Source, read_audit

@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.express as px
 import streamlit as st
 
-from fedrobust.core.errors import FedRobustError
+from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
 from fedrobust.dashboard.drawing import chart
 from fedrobust.dashboard.finding import naming_errors
@@ -22,17 +22,37 @@ from fedrobust.report.charts import COLOURS
 _CHARTED, _LISTED, _QUEUED, _SHOWN_SIDE = 100_000, 50, 6, 480
 _PERIODS = {"1s": "second", "1min": "minute", "1h": "hour", "1D": "day"}
 _MOST_PERIODS = 300
+_MOST_DIGITS = 20
 
 
-def _mark(folder: Path, number: int, right: bool, content: bytes | None = None) -> None:
+def _mark_shown(folder: Path, shown_row: dict[str, Any], right: bool) -> None:
+    """Mark the decision of a card, unless the record was begun afresh and its number now means another."""
+    number = shown_row["id"]
     try:
         with closing(Record(folder)) as record:
-            st.session_state["marked"] = (
-                st.success,
-                f"Decision {number}: the part was {mark(record, number, right, content)}.",
-            )
+            require(record.get(number)["time"] == shown_row["time"], f"decision {number} is another one now; refresh")
+            outcome = f"Decision {number}: the part was {mark(record, number, right)}."
+    except FedRobustError as error:
+        outcome = f"Not marked: {error}"
+    st.session_state[f"outcome {number}"] = outcome
+
+
+def _mark_typed(folder: Path, right: bool) -> None:
+    """Mark the decision whose number was sent with this very click."""
+    typed, upload = st.session_state["number"].strip(), st.session_state["image"]
+    try:
+        require(typed.isdecimal() and len(typed) < _MOST_DIGITS, "Type the number of the decision first.")
+        with closing(Record(folder)) as record:
+            label = mark(record, int(typed), right, upload.getvalue() if upload else None)
+        st.session_state["marked"] = st.success, f"Decision {int(typed)}: the part was {label}."
     except FedRobustError as error:
         st.session_state["marked"] = st.error, str(error)
+
+
+def forget_queue() -> None:
+    for key in list(st.session_state):
+        if str(key).startswith(("queue", "outcome ")):
+            del st.session_state[key]
 
 
 def _rates(decisions: pd.DataFrame) -> None:
@@ -72,15 +92,15 @@ def _queued(record: Record, row: dict[str, Any]) -> None:
     st.text(Path(row["source"]).name)
     with st.container(horizontal=True):
         for name, right in (("Right", True), ("Wrong", False)):
-            st.button(name, f"{name} {row['id']}", on_click=_mark, args=(record.folder, row["id"], right))
+            st.button(name, f"{name} {row['id']}", on_click=_mark_shown, args=(record.folder, row, right))
+    st.text(st.session_state.get(f"outcome {row['id']}", "Not marked yet."))
 
 
 def _queue(record: Record) -> None:
+    """The cards stay where they are until the operator asks for others, so that no click can land on another part."""
     st.subheader("Was the decision right?")
-    say, text = st.session_state.pop("marked", (None, ""))
-    if say:
-        say(markdown_text(text))
-    rows = record.unmarked(_QUEUED)
+    rows = st.session_state.get(f"queue {record.folder}") or record.unmarked(_QUEUED)
+    st.session_state[f"queue {record.folder}"] = rows
     st.caption(
         "Rejected and borderline frames that nobody has marked, the newest first." if rows else "None is waiting."
     )
@@ -88,17 +108,26 @@ def _queue(record: Record) -> None:
         for column, row in zip(st.columns(3), rows[at : at + 3], strict=False):
             with column.container(border=True):
                 _queued(record, row)
+    if rows:
+        st.button("Show the next ones", on_click=forget_queue)
+
+
+def _any_decision(record: Record) -> None:
     with st.expander("Mark any other decision, or correct a mark"):
-        number = st.number_input("Its number", 1)
-        upload = st.file_uploader("Its image, if it passed clearly and was wrong")
-        with st.container(horizontal=True):
-            for name, right in (("It was right", True), ("It was wrong", False)):
-                st.button(name, on_click=_mark, args=(record.folder, number, right, upload and upload.getvalue()))
+        with st.form("any decision", border=False, enter_to_submit=False):
+            st.text_input("Its number", key="number")
+            st.file_uploader("Its image, if it passed clearly and was wrong", key="image")
+            with st.container(horizontal=True):
+                for name, right in (("It was right", True), ("It was wrong", False)):
+                    st.form_submit_button(name, on_click=_mark_typed, args=(record.folder, right))
+        say, text = st.session_state.pop("marked", (None, ""))
+        if say:
+            say(markdown_text(text))
 
 
 def line(found: list[Path]) -> None:
-    folder = st.selectbox("Line", found)
-    st.button("Refresh")
+    folder = st.selectbox("Line", found, on_change=forget_queue)
+    st.button("Refresh", on_click=forget_queue)
     with naming_errors(folder), closing(Record(folder)) as record:
         if not len(decisions := pd.DataFrame(record.latest(_CHARTED))):
             st.info("This line has made no decision yet.")
@@ -113,6 +142,7 @@ def line(found: list[Path]) -> None:
         _drift(decisions)
         _rates(decisions)
         _queue(record)
+        _any_decision(record)
         st.subheader("Recent decisions")
         names = {"id": "number", "label": "marked as"}
         columns = ["id", "decision", "score", "time", "source", "label", "error", "drift"]

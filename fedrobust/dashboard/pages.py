@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 from fedrobust.core.text import markdown_text
 from fedrobust.dashboard.drawing import chart, explain, label
 from fedrobust.dashboard.finding import holding, naming_errors
-from fedrobust.dashboard.line import line
+from fedrobust.dashboard.line import forget_queue, line
 from fedrobust.dashboard.runs import runs
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.line.record import RECORD_FILE
@@ -119,7 +119,7 @@ def show(data_root: Path | None, folders: list[Path]) -> None:
     st.set_page_config("fedrobust", layout="wide")
     found = {name: holding(folders, *markers) for name, (markers, _, _) in pages.items()}
     st.session_state.setdefault("page", next((name for name in pages if found[name]), "Runs"))
-    page = st.radio("fedrobust", list(pages), key="page", horizontal=True)
+    page = st.radio("fedrobust", list(pages), key="page", horizontal=True, on_change=forget_queue)
     _, command, draw = pages[page]
     if found[page]:
         draw(found[page])

@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import read_json
 from fedrobust.core.schema import validate
-from fedrobust.data.beside import MASK_FOLDERS, masks_of, separate
-from fedrobust.data.files import by_id, files_below, images_below, is_image, list_images, subfolders, visible
+from fedrobust.data.beside import MASK_FOLDERS, contradicted, masks_of, separate
+from fedrobust.data.confirmed import Confirmed
+from fedrobust.data.files import by_id, files_below, is_image, list_images, subfolders, visible
 from fedrobust.data.listing import TEST, TRAIN, Labels, is_category, own_name
 from fedrobust.data.manifest import read_manifest
 from fedrobust.data.masks import Annotations
@@ -31,6 +32,7 @@ class Split:
     annotations: Annotations = field(default_factory=lambda: Annotations(Path(), None))
     tables: list[Path] = field(default_factory=list)
     groups: dict[Path, str] = field(default_factory=dict)
+    contradicted: dict[Path, Path] = field(default_factory=dict)  # left out of `train`, each with the label that did it
 
 
 def _list_tests(
@@ -61,12 +63,18 @@ def list_folders(folder: Path, good_labels: Sequence[str] = ()) -> Split:
     public = not (folder / TEST).is_dir() and (folder / "test_public").is_dir()
     test, annotations = folder / ("test_public" if public else TEST), Annotations.of(folder)
     goods = [each for each in subfolders(folder / TRAIN) if each.name.casefold() in good]
-    train = [photo for each in goods for photo in separate(images_below(each), each)[0]]
+    train, marked = list[Path](), dict[Path, Path]()
+    for each in goods:
+        files = list(files_below(each))
+        photos, masks = separate(files, each)
+        unconfirmed = [photo for photo in photos if photo not in Confirmed()]
+        marked |= contradicted(unconfirmed, (), files, masks, lambda name: name.casefold() in good)
+        train += [photo for photo in photos if photo not in marked]
     require(train, f"{folder / TRAIN / GOOD}: 0 training images; each site needs at least 1")
     tests = _list_tests(folder, test, annotations, good)
     # MVTec AD 2 shows each part under several lights, as 000_regular and 000_overexposed.
     groups = {path: f"{kind}/{path.stem.partition('_')[0]}" for path, kind, _ in tests if public}
-    return Split(train, tests, annotations, [folder / "defects_config.json"], groups)
+    return Split(train, tests, annotations, [folder / "defects_config.json"], groups, marked)
 
 
 def _list_visa(table: Path, name: str) -> Split:

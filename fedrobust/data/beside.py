@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -10,18 +10,60 @@ import numpy as np
 
 from fedrobust.core.errors import DamagedFile, FedRobustError, require
 from fedrobust.data.files import is_image
-from fedrobust.data.masks import read_planes
+from fedrobust.data.masks import read_mask, read_planes
 from fedrobust.data.polygons import Coco, LabelMe, parts_of, read_labels
 
 MASK_FOLDERS = ("mask", "masks", "ground_truth", "gt", "labels", "annotations", "segmentation", "segmentationclass")
-_TWO_VALUED, _MOST_CLASSES, _SAMPLE = 0.95, 16, 5
+
+_MOST_CLASSES = 16
+_FLAT_SHARE = 0.95  # of a soft or lossy mask's pixels, which are black or at its highest value
+_ROUGHNESS = 0.05  # of that value, by which a JPEG moves them
+_SAMPLE = 5
+_FEW_PHOTOS = 50
 _WORD = "(masks?|labels?|gt|seg|annotations?)"
 _MARK = re.compile(rf"^{_WORD}[_. -]|(\.\w{{3,4}})?[_. -]?{_WORD}([_-]\d+)?$")
 _LABELME_EXPORT = "_json"  # a folder with the photo again, its mask as label.png, and a picture of both
 
+Masks = dict[Path, list[Path]]  # for each mask image, the photos that it could belong to
+
+
+class _Namesakes:
+    """Photos by name, indexed so that thousands of them can have the same one."""
+
+    def __init__(self, photos: Iterable[Path]) -> None:
+        self._by_name = defaultdict[str, list[Path]](list)
+        self._by_parent = defaultdict[tuple[str, Path], list[Path]](list)
+        self._by_folder_name = defaultdict[tuple[str, str], list[Path]](list)
+        for photo in photos:
+            name = photo.stem.casefold()
+            self._by_name[name].append(photo)
+            self._by_parent[name, photo.parent].append(photo)
+            for folder in set(photo.parent.parts):
+                self._by_folder_name[name, folder].append(photo)
+
+    def __contains__(self, name: str) -> bool:
+        return name.casefold() in self._by_name
+
+    def beside(self, name: str, file: Path) -> list[Path]:
+        """The other photos of that name in the file's folder."""
+        return [photo for photo in self._by_parent.get((name.casefold(), file.parent), []) if photo != file]
+
+    def nearest(self, name: str, file: Path) -> list[Path]:
+        """Those beside the file, or else those that share the most folder names with it."""
+        if beside := self.beside(name, file):
+            return beside
+        name, folders = name.casefold(), set(file.parent.parts)
+        candidates = self._by_name.get(name, [])
+        if len(candidates) > _FEW_PHOTOS:  # the rarest folder name, such as a serial number, then says most
+            sharing = filter(None, (self._by_folder_name.get((name, folder)) for folder in sorted(folders)))
+            candidates = min(sharing, key=len, default=candidates)[:_FEW_PHOTOS]
+        in_common = {photo: len(folders.intersection(photo.parent.parts)) for photo in candidates}
+        most = max(in_common.values(), default=0)
+        return [photo for photo in candidates if in_common[photo] == most]
+
 
 def _levels(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """With their shares. There are none if it cannot be read, which is named when the photos are."""
+    """An image's values, with their shares. There are none if it cannot be read, which is named with the photos."""
     try:
         values, counts = np.unique(np.atleast_3d(read_planes(path)).sum(2), return_counts=True)
     except FedRobustError:
@@ -29,64 +71,73 @@ def _levels(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return values, counts / counts.sum()
 
 
-def _looks_like_a_mask(path: Path, least_share: float = 0) -> bool:
-    """Of a few values, or mostly black, with that share of its pixels either black or of one other value."""
+def _looks_like_a_mask(path: Path, has_photo: bool) -> bool:
+    """Whether its pixels bear out what its name suggests. A dark photo must never be taken for a mask."""
     values, shares = _levels(path)
     if len(values) <= _MOST_CLASSES:
-        return len(values) > 0
-    return bool(values[0] == 0 and shares[0] > 0.5 and shares[0] + shares[1:].max() >= least_share)
+        return len(values) > (0 if has_photo else 1)
+    if not has_photo or values[0] != 0 or shares[0] <= 0.5:
+        return False
+    slack = _ROUGHNESS * values[-1]
+    is_flat = (values <= slack) | (values >= values[-1] - slack)
+    is_flat[1 + shares[1:].argmax()] = True
+    return bool(shares[is_flat].sum() >= _FLAT_SHARE)
 
 
-def _holds_masks(images: list[Path]) -> bool:
+def _photo_name(mask: Path) -> str:
+    return _MARK.sub("", mask.stem.casefold(), 1)
+
+
+def _holds_masks(images: list[Path], others: _Namesakes) -> bool:
     """Labels and masks are products too, so a folder's name is not enough. A blank image could be either."""
-    telling = [_looks_like_a_mask(path) for path in islice((p for p in images if len(_levels(p)[0]) != 1), _SAMPLE)]
-    return 2 * sum(telling) >= len(telling)
+    telling = list(islice((path for path in images if len(_levels(path)[0]) != 1), _SAMPLE))
+    votes = [_looks_like_a_mask(path, _photo_name(path) in others) for path in telling or images[:_SAMPLE]]
+    return 2 * sum(votes) >= len(votes)
 
 
-def _nearest(mask: Path, photos: Iterable[Path]) -> list[Path]:
-    """Those in the mask's own folder, or else those that share the most folder names with it."""
-    by_kinship = defaultdict(list)
-    for photo in photos:
-        by_kinship[photo.parent == mask.parent, len(set(photo.parent.parts) & set(mask.parent.parts))].append(photo)
-    return by_kinship[max(by_kinship)] if by_kinship else []
+def separate(files: Collection[Path], root: Path) -> tuple[list[Path], Masks]:
+    """The photos among the files below `root`, and the mask images."""
+    images = list(filter(is_image, files))
+    exports = {p.parent for p in images if p.name == "label.png" and p.parent.name.endswith(_LABELME_EXPORT)}
+    masks: Masks = {path: [] for path in images if path.parent in exports}
 
-
-def separate(files: Collection[Path], root: Path) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """The photos among the files below `root`, and for each mask image the photos that it could belong to."""
-    images, named, folders = list(filter(is_image, files)), defaultdict(list), defaultdict(list)
+    suspected = defaultdict[Path, list[Path]](list)
     for path in images:
         if any(name.casefold() in MASK_FOLDERS for name in path.parent.relative_to(root).parts):
-            folders[path.parent].append(path)
-    apart = {path for held in folders.values() if _holds_masks(held) for path in held}
-    exports = {p.parent for p in images if p.name == "label.png" and p.parent.name.endswith(_LABELME_EXPORT)}
-    masks: dict[Path, list[Path]] = {path: [] for path in images if path.parent in exports}
-    for path in (path for path in images if path not in apart and path not in masks):
-        named[path.stem.casefold()].append(path)
-    for path in (path for path in images if path not in masks):
-        stem = _MARK.sub("", path.stem.casefold(), 1)
-        owners = [other for other in named.get(stem, []) if other != path]
-        beside = [other for other in owners if other.parent == path.parent]
-        if path in apart:
-            masks[path] = _nearest(path, owners)
-        elif stem != path.stem.casefold():
-            masks |= {path: beside} if _looks_like_a_mask(path) else {}
-        elif beside and path.suffix.lower() in (".png", ".bmp") and _looks_like_a_mask(path, _TWO_VALUED):
-            masks[path] = beside
+            suspected[path.parent].append(path)
+    outside = _Namesakes(path for path in images if path.parent not in suspected)
+    mask_folders = {folder for folder, held in suspected.items() if _holds_masks(held, outside)}
+
+    photos = _Namesakes(path for path in images if path.parent not in mask_folders and path not in masks)
+    for path in images:
+        if path in masks:
+            continue
+        name = _photo_name(path)
+        if path.parent in mask_folders:
+            masks[path] = photos.nearest(name, path)
+            continue
+        owners = photos.beside(name, path)
+        is_named_so = name != path.stem.casefold() or (owners and path.suffix.lower() in (".png", ".bmp"))
+        if is_named_so and _looks_like_a_mask(path, bool(owners)):
+            masks[path] = owners
     return [path for path in images if path not in masks], masks
 
 
-def _labelled_in(path: Path, by_name: dict[str, list[Path]]) -> list[Path]:
+def _label_file(path: Path, photos: _Namesakes) -> LabelMe | Coco | None:
     try:
-        labels = read_labels(path)
+        return read_labels(path)
     except DamagedFile:  # it may be a camera's log, which is then listed as unused
-        if path.stem in by_name or re.search(rb'"(shapes|annotations)"', path.read_bytes()):
+        if path.stem in photos or re.search(rb'"(shapes|annotations)"', path.read_bytes()):
             raise
-        return []
-    if isinstance(labels, LabelMe):
-        return _nearest(path, by_name.get(path.stem) or by_name.get(parts_of(labels.photo or "")[0], []))
-    if not isinstance(labels, Coco):
-        return []
-    photos, taken = [photo for found in by_name.values() for photo in found], dict[object, Path]()
+        return None
+
+
+def _owners_of_labelme(path: Path, labels: LabelMe, photos: _Namesakes) -> list[Path]:
+    return photos.nearest(path.stem if path.stem in photos else parts_of(labels.photo or "")[0], path)
+
+
+def _owners_of_coco(path: Path, labels: Coco, photos: Collection[Path]) -> list[Path]:
+    taken = dict[object, Path]()
     for photo in [photo for photo in photos if photo.is_relative_to(path.parent)] or photos:
         try:
             if entry := labels.entry(photo):
@@ -97,13 +148,23 @@ def _labelled_in(path: Path, by_name: dict[str, list[Path]]) -> list[Path]:
     return list(taken.values())
 
 
-def masks_of(defective: Collection[Path], files: Collection[Path], images: dict[Path, list[Path]]) -> dict[Path, Path]:
+def _json_files(files: Collection[Path]) -> list[Path]:
+    return [path for path in files if path.suffix.lower() == ".json"]
+
+
+def masks_of(defective: Collection[Path], files: Collection[Path], images: Masks) -> dict[Path, Path]:
     """The mask of each defective photo that has one. A mask image from `separate` goes before a label file."""
-    wanted, by_name, found = set(defective), defaultdict(list), dict[Path, Path]()
-    for photo in defective:
-        by_name[photo.stem].append(photo)
-    labels = (path for path in files if path.suffix.lower() == ".json")
-    for source in ({path: _labelled_in(path, by_name) for path in labels}, images):
+    wanted, by_name = set(defective), _Namesakes(defective)
+    labelled: Masks = {}
+    for path in _json_files(files):
+        labels = _label_file(path, by_name)
+        if isinstance(labels, LabelMe):
+            labelled[path] = _owners_of_labelme(path, labels, by_name)
+        elif labels:
+            labelled[path] = _owners_of_coco(path, labels, defective)
+
+    found = dict[Path, Path]()
+    for source in (labelled, images):
         paired: dict[Path, Path] = {}
         for mask, owners in source.items():
             owners = [photo for photo in owners if photo in wanted]
@@ -115,3 +176,39 @@ def masks_of(defective: Collection[Path], files: Collection[Path], images: dict[
                 require(paired.setdefault(photo, mask) == mask, f"{photo}: has two masks, {paired[photo]} and {mask}")
         found |= paired
     return found
+
+
+def marks_a_defect(label: Path, photo: Path, is_good_class: Callable[[str], bool]) -> bool:
+    """Whether a mask or a label file marks anything on the photo, other than with a class such as OK."""
+    if is_image(label):
+        return bool(read_mask(label).any())
+    labels = read_labels(label)
+    return labels is not None and not all(map(is_good_class, labels.classes(photo)))
+
+
+def contradicted(
+    good: Collection[Path],
+    defective: Collection[Path],
+    files: Collection[Path],
+    images: Masks,
+    is_good_class: Callable[[str], bool],
+) -> dict[Path, Path]:
+    """The photos that are filed as good though a label marks a defect on them, each with that label.
+
+    A label that could also be a defective photo's is taken to be that one's.
+    """
+    filed_as_good, by_name = set(good), _Namesakes([*good, *defective])
+    claims = dict(images)
+    for path in _json_files(files):
+        labels = _label_file(path, _Namesakes(()))
+        if isinstance(labels, LabelMe):
+            claims[path] = _owners_of_labelme(path, labels, by_name)
+        elif labels:
+            claims[path] = labels.photos_apart_from(good, defective)
+    return {
+        photo: label
+        for label, owners in claims.items()
+        if filed_as_good.issuperset(owners)
+        for photo in owners
+        if marks_a_defect(label, photo, is_good_class)
+    }

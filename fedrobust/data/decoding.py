@@ -4,14 +4,16 @@ import io
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.limits import MAX_IMAGE_PIXELS
+from fedrobust.core.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_PIECES_OF_AN_IMAGE
 
 FORMATS = {
     "PNG": ".png",
@@ -32,6 +34,7 @@ IMAGE_SUFFIXES = tuple(" ".join(FORMATS.values()).split())
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ALWAYS_COMPRESSED = ("WEBP", "JPEG2000", "AVIF", "GIF", "QOI")
 _ZEROS = bytes(128)  # more than compressed pixels end with
+_JPEG_DAMAGE = ("Corrupt JPEG data", "Premature end", "Inconsistent progression")
 _UNFINISHED = "its end is missing, as if it were still being copied"
 _OVER_THE_LIMIT = f"is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
 
@@ -99,7 +102,8 @@ def _tiff(content: bytes) -> Decoded:
     from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
     with TiffFile(io.BytesIO(content)) as tiff:
-        pages: list[Any] = [page.aspage() for page in tiff.pages]
+        pages: list[Any] = [page.aspage() for page in islice(tiff.pages, MAX_PIECES_OF_AN_IMAGE)]
+        require(len(pages) < MAX_PIECES_OF_AN_IMAGE, f"it has {len(pages):,} pages or more, and must have one")
         next_page = content[tiff.pages.next_page_offset or 0 :][: tiff.tiff.offsetsize]
         require(pages and all(page.tags for page in pages) and not any(next_page), _UNFINISHED)
         pages += [nested.aspage() for page in pages for nested in page.pages or ()]
@@ -143,10 +147,21 @@ def _tiff(content: bytes) -> Decoded:
         return Decoded("TIFF", _upright(values, orientation), white, page.photometric == PHOTOMETRIC.MINISWHITE)
 
 
+def _check_jpeg_data(content: bytes) -> None:
+    """Refuse a JPEG whose decoder warns of damage. Pillow hides those warnings, and fills the damage in."""
+    try:
+        simplejpeg.decode_jpeg(content, "GRAY", min_width=1, min_height=1, strict=True)
+    except ValueError as error:  # it also refuses some rare forms that Pillow reads
+        require(not any(warning in str(error) for warning in _JPEG_DAMAGE), f"it is damaged: {error}")
+
+
 def _check_jpeg(content: bytes, header_end: int, size: tuple[int, int]) -> None:
     """A camera may add smaller previews, but one of the same size is another frame."""
     end, following = content.find(b"\xff\xd9", header_end), None
     require(end >= 0, _UNFINISHED)
+    scans = content.count(b"\xff\xda", header_end, end)
+    require(scans <= MAX_PIECES_OF_AN_IMAGE, f"it is over the limit of {MAX_PIECES_OF_AN_IMAGE:,} scans")
+    _check_jpeg_data(content)
     with suppress(OSError, ValueError):
         following = Image.open(io.BytesIO(content[content.index(b"\xff\xd8\xff", end) :]), formats=["JPEG"])
     _check_pages(2 if following and following.size == size else 1)
@@ -186,6 +201,8 @@ def decode(path: Path | str, content: bytes | None = None) -> Decoded:
     """With `content`, the path only names it."""
     try:
         with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
+            require(file.seek(0, io.SEEK_END) <= MAX_IMAGE_BYTES, f"it is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+            file.seek(0)
             start = file.read(4)
             return _tiff(start + file.read()) if start in _TIFF_STARTS else _other(file)
     except Exception as error:  # a damaged header can make a decoder raise almost anything

@@ -98,3 +98,8 @@ def cluster_numbers(photos: Sequence[Photo]) -> np.ndarray:
     """From 0 up, in the order in which they first occur, so that they tell nothing of the clusters' names."""
     numbers: dict[str, int] = {}
     return np.array([numbers.setdefault(photo.cluster, len(numbers)) for photo in photos], np.int64)
+
+
+def count_different(photos: Sequence[Photo]) -> int:
+    """Copies and near repeats count once."""
+    return len({photo.repeat_of or photo.pixels or photo.sha256 for photo in photos})

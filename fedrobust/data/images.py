@@ -1,6 +1,7 @@
 """Photos as the models see them, in 8-bit RGB: from a file, a Pillow image or an array."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from os import PathLike
@@ -52,8 +53,22 @@ def peak_of(picture: Image.Image) -> int:
     return int(picture.info.get(_PEAK, 0))
 
 
+def pixel_digest(picture: Image.Image) -> str:
+    return hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
+
+
+def photo_digest(path: Path, picture: Image.Image) -> str:
+    """Names the picture in a file, however it is encoded and whatever bit depth it was read at."""
+    return pixel_digest(read_image(path, None, None) if peak_of(picture) else picture)
+
+
+def unused_bits(peak: int, bit_depth: int) -> int:
+    """By how much a 16-bit image that reaches `peak` is shallower than it is read."""
+    return bit_depth - _depth_for(peak) if peak else 0
+
+
 def shallow_note(peak: int, bit_depth: int) -> str:
-    if not peak or _depth_for(peak) > bit_depth - 2:
+    if unused_bits(peak, bit_depth) < 2:
         return ""
     return (
         f"values reach only {peak}, as from a camera of {_depth_for(peak)} bits, but are read as {bit_depth} bits, "
@@ -155,10 +170,15 @@ class Photo:
     calibration: bool = False  # the user set it apart for the threshold
     bit_depth: int = FULL_DEPTH
     peak: int = 0
+    pixels: str = ""  # its `photo_digest`
+    confirmed: bool = False  # the user has looked at it, and it is good
 
     @classmethod
     def of(cls, path: Path, image: Image.Image, bit_depth: int = FULL_DEPTH) -> "Photo":
-        return cls(path.absolute(), file_digest(path), image.size, bit_depth=bit_depth, peak=peak_of(image))
+        pixels = photo_digest(path, image)
+        return cls(
+            path.absolute(), file_digest(path), image.size, bit_depth=bit_depth, peak=peak_of(image), pixels=pixels
+        )
 
     @classmethod
     def checked(cls, path: Path) -> "Photo":
@@ -166,7 +186,7 @@ class Photo:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for photos with equal pixels, wherever their files are."""
+        """Equal for photos with equal features, wherever their files are."""
         return self.sha256, self.camera, self.ignore_file
 
     @property
@@ -184,3 +204,11 @@ class Photo:
         require(hashlib.sha256(content).hexdigest() == self.sha256, f"{self.path}: has changed since it was checked")
         image = read_image(self.path, content, self.bit_depth)
         return blanked(self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image, self.ignore)
+
+
+def check_depth(photos: Sequence[Photo], subject: object, is_chosen: bool = False) -> None:
+    """Refuse photos that would be read as nearly black. At a depth that the user chose, they may be merely dim."""
+    if peaks := sorted(photo.peak for photo in photos if photo.peak):
+        usual, bit_depth = peaks[len(peaks) * 3 // 4], photos[0].bit_depth  # a few may have a stuck pixel
+        is_deep_enough = unused_bits(usual, bit_depth) < (4 if is_chosen else 2)
+        require(is_deep_enough, f"{subject}: its images' {shallow_note(usual, bit_depth)}")

@@ -11,6 +11,7 @@ from fedrobust.data.beside import separate
 from fedrobust.data.files import files_below, is_image
 
 MASK, NOT_AN_IMAGE = "mask", "not an image of a kind that is read, nor the label of a defective one"
+CONTRADICTED = "filed as good, but a label marks a defect"
 _MOST_SUBFOLDERS, _MOST_NAMED = 20, 5
 
 
@@ -37,15 +38,15 @@ def take_inventory(root: Path, files: Iterable[Path], uses: Mapping[Path, str], 
     places, rows = {folder: summed_up_in(folder) for folder in {path.parent for path in files}}, defaultdict(list)
     for path in files:
         use = uses.get(path.absolute())
-        rows[str(places[path.parent]), bool(use), use or (unused_image if is_image(path) else NOT_AN_IMAGE)].append(
-            path
-        )
+        is_used = use not in (None, CONTRADICTED)
+        rows[str(places[path.parent]), is_used, use or (unused_image if is_image(path) else NOT_AN_IMAGE)].append(path)
     return [Files(folder, len(paths), used, use, paths[0].name) for (folder, used, use), paths in sorted(rows.items())]
 
 
 def left_out_notes(inventory: Sequence[Files]) -> list[str]:
     """Folders of images come first, as leaving those out changes the figures."""
-    rows = sorted((row for row in inventory if not row.used), key=lambda row: row.use == NOT_AN_IMAGE)
+    unused = (row for row in inventory if not row.used and row.use != CONTRADICTED)  # those are named one by one
+    rows = sorted(unused, key=lambda row: row.use == NOT_AN_IMAGE)
     notes = [
         f"{row.folder}: {row.count_of_files} file{'s are' if row.count_of_files > 1 else ' is'} not used, "
         f"such as {row.example}: {row.use}"

@@ -14,7 +14,7 @@ from fedrobust.core.progress import log, stage
 from fedrobust.data.benchmarks import Split, categories_in, list_folders
 from fedrobust.data.files import list_images, subfolders
 from fedrobust.data.images import FULL_DEPTH, Photo, read_image
-from fedrobust.data.inventory import MASK, Files
+from fedrobust.data.inventory import CONTRADICTED, MASK, Files
 from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import Sketches, sketch, with_repeats
@@ -83,6 +83,10 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     return Sample(photo, kind, truth if truth.defects else None)
 
 
+def contradiction_note(photo: Path, label: Path) -> str:
+    return f"{photo}: is filed as good, but {label} marks a defect on it, so it is left out"
+
+
 def warn_if_a_mask(path: Path, image: Image.Image, kind: str) -> None:
     if kind != GOOD and len(image.getcolors(2) or ()) == 2:
         log.warning("%s: has only two colours, as a mask has, but is tested as a defective part", path)
@@ -98,6 +102,7 @@ def marking_repeats(samples: Sequence[Sample], good: Sequence[Photo], sketches: 
 def _uses(split: Split) -> dict[Path, str]:
     masks = [file for _, _, mask in split.tests if mask for file in (mask, *list_images(mask))]
     tested = {path: "good, for the test" if kind == GOOD else DEFECTIVE for path, kind, _ in split.tests}
+    tested |= dict.fromkeys(split.contradicted, CONTRADICTED)
     uses = dict.fromkeys(split.tables, "table") | dict.fromkeys(masks, MASK) | tested
     return {path.absolute(): use for path, use in (uses | dict.fromkeys(split.train, "good, for training")).items()}
 
@@ -126,7 +131,8 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_
     marked = train if synthetic else with_repeats(train, train, sketches)
     if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
         train, test = marked, marking_repeats(test, train, sketches)
-    return Category(name, train, test, synthetic, uses=_uses(split))
+    notes = list(map(contradiction_note, split.contradicted, split.contradicted.values()))
+    return Category(name, train, test, synthetic, notes=notes, uses=_uses(split))
 
 
 def load_site_folders(

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrobust.core.errors import require
-from fedrobust.core.progress import log
-from fedrobust.data.beside import MASK_FOLDERS, masks_of, separate
+from fedrobust.data.beside import MASK_FOLDERS, contradicted, masks_of, separate
 from fedrobust.data.files import files_below, images_below, list_images, subfolders, visible
-from fedrobust.data.masks import read_mask
 
 DEFAULT_CATEGORY = "default"
 TRAIN, CALIBRATION, TEST = "train", "calibration", "test"
@@ -28,9 +26,14 @@ class Labels:
                 return verdict
         return None
 
+    def is_good(self, name: str) -> bool:
+        return self.defective(name) is False
+
 
 @dataclass(frozen=True)
 class Entry:
+    """A listed image. A good one has a `mask` only where that marks a defect, and so contradicts its label."""
+
     path: Path
     site: str
     category: str
@@ -71,10 +74,8 @@ def _entries(folder: Path, site: str, category: str, labels: Labels) -> list[Ent
             not any(map(labels.defective, below.relative_to(folder).parts)),
             f"{below}: is named as a folder of defective parts, but lies in one of good parts; move it out",
         )
-    for mask in (mask for mask, owners in images.items() if owners and not any(verdicts[label[p]] for p in owners)):
-        if read_mask(mask).any():
-            log.warning("%s: marks a defect, but its photo is filed as good", mask)
-    masks = masks_of(defective, [*files, *filter(Path.is_file, visible(folder))], images)
+    files += filter(Path.is_file, visible(folder))
+    masks = masks_of(defective, files, images) | contradicted(good, defective, files, images, labels.is_good)
     return [
         Entry(p, site, category, label[p], bad, mask=masks.get(p))
         for p in photos

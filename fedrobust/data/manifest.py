@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require, unknown
+from fedrobust.data.beside import marks_a_defect
 from fedrobust.data.decoding import IMAGE_SUFFIXES
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
 from fedrobust.data.sheets import Rows, readings
@@ -73,6 +74,9 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
     site = _name(cells, "site", seen) if "site" in cells else _ONE_SITE
     category = _name(cells, "category", seen) if "category" in cells else DEFAULT_CATEGORY
     mask = file("mask") if defective and cells.get("mask") else None
+    named = os.path.isfile(folder / cells.get("mask", "").replace("\\", "/"))  # noqa: PTH113 (it may say "none")
+    if not defective and named and marks_a_defect(file("mask"), file("path"), labels.is_good):
+        mask = file("mask")
     group = cells.get("group", "").casefold()
     return Entry(file("path"), site, category, cells["label"], bool(defective), group, mask, _SPLITS[split])
 

@@ -168,7 +168,7 @@ class Annotations:
     def read(self, path: Path, photo: Path = Path()) -> GroundTruth:
         """A mask file, a folder of channels, or a label file, in which `photo` is looked up."""
         if path.suffix.lower() == ".json":
-            return GroundTruth.of_regions(read_polygons(path, photo))
+            return GroundTruth.of_regions(read_polygons(path, photo), path)
         files = [path]
         if path.is_dir():
             files = list_images(path, IMAGE_SUFFIXES if self.types is None else (".png",))
@@ -178,7 +178,7 @@ class Annotations:
         for file, plane in zip(files, planes, strict=True):
             require(plane.shape[:2] == shape, f"{file}: its size differs from that of {files[0]}")
         if self.types is None:
-            return GroundTruth.of_regions(np.logical_or.reduce(planes))
+            return GroundTruth.of_regions(np.logical_or.reduce(planes), path)
         return GroundTruth(shape, [_channel(f, p, self.types) for f, p in zip(files, planes, strict=True)])
 
 

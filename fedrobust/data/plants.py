@@ -9,16 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrobust.core.errors import require, unknown
+from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.limits import MAX_SITES
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import stage
 from fedrobust.data import holdout
+from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import FULL_DEPTH, IgnoreFile, Photo, read_image
-from fedrobust.data.inventory import MASK
-from fedrobust.data.layout import DEFECTIVE, Category, Sample, marking_repeats, warn_if_a_mask, with_truth
+from fedrobust.data.inventory import CONTRADICTED, MASK
+from fedrobust.data.layout import (
+    DEFECTIVE,
+    Category,
+    Sample,
+    contradiction_note,
+    marking_repeats,
+    warn_if_a_mask,
+    with_truth,
+)
 from fedrobust.data.listing import CALIBRATION, TEST, TRAIN, Entry, Listing
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import sketch
@@ -43,7 +52,7 @@ def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, bit_depth: int) -
             f"({image.width} x {image.height})",
         )
     warn_if_a_mask(entry.path, image, kind)
-    sample = with_truth(photo, kind, entry.mask, Annotations(Path(), None))
+    sample = with_truth(photo, kind, entry.mask if entry.defective else None, Annotations(Path(), None))
     return _Checked(entry, sample, sketch(blanked(image, photo.ignore)))
 
 
@@ -78,7 +87,7 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
     images = [replace(image, sample=sample) for image, sample in zip(images, marked, strict=True)]
     first: dict[str, Entry] = {}
     for image in images:
-        twin = first.setdefault(image.sample.photo.sha256, image.entry)
+        twin = first.setdefault(image.sample.photo.pixels, image.entry)
         require(
             twin.defective == image.entry.defective,
             f"{twin.path}: is a copy of {image.entry.path}, with the other label",
@@ -126,6 +135,16 @@ def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry
     return replace(entry, group=group_of(entry.path, root, pattern, not entry.defective))
 
 
+def _each_picture_once(images: list[_Checked], notes: list[str]) -> list[_Checked]:
+    """Of copies, one with the label of a defect is kept before any other."""
+    kept = dict[str, _Checked]()
+    for image in sorted(images, key=lambda image: (not image.entry.defective, image.sample.photo.sha256)):
+        first = kept.setdefault(image.sample.photo.pixels, image)
+        if first is not image:
+            notes.append(f"{image.entry.path}: is a copy of {first.entry.path}, and is left out")
+    return list(kept.values())
+
+
 def load_plants(
     listing: Listing,
     wanted: Sequence[str],
@@ -134,8 +153,24 @@ def load_plants(
     ignore_masks: Mapping[str, Path],
     private: bool,
     bit_depth: int = FULL_DEPTH,
+    confirmed: Confirmed | None = None,
+    must_not_fail: bool = False,
 ) -> list[Category]:
-    """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
+    """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names.
+
+    A private site `must_not_fail` over one image, which would give that image away. It names and leaves out such files.
+    """
+    confirmed = confirmed or Confirmed()
+
+    def checked_or_why_not(job: tuple[Entry, str, IgnoreFile | None]) -> _Checked | str:
+        entry, kind, ignore = job
+        try:
+            return _check(_grouped(entry, listing.root, group_pattern), kind, ignore, bit_depth)
+        except FedRobustError as error:
+            if not must_not_fail:
+                raise
+            return f"{error}; it is left out"
+
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
     require(len(sites) <= MAX_SITES, f"the data has {len(sites):,} sites, which is over the limit of {MAX_SITES:,}")
     for site, path in ignore_masks.items():
@@ -144,7 +179,14 @@ def load_plants(
     categories = []
     for name in wanted or names:
         require(name in names, f"data.categories: {unknown('category', name, names)}")
-        entries = [_grouped(e, listing.root, group_pattern) for e in listing.entries if e.category == name]
+        entries = [entry for entry in listing.entries if entry.category == name]
+        contradicted = {e.path: e.mask for e in entries if e.mask and not e.defective and e.path not in confirmed}
+        entries = [entry for entry in entries if entry.path not in contradicted]
+        notes = [*listing.notes, *map(contradiction_note, contradicted, contradicted.values())]
+        if contradicted and all(entry.defective for entry in entries):
+            raise FedRobustError(
+                f"{notes[-1]}, as is every good photo; a class that is no defect needs a name such as OK"
+            )
         masks = {site: ignore_masks.get(site) or listing.ignore.get((site, name)) for site in sites}
         ignore = {site: IgnoreFile(path.absolute(), file_digest(path)) for site, path in masks.items() if path}
         several = len({entry.label.casefold() for entry in entries if entry.defective}) > 1
@@ -152,15 +194,22 @@ def load_plants(
         jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:
-            for image in read_ahead(lambda job: _check(*job, bit_depth), jobs, min(cores(), 8)):
-                checked[image.entry.site].append(image)
+            for image in read_ahead(checked_or_why_not, jobs, min(cores(), 8)):
+                if isinstance(image, str):
+                    notes.append(image)
+                else:
+                    checked[image.entry.site].append(image)
                 advance(1)
+        if must_not_fail:
+            checked = {site: _each_picture_once(found, notes) for site, found in checked.items()}
         shares = [
             _site(site, found, test_share, private) if found else Category(site, [], [])
             for site, found in checked.items()
         ]
         uses = {file.path: "ignore mask" for file in ignore.values()}
         uses |= {entry.mask.absolute(): MASK for entry in entries if entry.mask}
+        uses |= {label.absolute(): MASK for label in contradicted.values()}
+        uses |= {path.absolute(): CONTRADICTED for path in contradicted}
         uses |= {entry.path.absolute(): DEFECTIVE if entry.defective else GOOD for entry in entries}
-        categories.append(replace(Category.of_sites(name, shares, listing.notes), uses=uses))
+        categories.append(replace(Category.of_sites(name, shares, notes), uses=uses))
     return categories

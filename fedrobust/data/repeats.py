@@ -15,7 +15,8 @@ from fedrobust.data.images import Photo
 _SKETCH = (32, 32)
 _NEAR = 0.15  # of the median distance between two of the site's images
 _IMAGES_SAMPLED = 500
-_AT_ONCE = 256
+_AXES = 16
+_ROUNDING = 1e-6
 
 Sketches = Mapping[Path, np.ndarray]
 
@@ -41,14 +42,40 @@ def _limit(good: Sequence[Photo], sketches: Sketches) -> float:
     return _NEAR * float(np.median(_distances(typical, typical)[np.triu_indices(len(typical), 1)]))
 
 
+class _Neighbours:
+    """Finds the sketches within a distance, in a time that grows little faster than their number.
+
+    A tree on their main axes gives the candidates, since no two are nearer in full than along those axes.
+    """
+
+    def __init__(self, stack: np.ndarray, limit: float) -> None:
+        from scipy.spatial import KDTree
+
+        sample = stack[:_IMAGES_SAMPLED]
+        self._axes = np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2][:_AXES].T
+        self._stack, self._limit = stack, limit
+        self._tree = KDTree(stack @ self._axes)
+
+    def of(self, sketch: np.ndarray) -> np.ndarray:
+        """Their positions, the nearest first."""
+        candidates = np.array(self._tree.query_ball_point(sketch @ self._axes, self._limit + _ROUNDING), int)
+        distances = np.linalg.norm(self._stack[candidates] - sketch, axis=1)
+        order = np.argsort(distances, kind="stable")
+        return candidates[order][distances[order] <= self._limit]
+
+
 def with_repeats(photos: Sequence[Photo], good: Sequence[Photo], sketches: Sketches) -> list[Photo]:
-    """With `repeat_of` set. Each joins the first photo that it is near, so that no chain of them forms."""
+    """The photos with `repeat_of` set. Each joins the first photo that it is near, so that no chain of them forms."""
     unnamed = sorted((photo for photo in photos if not photo.group), key=lambda photo: photo.sha256)
-    limit, stack, firsts = _limit(good, sketches), _stack(unnamed, sketches), np.full(len(unnamed), -1)
-    for start in range(0, len(unnamed), _AT_ONCE):
-        for at, near in enumerate(_distances(stack[start : start + _AT_ONCE], stack) <= limit, start):
-            if firsts[at] < 0:
-                firsts[near & (firsts < 0)] = firsts[at] = at
+    if not unnamed:
+        return list(photos)
+    stack = _stack(unnamed, sketches)
+    neighbours = _Neighbours(stack, _limit(good, sketches))
+    firsts = np.full(len(unnamed), -1)
+    for at in range(len(unnamed)):
+        if firsts[at] < 0:
+            near = neighbours.of(stack[at])
+            firsts[near[firsts[near] < 0]] = at
     repeats = {unnamed[at]: unnamed[firsts[at]].sha256 for at in np.flatnonzero(np.bincount(firsts)[firsts] > 1)}
     return [replace(photo, repeat_of=repeats.get(photo, "")) for photo in photos]
 
@@ -59,9 +86,6 @@ def near_duplicates(
     """Those of `photos` that nearly repeat one of `others`, each with the nearest."""
     if not photos or not others:
         return []
-    limit, theirs, pairs = _limit(good, sketches), _stack(others, sketches), []
-    for start in range(0, len(photos), _AT_ONCE):
-        block = photos[start : start + _AT_ONCE]
-        for photo, distances in zip(block, _distances(_stack(block, sketches), theirs), strict=True):
-            pairs += [(photo.path, others[distances.argmin()].path)] * bool(distances.min() <= limit)
-    return pairs
+    neighbours = _Neighbours(_stack(others, sketches), _limit(good, sketches))
+    near = {photo.path: neighbours.of(sketches[photo.path]) for photo in photos}
+    return [(path, others[found[0]].path) for path, found in near.items() if len(found)]

@@ -10,13 +10,19 @@ from contextlib import closing
 from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.limits import MAX_TABLE_BYTES
+from fedrobust.core.files import read_limited
+from fedrobust.core.limits import MAX_TABLE_BYTES, MAX_TABLE_ROWS, MAX_TABLE_VALUES
 
 Rows = list[tuple[int, list[str]]]  # with their line numbers
 
 
 def _text(cell: object) -> str:
     return "" if cell is None else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _check_size(rows: int, cells: int, subject: str) -> None:
+    require(rows <= MAX_TABLE_ROWS, f"{subject} is over the limit of {MAX_TABLE_ROWS:,} rows")
+    require(cells <= MAX_TABLE_VALUES, f"{subject} is over the limit of {MAX_TABLE_VALUES:,} cells")
 
 
 def _sheets(path: Path) -> dict[str, Rows]:
@@ -27,12 +33,17 @@ def _sheets(path: Path) -> dict[str, Rows]:
             size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
             require(size <= MAX_TABLE_BYTES, f"unpacked, it is over the limit of {MAX_TABLE_BYTES:,} bytes")
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+                sheets, rows, cells = dict[str, Rows](), 0, 0
                 for sheet in book:
                     sheet.reset_dimensions()  # a formatted sheet can claim a billion cells
-                return {
-                    sheet.title: [(n, list(map(_text, row))) for n, row in enumerate(sheet.values, 1) if row]
-                    for sheet in book
-                }
+                    sheets[sheet.title] = []
+                    for line, row in enumerate(sheet.values, 1):
+                        rows += any(cell is not None for cell in row)
+                        cells += max(1, len(row))
+                        _check_size(rows, cells, "it")
+                        if row:
+                            sheets[sheet.title].append((line, list(map(_text, row))))
+                return sheets
     except Exception as error:  # zipfile, the XML parser and openpyxl each raise several kinds
         raise FedRobustError(f"{path}: cannot be read as a workbook: {error}") from error
 
@@ -44,7 +55,9 @@ def readings(path: Path) -> Iterator[dict[str, Rows]]:
         yield _sheets(path)
         return
     require(path.suffix.lower() not in (".xls", ".ods"), f"{path}: save it as an .xlsx workbook, or as 'CSV UTF-8'")
-    content = path.read_bytes()
+    content = read_limited(path, MAX_TABLE_BYTES)
+    lines = max(content.count(b"\n"), content.count(b"\r"))
+    _check_size(lines, sum(map(content.count, (b",", b";", b"\t"))), f"{path}:")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:

@@ -5,7 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
+from fedrobust.core.limits import MAX_DEFECTS_IN_AN_IMAGE
 
 GOOD = "good"
 _LARGEST_LABEL = 31
@@ -53,11 +55,15 @@ class GroundTruth:
     defects: list[Defect]
 
     @classmethod
-    def of_regions(cls, mask: np.ndarray) -> "GroundTruth":
+    def of_regions(cls, mask: np.ndarray, source: object = "a mask") -> "GroundTruth":
         """Each 8-connected region is a defect that saturates at its full area."""
         from scipy import ndimage
 
-        labels, _ = ndimage.label(mask, np.ones((3, 3)))
+        labels, count = ndimage.label(mask, np.ones((3, 3)))
+        require(
+            count <= MAX_DEFECTS_IN_AN_IMAGE,
+            f"{source}: its {count:,} separate regions are over the limit of {MAX_DEFECTS_IN_AN_IMAGE:,}",
+        )
         regions = [(box, labels[box] == n) for n, box in enumerate(ndimage.find_objects(labels), 1)]
         return cls(mask.shape, [Defect(box, region, int(region.sum())) for box, region in regions])
 

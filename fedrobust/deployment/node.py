@@ -5,7 +5,7 @@ Each message is handled by a new process, so all that must last is kept in the s
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +13,16 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedrobust.clients.app import client_app
 from fedrobust.config.files import overridden, read_settings
-from fedrobust.config.keys import Config
+from fedrobust.config.keys import AGREED, Config
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.files import parse_yaml, write_text
+from fedrobust.core.folder import SCRATCH
 from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log, show_progress
 from fedrobust.core.schema import validate
 from fedrobust.deployment import terms
+from fedrobust.deployment.discretion import answer_on_the_record, at_a_fixed_time, default_ledger, gather_ledgers
+from fedrobust.detector.label_check import Findings
 from fedrobust.detector.scoring import Scoring
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.cache import ArrayCache
@@ -27,6 +30,7 @@ from fedrobust.federation.opening import open_site, site_of
 from fedrobust.federation.site import Site
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
+from fedrobust.planning.labels import with_labels_checked
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger
 from fedrobust.planning.sources import load_categories, load_site
@@ -37,7 +41,8 @@ from fedrobust.results.verdict import Evidence
 from fedrobust.transport import protocol
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
-_PARTIAL, _VERDICT = ".partial", "verdict.txt"
+_VERDICT = "verdict.txt"
+_APPS_CONFIG = Path("app/config.yaml")  # where docs/deployment.md has the site keep its copy of the app
 _SHARE_VERDICT = "share_verdict"
 _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, _SHARE_VERDICT, *_PATHS)
 
@@ -48,12 +53,17 @@ def _is_real(context: Context) -> bool:
 
 
 def _config(context: Context) -> Config:
-    """The site's own file if it names one, so that its privacy is its own choice; or else the app's."""
+    """A real site's settings come from its own file alone, so that no server can choose what it sends."""
     node = context.node_config
     for key in node:
         require(key in _KEYS, f"--node-config: {unknown('key', key, _KEYS)}")
-    if terms.CONFIG in node:
-        settings = read_settings(str(node[terms.CONFIG]))
+    if _is_real(context):
+        require(
+            terms.CONFIG in node or _APPS_CONFIG.is_file(),
+            f"--node-config: needs {terms.CONFIG}, the site's own copy of the app's config.yaml, as there is no "
+            f"{_APPS_CONFIG} in the working folder",
+        )
+        settings = read_settings(str(node.get(terms.CONFIG, _APPS_CONFIG)))
     else:
         settings = parse_yaml(str(context.run_config[terms.CONFIG]), "the app's config")
     paths: dict[str, object] = {dotted: node[key] for key, dotted in _PATHS.items() if key in node}
@@ -63,11 +73,11 @@ def _config(context: Context) -> Config:
             "--node-config: needs output_dir, and data_root or manifest",
         )
         paths = {"data.root": None, "data.manifest": None} | paths
-    config = validate(Config, overridden(settings, paths), "--node-config")
+    config = validate(Config, overridden(settings, paths), "--node-config", AGREED)
     sharing = node.get(_SHARE_VERDICT, False)
     require(isinstance(sharing, bool), f"--node-config: {_SHARE_VERDICT} must be true or false, without quotes")
     require(not (sharing and config.privacy), f"--node-config: {_SHARE_VERDICT} sends counts that no privacy covers")
-    return with_lasting_ledger(config, terms.own_ledger()) if _is_real(context) else config
+    return with_lasting_ledger(config, default_ledger(config)) if _is_real(context) else config
 
 
 def _home(context: Context) -> Path:
@@ -77,7 +87,7 @@ def _home(context: Context) -> Path:
 
 def _scratch(context: Context) -> Path:
     """Named after the site's settings as they are now, so that no message can reach a job made under earlier ones."""
-    return _home(context) / _PARTIAL / digest(_config(context).model_dump_json())[:16]
+    return _home(context) / SCRATCH / digest(_config(context).model_dump_json())[:16]
 
 
 def _plan(context: Context) -> Plan:
@@ -110,20 +120,24 @@ def _kept_at_the_site() -> Iterator[None]:
     raise FedRobustError("failed; the cause is in that site's own log")
 
 
-app = client_app(_site)
-
-
-@app.query(terms.PREPARE)
-def prepare(message: Message, context: Context) -> Message:
+def _timing(context: Context, is_release: bool = False) -> AbstractContextManager[None]:
     with _kept_at_the_site():
+        return at_a_fixed_time(_config(context), is_release) if _is_real(context) else nullcontext()
+
+
+app = client_app(_site, answer_on_the_record, lambda context: _timing(context, is_release=True))
+
+
+@app.query(protocol.PREPARE)
+def prepare(message: Message, context: Context) -> Message:
+    with _timing(context), _kept_at_the_site():
         home, scratch = _home(context), _scratch(context)
         for name in (MODEL_FILE, _VERDICT):
             require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
         plan, job = _plan(context), terms.job_name(context.run_id)
         if _is_real(context) and plan.config.privacy:
-            ledger = plan.config.privacy.ledger(terms.own_ledger())
-            for other in (home / "ledger", terms.own_ledger()):  # the first is where the first release kept it
-                ledger.take_over(other)
+            gather_ledgers(plan.config, home / "ledger")  # where the first release kept it
+            ledger = plan.config.privacy.ledger(default_ledger(plan.config))
             # Joining again could move an image from one budget to another.
             spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
             require(not spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
@@ -132,7 +146,10 @@ def prepare(message: Message, context: Context) -> Message:
             log.warning("%s", note)
         store = plan.open_store(ArrayCache(scratch / "cache"))
         if agreed := terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]:
-            site_of(plan, plan.sites[0], store).join(scratch / job)
+            plan = with_labels_checked(plan, store)
+            for finding in plan.sites[0].findings.notes():
+                log.warning("%s", finding)
+            site_of(plan, plan.sites[0], store).join(scratch / job).prepare()
     require(agreed, "its config, its backbone's weights or its version of fedrobust differ from the server's")
     return Message(RecordDict(), reply_to=message)
 
@@ -141,13 +158,14 @@ def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidenc
     published = protocol.read_published(content, site.kind)
     model = site.install(published)
     # Images may have come or gone since the site joined. Those that it has used stay what they were.
-    used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out)}, plan.sites
+    used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out, *site.suspects)}, plan.sites
     before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
     test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
     planned = replace(planned, photos=site.photos, held_out=site.held_out, teaching=site.defects, test=test)
+    planned = replace(planned, findings=Findings(site.suspects))
     assessment = Assessment(replace(plan, sites=[planned]), {site.number: model}, published.model, Scoring(site.store))
     verdict = assessment.verdict(planned)
-    notes = [*plan.notes, *majority_notes(plan.config, plan.schedule)]
+    notes = [*plan.notes, *assessment.findings(planned).notes(), *majority_notes(plan.config, plan.schedule)]
     notes += map(str, filter(None, [model.threshold_note or model.false_alarms]))
     lines = "\n".join([*verdict_lines(planned.name, verdict), *(f"note: {note}" for note in notes)])
     write_record(home / "verdict.json", {"site": planned.name, "verdict": verdict, "notes": notes})
@@ -157,11 +175,11 @@ def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidenc
     return assessment.evidence([planned])
 
 
-@app.query(terms.FINISH)
+@app.query(protocol.FINISH)
 def finish(message: Message, context: Context) -> Message:
     """The reply is empty, unless the site has chosen to send the counts behind its verdict."""
     reply = RecordDict()
-    with _kept_at_the_site():
+    with _timing(context), _kept_at_the_site():
         home, site = _home(context), _site(context, terms.job_name(context.run_id))
         try:
             evidence = _install(site, message.content, _plan(context), home)
@@ -174,5 +192,5 @@ def finish(message: Message, context: Context) -> Message:
             log.error("no model was installed: %s", error)
             write_text(home / _VERDICT, f"no model was installed: {error}\n")
         site.leave()
-        shutil.rmtree(home / _PARTIAL)
+        shutil.rmtree(home / SCRATCH)
     return Message(reply, reply_to=message)

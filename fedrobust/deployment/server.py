@@ -11,6 +11,7 @@ from fedrobust.core.folder import claim, publish
 from fedrobust.core.progress import log, show_progress
 from fedrobust.data.listing import DEFAULT_CATEGORY
 from fedrobust.deployment import terms
+from fedrobust.detector.probes import with_probes
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.coordinator import Coordinator
@@ -64,12 +65,13 @@ def main(flowers: Grid, context: Context) -> None:
         )
         grid = convene(flowers, schedule.enrolled, on_ray=False)
         agreed = RecordDict({protocol.CONFIG: ConfigRecord({terms.TERMS: terms.terms(config, store.spec)})})
-        _, failed = _tell(grid, grid.nodes, terms.PREPARE, agreed, timeout)
+        _, failed = _tell(grid, grid.nodes, protocol.PREPARE, agreed, timeout)
         require(not failed, f"not every site is ready: {failed}")
         rounds = run_rounds(coordinator, grid, list(grid.nodes), terms.job_name(context.run_id))
 
         published, roster = coordinator.publish(), coordinator.roster
-        published.detector(name, store.spec, config, majority_notes(config, schedule)).save(scratch / "staged")
+        shared = published.detector(name, store.spec, config, majority_notes(config, schedule))
+        with_probes(shared, store).save(scratch / "staged")
         left_out = {str(site): reason for site, reason in roster.left_out.items()}
         write_record(
             scratch / "staged" / "server_stats.json",
@@ -77,7 +79,7 @@ def main(flowers: Grid, context: Context) -> None:
         )
         publish(scratch / "staged", out, (MODEL_FILE, BANK_FILE))
         still_in = roster.admitted - roster.dropped.keys()
-        replies, failed = _tell(grid, still_in, terms.FINISH, protocol.write_published(published), timeout)
+        replies, failed = _tell(grid, still_in, protocol.FINISH, protocol.write_published(published), timeout)
         _write_verdict(out, replies)
     log.info("The shared model is in %s; each site that was not dropped has its own model and verdict", out)
     require(not failed, f"not every site could make its model: {failed}")

@@ -4,11 +4,10 @@ import json
 import shlex
 from pathlib import Path
 
-import platformdirs
 import yaml
 
 from fedrobust.compat import offline
-from fedrobust.config.keys import Config
+from fedrobust.config.keys import AGREED, Config
 from fedrobust.core import __version__
 from fedrobust.core.errors import require
 from fedrobust.core.files import parse_yaml, write_text
@@ -20,11 +19,10 @@ from fedrobust.planning.plan import Schedule
 from fedrobust.planning.privacy import check_secure_sum
 
 CONFIG, TERMS, EVIDENCE = "config", "terms", "evidence"
-PREPARE, FINISH = "prepare", "finish"
 _EACH_SITES_OWN = {
     **dict.fromkeys(("data", "training", "output", "fairness"), True),
     "model": {"weights", "use_faiss"},
-    "differential_privacy": {"ledger_dir", "lifetime_epsilon", "lifetime_delta"},
+    "differential_privacy": {"ledger_dir", "lifetime_epsilon", "lifetime_delta", "reply_seconds"},
 }
 _PROJECT = """[project]
 name = "fedrobust-app"
@@ -43,10 +41,6 @@ clientapp = "fedrobust.deployment.node:app"
 [tool.flwr.app.config]
 config = {config}
 """
-
-
-def own_ledger() -> Path:
-    return platformdirs.user_state_path("fedrobust") / "ledger"
 
 
 def is_each_sites_own(dotted: str) -> bool:
@@ -80,7 +74,7 @@ def job_name(run_id: int) -> str:
 
 
 def read_config(text: object) -> Config:
-    return validate(Config, parse_yaml(str(text), "the app's config"), "the app's config")
+    return validate(Config, parse_yaml(str(text), "the app's config"), "the app's config", AGREED)
 
 
 def write_app(config: Config, folder: Path) -> None:

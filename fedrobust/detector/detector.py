@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -22,7 +22,7 @@ from fedrobust.core.folder import staging
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import Frame, as_picture, peak_of, shallow_note
+from fedrobust.data.images import Frame, Photo, as_picture, peak_of, shallow_note
 from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import (
@@ -35,16 +35,23 @@ from fedrobust.detector.storage import (
     write_model,
 )
 from fedrobust.features.embedder import Embedder, check_weights
+from fedrobust.features.probes import score_factor, score_probes
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
-from fedrobust.models.base import NO_SITE, Model, Scorer
+from fedrobust.models.base import NO_SITE, Arrays, Model, Scorer
 from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.kinds import PATCHCORE, find_kind
+from fedrobust.models.nearest_site import CENTRES, NearestSite
 from fedrobust.models.own_bank import WithOwnBank
 from fedrobust.models.threshold import Threshold
 
 SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
 _REFERENCE = "reference_"
+_PLAIN_ARRAYS = ("ignore", "mean_patch")
+
+
+def _joined(shared: Model, own: Model | None) -> Model:
+    return WithOwnBank(shared, own) if own else shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +75,12 @@ class Detector:
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
     tuned_on: list[str] = field(default_factory=list)  # and of the good samples that set up a lesson from feedback
+    seen_pixels: list[str] = field(default_factory=list)  # the first two again by their pixels, as files get saved anew
+    suspects: list[str] = field(default_factory=list)  # SHA-256 of the good images that the check of labels left out
+    probe_scores: list[float] = field(default_factory=list)  # on the machine that set the threshold
+    site_models: list[str] = field(default_factory=list)  # of a run's category: the sites whose models score for it
+    mean_patch: np.ndarray | None = None  # of a site's good images
+    use_faiss: bool = True
     group_pattern: re.Pattern[str] | None = None  # finds an image's part or lot in its path
     reference: Reference | None = None
     onnx: Path | None = None  # a bundle's backbone, which needs no torch
@@ -82,15 +95,56 @@ class Detector:
             not self.onnx or file_digest(self.onnx) == self.onnx_sha256,
             f"{self.onnx}: is damaged, or not the backbone that {MODEL_FILE} describes",
         )
-        return Embedder(self.features, weights, pick_device(self.device), onnx=self.onnx)
+        return Embedder(self.features, weights, pick_device(self.device, self.features.precision), onnx=self.onnx)
+
+    @cached_property
+    def search(self) -> Search:
+        return Search.best(pick_device(self.device, self.features.precision), self.use_faiss)
 
     @cached_property
     def model(self) -> Model:
-        return WithOwnBank(self.shared, self.own) if self.own else self.shared
+        return _joined(self.shared, self.own)
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return self.model.scorer(Search.best(pick_device(self.device)))
+        return self.model.scorer(self.search)
+
+    @cached_property
+    def _probe_scores_here(self) -> list[float]:
+        return score_probes(self._scorer, self.embedder.probes())
+
+    @cached_property
+    def _score_factor(self) -> float:
+        factor = score_factor(self.probe_scores, self._probe_scores_here) if self.probe_scores else 1.0
+        if factor != 1:
+            log.warning("this machine scores %.3f times as high as the model's own did, which is corrected", factor)
+        return factor
+
+    def on_this_machine(self) -> "Detector":
+        """The model whose threshold fits this machine's uncorrected scores, as any work on its arrays needs."""
+        if self.threshold is None or self._score_factor == 1:
+            return self
+        return replace(self, threshold=self.threshold * self._score_factor, probe_scores=self._probe_scores_here)
+
+    def having_learned(self, good: Sequence[Photo], defective: Sequence[Photo] = ()) -> "Detector":
+        """The model that knows that it has learned from these photos too."""
+        return replace(
+            self,
+            trained_on=[*self.trained_on, *(photo.sha256 for photo in good)],
+            taught_by=[*self.taught_by, *(photo.sha256 for photo in defective)],
+            seen_pixels=[*self.seen_pixels, *(photo.pixels for photo in (*good, *defective))],
+        )
+
+    @cached_property
+    def _learned(self) -> set[str]:
+        return {*self.trained_on, *self.taught_by, *self.seen_pixels} - {""}
+
+    def has_learned(self, photo: Photo) -> bool:
+        return photo.sha256 in self._learned or photo.pixels in self._learned
+
+    def misfit(self, size: tuple[int, int]) -> str:
+        """Why a frame of that size cannot be judged, if it cannot."""
+        return self.reference.misfit(size) if self.reference else ""
 
     def with_threshold(self, threshold: Threshold) -> "Detector":
         return replace(
@@ -103,7 +157,10 @@ class Detector:
 
     def warm_up(self) -> None:
         """Load and check the backbone now, not at the first image."""
-        self.predict(Image.new("RGB", self.features.size))
+        if self.probe_scores:
+            self.on_this_machine()
+        else:
+            self.predict(Image.new("RGB", self.features.size))
 
     def checked(self, picture: Image.Image) -> Image.Image:
         """Says once that a picture looks shallower than this model reads it."""
@@ -119,9 +176,10 @@ class Detector:
         return list(self.embedder.embed(self.embedder.prepare(blanked(picture, self.ignore)) for picture in pictures))
 
     def from_patches(self, patches: np.ndarray, size: tuple[int, int]) -> Prediction:
-        grid = self._scorer(patches)
+        grid = self._scorer(patches) / np.float32(self._score_factor)
         require(np.isfinite(grid).all(), f"the {self.kind} model gave a score that is NaN or infinite")
-        return Prediction.of(self.model, grid, self.features.size, size, self.ignore, self.threshold)
+        prediction = Prediction.of(self.model, grid, self.features.size, size, self.ignore, self.threshold)
+        return replace(prediction, error=self.misfit(size))
 
     def predict(self, image: Frame) -> Prediction:
         """Score a file, a Pillow image, or an array `[height, width]` or `[height, width, channels]` in RGB order.
@@ -156,7 +214,7 @@ class Detector:
         """With `bundle` the backbone goes into the folder too, and it then works with no network and no torch."""
         fields = {name: getattr(self, name) for name in Description.model_fields}
         fields["weights"] = self.weights.absolute() if self.weights and not bundle else None
-        others = {} if self.ignore is None else {"ignore": self.ignore}
+        others = {name: array for name in _PLAIN_ARRAYS if (array := getattr(self, name)) is not None}
         others |= {_REFERENCE + name: array for name, array in (vars(self.reference) if self.reference else {}).items()}
         with staging(Path(folder)) as staged:
             if bundle:
@@ -164,25 +222,28 @@ class Detector:
             write_model(staged, Description(**fields), self.model.dump(), others)
 
 
-def load_model(
-    folder: str | PathLike[str], *, weights: str | PathLike[str] | None = None, device: str = "auto"
-) -> Detector:
-    """Open the model in `RUN/CATEGORY`, or a site's in `RUN/CATEGORY/sites/NAME`.
+def _shared_and_own(kind: str, arrays: Arrays) -> tuple[Model, Model | None]:
+    if CENTRES in arrays:
+        return NearestSite.load(arrays, lambda own: _joined(*_shared_and_own(kind, own))), None
+    rows, sites = arrays.pop("own_bank", None), arrays.pop("own_sites", [NO_SITE])
+    shared = find_kind(kind).load(arrays)
+    if rows is None:
+        return shared, None
+    return shared, shared.own_bank(rows.astype(np.float32, casting="same_kind"), int(sites[0]))
 
-    `weights` is the backbone's file, for a machine with no network and a model that is not bundled.
-    """
-    folder = Path(folder).expanduser()
+
+def load_stored(folder: Path, weights: Path | None = None, device: str = "auto") -> Detector:
+    """The model in the folder's own files. Of a run's category, that is the shared part."""
     stored, arrays, others = read_model(folder)
     try:
         seen = {name.removeprefix(_REFERENCE): array for name, array in others.items() if name.startswith(_REFERENCE)}
         ignore, reference = others.get("ignore"), Reference(**seen) if seen else None
-        rows, sites = arrays.pop("own_bank", None), arrays.pop("own_sites", [NO_SITE])
-        shared = find_kind(stored.kind).load(arrays)
-        own = None if rows is None else shared.own_bank(rows.astype(np.float32, casting="same_kind"), int(sites[0]))
+        shared, own = _shared_and_own(stored.kind, arrays)
         require(ignore is None or (ignore.dtype == bool and ignore.ndim == 2 and ignore.size), "its mask is no image")
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
     local = next((file for file in (folder / WEIGHTS_FILE, stored.weights) if file and os.path.isfile(file)), None)  # noqa: PTH113
-    fields: dict[str, Any] = dict(stored) | {"weights": Path(weights).expanduser() if weights else local}
+    fields: dict[str, Any] = dict(stored) | {"weights": weights or local}
     fields["onnx"] = folder / ONNX_FILE if stored.onnx_sha256 and (folder / ONNX_FILE).is_file() else None
-    return Detector(shared=shared, own=own, device=device, ignore=ignore, reference=reference, **fields)
+    fields |= {name: others.get(name) for name in _PLAIN_ARRAYS}
+    return Detector(shared=shared, own=own, device=device, reference=reference, **fields)

@@ -39,7 +39,7 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     """Returns the largest relative difference in score, over `trials` and a generated image."""
     size = sum(array.nbytes for array in model.model.dump().values())
     require(size < _MOST_BYTES, "the model is too large for one ONNX file")
-    model = replace(model, device="cpu")
+    model = replace(model, device="cpu").on_this_machine()
     blotches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8))
     frames = [np.array(image.resize(frame_size, Image.Resampling.BICUBIC)) for image in (blotches, *trials)]
     expected = np.array([prediction.score for prediction in model.predict_batch(frames)])
@@ -55,6 +55,6 @@ def export_onnx(model: Detector, path: Path, frame_size: Size, trials: list[Imag
     worst = float((np.abs(found - expected) / expected.clip(0.1 * (model.threshold or expected[0]))).max())
     allowed = _INT8_TOLERANCE if model.features.precision == "int8" else TOLERANCE
     require(worst <= allowed, f"onnxruntime's scores differ from ours by {worst:.1e}, so {path} was not written")
-    with atomic(path) as file:
+    with atomic(path, durable=True) as file:
         file.write(content)
     return worst

@@ -26,10 +26,14 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Prediction:
-    """`score` is the maximum of `anomaly_map`. With no `threshold`, `is_defective` is None and there are no boxes."""
+    """`score` is the maximum of `anomaly_map`. With no `threshold`, `is_defective` is None and there are no boxes.
+
+    `error` says why the frame cannot be judged, if it cannot. Such a frame never passes: `is_defective` is True.
+    """
 
     anomaly_map: np.ndarray
     threshold: float | None
+    error: str = ""
 
     @classmethod
     def of(
@@ -52,7 +56,7 @@ class Prediction:
     @property
     def is_defective(self) -> bool | None:
         require(not math.isnan(self.score), "this score is NaN, so it decides nothing")
-        return None if self.threshold is None else self.score > self.threshold
+        return None if self.threshold is None else bool(self.error) or self.score > self.threshold
 
     @property
     def boxes(self) -> list[Box]:

@@ -15,6 +15,7 @@ from fedrobust.models.base import Model
 
 LEAST_IMAGES = 10  # with fewer, no change could stand out from chance
 _MOST_IMAGES = 200
+_MOST_FIXED_SIZES, _IMAGES_OF_A_SIZE = 4, 4  # with more sizes than that, a new one is no sign of a fault
 
 
 def _measured(photo: Photo) -> np.ndarray | None:
@@ -62,7 +63,15 @@ class Reference:
         """For a model that has changed since."""
         return replace(self, scores=np.empty(0))
 
-    @property
-    def size(self) -> tuple[int, int] | None:
-        """That of all the images, if they shared one."""
-        return (int(self.sizes[0, 0]), int(self.sizes[0, 1])) if len(self.sizes) == 1 else None
+    def misfit(self, size: tuple[int, int]) -> str:
+        """Why a frame of that size cannot be judged, if it cannot: it may have lost the edge with the defect."""
+        is_fixed = len(self.sizes) <= np.clip(len(self.pictures) // _IMAGES_OF_A_SIZE, 1, _MOST_FIXED_SIZES)
+        if is_fixed:
+            fits = (self.sizes == size).all(1).any()
+            known = " or ".join(f"{width} x {height}" for width, height in self.sizes)
+        else:  # as where each part is cut out of a larger frame
+            least, most = self.sizes.min(0), self.sizes.max(0)
+            margin = (most - least) / 2
+            fits = ((least - margin <= size) & (size <= most + margin)).all()
+            known = "from {} x {} to {} x {}".format(*least, *most)
+        return "" if fits else "is {} x {}, and the model's were all {}".format(*size, known)

@@ -19,8 +19,9 @@ from fedrobust.models.base import Arrays
 from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.kinds import GAUSSIAN, PATCHCORE
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_FILE = "model.json"
+SITES = "sites"  # in a run's category: the folder of the sites' own models
 BANK_FILE = "global_memory_bank.npz"
 WEIGHTS_FILE, ONNX_FILE = "backbone.safetensors", "backbone.onnx"  # of a bundle
 FILES = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE, ONNX_FILE)
@@ -49,6 +50,11 @@ class Description(Record):
     trained_on: list[str]
     taught_by: list[str] = []  # noqa: RUF012 (pydantic copies it)
     tuned_on: list[str] = []  # noqa: RUF012
+    seen_pixels: list[str] = []  # noqa: RUF012
+    suspects: list[str] = []  # noqa: RUF012
+    probe_scores: list[float] = []  # noqa: RUF012
+    site_models: list[str] = []  # noqa: RUF012
+    use_faiss: bool = True
     group_pattern: re.Pattern[str] | None = None
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -19,9 +20,12 @@ from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.parallel import threads
+from fedrobust.core.precision import full_precision
 from fedrobust.features.cache import ArrayCache
+from fedrobust.features.probes import probe_images
 from fedrobust.features.spec import ONLY_BUNDLES, FeatureSpec
 
+_CONVERTERS = ("torch", "timm", "onnxscript")  # another version can give another graph
 _CACHED_BYTES = 2e9
 _PIXELS_IN_A_BATCH = 2**22
 
@@ -72,7 +76,9 @@ class Embedder:
         """The backbone in ONNX, for one image."""
         if self.onnx:
             return self.onnx.read_bytes()
-        cache, key = ArrayCache(user_cache_path("fedrobust")), digest(__version__, self.spec)
+        require(find_spec("torch") and find_spec("timm"), ONLY_BUNDLES)
+        cache = ArrayCache(user_cache_path("fedrobust"))
+        key = digest(__version__, self.spec, *map(version, _CONVERTERS))
         with suppress(OSError):
             if (found := cache.get(key)) is not None:
                 return found.tobytes()
@@ -93,9 +99,8 @@ class Embedder:
         network = self.network
         import torch
 
-        from fedrobust.features.exact import exact_inference
-
-        with exact_inference(), torch.autocast(self.device, torch.float16, self.spec.precision == "float16"):
+        in_half = torch.autocast(self.device, torch.float16, self.spec.precision == "float16")
+        with torch.no_grad(), full_precision(self.device), in_half:
             return np.asarray(
                 network(torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2)).float().contiguous().cpu()
             )
@@ -115,3 +120,7 @@ class Embedder:
             patches = self._patches(np.stack(batch))
             require(np.isfinite(patches).all(), f"{self.weights}: these weights give NaN or infinite features")
             yield from patches
+
+    def probes(self) -> np.ndarray:
+        """`[n, h, w, d]`: the patches of the probe images."""
+        return np.array(list(self.embed(map(self.prepare, probe_images(self.spec.size)))))

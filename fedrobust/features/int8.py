@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from fedrobust.core.errors import require
+
 # Stored models are scored with these, so changing one takes a new format version.
 _MOST_INPUT, _ZERO = 127, 128
 _MOST_WEIGHT = 63  # without VNNI, x86 adds pairs of products in 16 bits, which larger weights would overflow
@@ -21,6 +23,8 @@ class Int8Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
+        # An older torch would export the float branch of `forward`, and say nothing.
+        require(torch.__version__ >= "2.8", f"model.precision: int8 needs torch 2.8, and this is {torch.__version__}")
         steps = _steps(linear.weight, _MOST_WEIGHT)
         self.weight = nn.Buffer((linear.weight.detach() / steps).round().T.contiguous().to(torch.int8))
         self.steps, self.bias, self.rounding = nn.Buffer(steps[:, 0]), linear.bias, True

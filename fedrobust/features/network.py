@@ -15,6 +15,7 @@ from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.features.int8 import quantise
 from fedrobust.features.spec import BACKBONES, DINO, DINO_BLOCKS, FeatureSpec, tile_step
 
+_PIXELS_AT_ONCE = 2**21
 _STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
 _DINO_NAMES = {
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
@@ -111,8 +112,32 @@ class PluggedPatches(nn.Module):
         return self.body(images).permute(0, 2, 3, 1)
 
 
+def _window_starts(side: int, tiles: int, window: int) -> list[int]:
+    """Along one axis, the first pixel of each tile's margin."""
+    tile = side // tiles
+    return [min(max(0, at * tile - (window - tile) // 2), side - window) for at in range(tiles)]
+
+
+def _tile_windows(side: int, tiles: int, window: int) -> Tensor:
+    """Along one axis, the pixels of all tiles with their margins, laid side by side."""
+    return torch.tensor([start + pixel for start in _window_starts(side, tiles, window) for pixel in range(window)])
+
+
+def _tile_interiors(side: int, tiles: int, window: int, patches: int) -> Tensor:
+    """Along one axis of the windows' grids, laid side by side: the patches that are not in a margin."""
+    tile, stride = side // tiles, window // patches
+    kept = list[int]()
+    for at, start in enumerate(_window_starts(side, tiles, window)):
+        first = at * patches + (at * tile - start) // stride
+        kept += range(first, first + tile // stride)
+    return torch.tensor(kept)
+
+
 class Tiled(nn.Module):
-    """Runs each tile with a margin of its neighbours, so that a defect on a seam is seen whole, and joins the grids."""
+    """Runs each tile with a margin of its neighbours, so that a defect on a seam is seen whole, and joins the grids.
+
+    Tiles go through the backbone in batches, as a conversion to ONNX traces it anew for each call.
+    """
 
     def __init__(self, spec: FeatureSpec, network: nn.Module) -> None:
         super().__init__()
@@ -120,16 +145,18 @@ class Tiled(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         (width, height), (columns, rows) = _window(self.spec), self.spec.tiles
-        across, down = self.spec.size[0] // columns, self.spec.size[1] // rows
+        across, down = zip(self.spec.size, self.spec.tiles, (width, height), strict=True)
+        windows = images.index_select(2, _tile_windows(*down).to(images.device))
+        windows = windows.index_select(3, _tile_windows(*across).to(images.device))
+        windows = windows.unflatten(3, (columns, width)).unflatten(2, (rows, height))
+        windows = windows.permute(2, 4, 0, 1, 3, 5).flatten(0, 1)  # [tiles, n, 3, height, width]
 
-        def tile(x: int, y: int) -> Tensor:
-            left = min(max(0, x - (width - across) // 2), self.spec.size[0] - width)
-            top = min(max(0, y - (height - down) // 2), self.spec.size[1] - height)
-            grid = self.network(images[:, :, top : top + height, left : left + width])
-            stride = width // grid.shape[2]
-            return grid[:, (y - top) // stride :, (x - left) // stride :][:, : down // stride, : across // stride]
-
-        return torch.cat([torch.cat([tile(c * across, r * down) for c in range(columns)], 2) for r in range(rows)], 1)
+        batches = windows.split(max(1, _PIXELS_AT_ONCE // (width * height)))
+        grids = torch.cat([self.network(batch.flatten(0, 1)).unflatten(0, (len(batch), -1)) for batch in batches])
+        patches_down, patches_across = grids.shape[2:4]
+        joined = grids.unflatten(0, (rows, columns)).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).flatten(1, 2)
+        joined = joined.index_select(1, _tile_interiors(*down, patches_down).to(images.device))
+        return joined.index_select(2, _tile_interiors(*across, patches_across).to(images.device))
 
 
 def _window(spec: FeatureSpec) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class FeatureStore:
 
     @cached_property
     def _prefix(self) -> str:
-        return digest(__version__, self.spec)
+        return digest(__version__, self.spec, self.embedder.in_torch)
 
     def key(self, *parts: object) -> str:
         return digest(self._prefix, *parts)
@@ -55,6 +55,10 @@ class FeatureStore:
 
         height, width, dim = self.cache.fetch(self.key("blank"), blank).shape
         return height, width, dim
+
+    def probes(self) -> np.ndarray:
+        """`[n, h, w, d]`: the patches of the probe images."""
+        return self.cache.fetch(self.key("probes"), self.embedder.probes)
 
     def patches(self, photos: Sequence[Photo], keep: bool = True) -> Iterator[np.ndarray]:
         """Each photo's `[h * w, d]` rows. With `keep` false, new ones are not written to the cache."""

@@ -17,6 +17,15 @@ from fedrobust.core.progress import log
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import BACKBONES, DINO, ONLY_BUNDLES
 
+# The commits of the weights that fedrobust's figures were measured with. A model records any weights' hash.
+_REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/wide_resnet50_2.racm_in1k": "30f73aceaaa1911830a9795b83ab1908dba18719",
+    "timm/wide_resnet50_2.tv_in1k": "343c5fa59ca8a131e0cdf42144a641b36a0387c2",
+}
+
 
 @cache
 def _recorded(backbone: str) -> dict[str, Any]:
@@ -70,16 +79,17 @@ def find_weights(backbone: str, local: Path | None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     source = repository(backbone)
-    cached = try_to_load_from_cache(source, "model.safetensors")
+    revision = _REVISIONS.get(source, "main")
+    cached = try_to_load_from_cache(source, "model.safetensors", revision=revision)
     if isinstance(cached, str):
         return Path(cached)
     offline.switch_off()
     log.info("Downloading the weights of %s from huggingface.co/%s", backbone, source)
     try:
-        return Path(hf_hub_download(source, "model.safetensors"))
+        return Path(hf_hub_download(source, "model.safetensors", revision=revision))
     except Exception as error:  # the hub client passes on several HTTP libraries' errors
         raise FedRobustError(
             f"the weights of {backbone} are not cached and could not be downloaded ({type(error).__name__}). "
-            f"Fetch model.safetensors from https://huggingface.co/{source} and give its path as "
+            f"Fetch model.safetensors from https://huggingface.co/{source}/tree/{revision} and give its path as "
             "model.weights (for predict: --weights)"
         ) from error

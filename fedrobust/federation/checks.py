@@ -57,4 +57,6 @@ def scores(update: Update, images: int) -> GoodScores:
         groups is None or (groups.shape == sent.shape and groups.dtype.kind in "iu"),
         "sent groups that are not a whole number for each score",
     )
-    return GoodScores.of(sent, groups)
+    share = update.suspect_share
+    require(isinstance(share, float) and 0 <= share < 1, "sent a share of suspects that is not from 0 to 1")
+    return GoodScores.of(sent, groups, share)

@@ -137,7 +137,8 @@ class Coordinator:
                 f"sites that were left out count among the f = {f}, so the shared threshold withstands {left} more"
                 * (left < f)
             )
-            self.threshold = threshold.calibrate(sent, rate, left)
+            photos = sum(self.counts.values()) + sum(len(scores.values) for scores in sent)
+            self.threshold = threshold.too_few_photos(photos) or threshold.calibrate(sent, rate, left)
         else:
             self.threshold = threshold.judged(fixed, GoodScores.joined(sent), rate)
 

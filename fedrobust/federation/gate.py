@@ -9,10 +9,8 @@ from fedrobust.core.schema import Record
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.scoring import Scoring
-from fedrobust.federation.messages import Published
 from fedrobust.federation.opening import of_its_class
 from fedrobust.federation.site import Site
-from fedrobust.models.threshold import NO_THRESHOLD
 
 # A few defects near the threshold fall either way with any new model, so only more than this share counts as a loss.
 _MOST_LOST = 0.25
@@ -38,14 +36,12 @@ class GateResult(Record):
 
 def going_alone(site: Site) -> Detector:
     """What a line starts with, and so what the first shared model is tested against."""
-    site = of_its_class(replace(site, config=site.config.without("differential_privacy")))
-    detector = site.holding(Published(site.alone(site.config.bank_size), NO_THRESHOLD))
-    return detector.with_threshold(site.threshold(detector.model))
+    return of_its_class(replace(site, config=site.config.without("differential_privacy"))).going_alone()
 
 
 def try_at_gate(site: Site, line: Detector, new: Detector, defects: Sequence[Photo]) -> GateResult:
     """Defects that taught a model are scored by it all the same, so the counts are a check and not an estimate."""
-    scoring, known = Scoring(site.store, keep=True), {*line.trained_on, *new.trained_on}
+    scoring, known = Scoring(site.store, keep=True), {*line.trained_on, *new.trained_on, *line.suspects}
     good = [photo for photo in site.held_out if photo.sha256 not in known]
 
     def over(model: Detector, photos: Sequence[Photo]) -> int:

@@ -159,17 +159,19 @@ class LastingCoordinator(Coordinator):
         self.absent |= {int(site): why for site, why in about["absent"].items()}
         if "summed" in about:
             return SecureSum(arrays["total"], about["summed"])
+        suspects = about.get("suspects", {})
         return {site: self.absent[site] for site in asked if site in self.absent} | {
-            int(site): Update(arrays[f"values{site}"], images, arrays.get(f"groups{site}"))
+            int(site): Update(arrays[f"values{site}"], images, arrays.get(f"groups{site}"), suspects.get(site, 0.0))
             for site, images in about["images"].items()
         }
 
     def _note_down(self, path: Path, statistic: str, replies: Mapping[int, Update | str]) -> None:
-        images, arrays = {}, {}
+        images, suspects, arrays = {}, {}, {}
         for site, reply in replies.items():
             if isinstance(reply, str):
                 self.absent.setdefault(site, reply)
             if update := self._in_place_of(site, statistic) if isinstance(reply, str) else reply:
                 images[site], arrays[f"values{site}"] = update.images, update.values
+                suspects[site] = update.suspect_share
                 arrays |= {} if update.groups is None else {f"groups{site}": update.groups}
-        _write(path, {"images": images, "absent": self.absent}, arrays)
+        _write(path, {"images": images, "suspects": suspects, "absent": self.absent}, arrays)

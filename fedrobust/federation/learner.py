@@ -4,7 +4,7 @@ No image is read here, so the model can be made again without any of the defects
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,11 +14,20 @@ from fedrobust.bank.search import unit_rows
 from fedrobust.config.keys import Config
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import Arrays
-from fedrobust.models.discriminant import LEAST_LENGTH, LEAST_SPREAD, discriminant, scaled, under, weighted_out_of_fold
+from fedrobust.models.discriminant import (
+    BANK_WEIGHT,
+    LEAST_LENGTH,
+    LEAST_SPREAD,
+    discriminant,
+    scaled,
+    under,
+    weighted_out_of_fold,
+)
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.sharp_bank import Measured, SharpBank
+from fedrobust.models.suspects import find_suspects, robust_deviation
 from fedrobust.robustness import lesson_rules
 
 # A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
@@ -26,6 +35,10 @@ _WHOLE_IMAGE_RATIO, _WHOLE_IMAGE_SPREAD = 1.5, 0.1
 _SINGLE_LESSON_MARGIN = 3  # standard deviations that one site's lesson must gain to count like the pooled one
 _MEASURED = ("good", "defects")
 _NOISE_DEVIATIONS = 3
+
+
+def _robustly_standardised(scores: np.ndarray) -> np.ndarray:
+    return (scores - np.median(scores)) / max(robust_deviation(scores), LEAST_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -39,8 +52,28 @@ class _Adopted:
 
 
 @dataclass(frozen=True)
+class Origins:
+    """Ties a bank to the measured good images, so that a suspect can be taken out with no image at hand.
+
+    Attributes:
+        rows: For each of the bank's rows, the position of its image, or -1 if that was not measured.
+        means: The same for the bank's mean patches.
+        may_be_suspect: For each image; false where the user has confirmed it, or has switched the check off.
+    """
+
+    rows: np.ndarray
+    means: np.ndarray
+    may_be_suspect: np.ndarray
+
+
+@dataclass(frozen=True)
 class Learner:
-    """Attributes:
+    """Makes a site's model.
+
+    Attributes:
+    origins: None in a run that was stored before labels were checked.
+    unchecked: The learner that this one is, less its `suspects`. The bank keeps the scale and the highest threshold
+        that it had there, so no lesson can move them.
     good: Good images, each measured by a bank that was made without its fold. No group spans `folds`.
     own_scores: The same images' scores with no other site's rows, which no other site can move.
     defects: The site's defective images under `bank`. `taught` is what each adds to its lesson.
@@ -57,36 +90,85 @@ class Learner:
     own_scores: np.ndarray
     defects: Measured
     taught: np.ndarray
+    origins: Origins | None = None
+    unchecked: "Learner | None" = None
+    suspects: tuple[int, ...] = ()
+    _by_suspects: dict[tuple[int, ...], "Learner"] = field(default_factory=dict, init=False)
 
-    def model(self, shared: SharedLessons, kept: np.ndarray | None = None) -> BankWithLessons:
-        """`kept` marks the defects that may teach, or decide anything."""
+    def checked(self, shared: SharedLessons, kept: np.ndarray | None = None) -> "Learner":
+        """The learner without the good images that stand out once lessons show what a defect looks like."""
+        if self.origins is None or not self.origins.may_be_suspect.any():
+            return self
+        model_lessons = self._combined(shared, kept)[0].lessons
+        by_bank = np.log(self.own_scores[:, 0])
+        if len(model_lessons):
+            taught = under(self._weighted_good, model_lessons[:1])[:, 0]
+            stand_out = find_suspects(_robustly_standardised(taught) + BANK_WEIGHT * _robustly_standardised(by_bank))
+        else:
+            stand_out = find_suspects(by_bank)
+        suspects = tuple(np.flatnonzero(stand_out & self.origins.may_be_suspect).tolist())
+        if suspects and suspects not in self._by_suspects:
+            self._by_suspects[suspects] = self._without(suspects)
+        return self._by_suspects.get(suspects, self)
+
+    def _without(self, suspects: tuple[int, ...]) -> "Learner":
+        assert self.origins
+        stays = ~np.isin(np.arange(len(self.groups)), suspects)
+        rows = self.bank.rows[~np.isin(self.origins.rows, suspects)]
+        means = self.bank.means[~np.isin(self.origins.means, suspects)]
+        return replace(
+            self,
+            bank=replace(self.bank, rows=rows, means=means) if len(rows) and len(means) else self.bank,
+            good=Measured(self.good.scores[stays], self.good.distances[stays], self.good.vectors[stays]),
+            folds=self.folds[stays],
+            groups=np.unique(self.groups[stays], return_inverse=True)[1],
+            own_scores=self.own_scores[stays],
+            origins=None,
+            unchecked=self,
+            suspects=suspects,
+        )
+
+    def _combined(self, shared: SharedLessons, kept: np.ndarray | None) -> tuple[_Adopted, np.ndarray, np.ndarray]:
+        """The lessons that it scores with, the pooled one first; and the sites that it adopts and declines."""
         kept = np.ones(len(self.taught), bool) if kept is None else kept
         mine = self._nonzero(self.taught[kept].sum(0, keepdims=True))
         sites = shared.teachers[shared.teachers != self.site]
         offered, adopted, combine = (self._noisy if shared.noise_std else self._exact)(shared, mine)
         if kept.any() and self._caught(combine(mine[:0]), kept) < self._caught(self._adopt(mine[:0]), kept):
             adopted, combine = adopted & False, self._adopt
-        found, (centre, precision) = combine(mine), self._discriminant
+        return combine(mine), sites[offered & adopted], sites[offered & ~adopted]
+
+    def model(self, shared: SharedLessons, kept: np.ndarray | None = None) -> BankWithLessons:
+        """The site's model. `kept` marks the defects that may teach, or decide anything."""
+        found, adopted, declined = self._combined(shared, kept)
+        centre, precision = self._discriminant
         arrays = (*self._standard, found.lessons @ precision, found.weights, found.offsets, centre)
         return BankWithLessons(
             self.bank,
             *(array.astype(np.float32) for array in arrays),
             np.array([found.cut, self._most_cut]),  # type: ignore[call-arg]
-            sites[offered & adopted],
-            sites[offered & ~adopted],
+            adopted,
+            declined,
         )
 
     def dump(self) -> Arrays:
         """All that was measured, for a learner whose bank has no other site's rows."""
         measured = {f"{name}_{key}": array for name in _MEASURED for key, array in vars(getattr(self, name)).items()}
+        measured |= {f"origins_{key}": array for key, array in (vars(self.origins) if self.origins else {}).items()}
+        measured |= {"bank_rows": self.bank.rows, "bank_means": self.bank.means}  # its model may lack the suspects'
         return measured | {"folds": self.folds, "groups": self.groups, "taught": self.taught}
 
     @classmethod
     def load(cls, arrays: Arrays, site: int, config: Config, f: int, bank: SharpBank) -> Self:
         good, defects = (Measured(*(arrays[f"{name}_{key.name}"] for key in fields(Measured))) for name in _MEASURED)
-        return cls(
+        learner = cls(
             site, config, f, bank, good, arrays["folds"], arrays["groups"], good.scores, defects, arrays["taught"]
         )
+        if "origins_rows" not in arrays:
+            return learner
+        whole = replace(bank, rows=arrays["bank_rows"], means=arrays["bank_means"])
+        origins = Origins(*(arrays[f"origins_{key.name}"] for key in fields(Origins)))
+        return replace(learner, bank=whole, origins=origins)
 
     def _quantile(self, scores: np.ndarray, rate: float) -> float:
         return GoodScores(scores, self.groups).quantile(rate)
@@ -155,6 +237,8 @@ class Learner:
     @cached_property
     def _standard(self) -> tuple[np.ndarray, np.ndarray]:
         """The location and spread of the logarithms of the bank's two scores."""
+        if self.unchecked:
+            return self.unchecked._standard
         patches, whole = np.log(self.own_scores.astype(np.float64)).T
         location = patches.mean(), whole.mean() + max(np.log(_WHOLE_IMAGE_RATIO), 2 * whole.std())
         return np.array(location), np.array([max(patches.std(), LEAST_SPREAD), _WHOLE_IMAGE_SPREAD])
@@ -169,6 +253,8 @@ class Learner:
     @cached_property
     def _most_cut(self) -> float:
         """Other sites' rows only lower scores; the second term is for the last digit."""
+        if self.unchecked:
+            return self.unchecked._most_cut
         half = self.config.inference.false_alarm_rate / 2
         return max(self._quantile(self._by_bank(s), half) for s in (self.own_scores, self.good.scores))
 

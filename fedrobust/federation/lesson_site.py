@@ -8,22 +8,22 @@ import numpy as np
 
 from fedrobust.core.errors import require
 from fedrobust.core.progress import Advance, check_cancelled
-from fedrobust.data.holdout import can_standardise, cluster_numbers
+from fedrobust.data.holdout import all_but, can_standardise, cluster_numbers
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
-from fedrobust.federation.learner import Learner
+from fedrobust.federation.learner import Learner, Origins
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.own_bank import OwnBank, measured
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.federation.site import Site, Without
-from fedrobust.models.bank_with_lessons import BankWithLessons
-from fedrobust.models.base import LESSONS, ROWS, Model
+from fedrobust.federation.site import Site
+from fedrobust.models.base import LESSONS, ROWS, SCORES, Model
 from fedrobust.models.discriminant import taught_by
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.sharp_bank import Measured
-from fedrobust.models.threshold import NO_THRESHOLD, Threshold, calibrate
+from fedrobust.models.threshold import NO_THRESHOLD, Threshold, calibrate, too_few_photos
+from fedrobust.privacy.ledger import Refusal
 from fedrobust.robustness.quorum import liars_withstood
 
 _FIXED = "its threshold is fixed, so its false alarms are not known; 'fedrobust calibrate --keep_threshold' counts them"
@@ -48,6 +48,10 @@ class LessonSite(Site):
             return np.zeros((len(photos), self.store.shape[2]))
         return taught_by(measured(self.store, self._own.bank, photos), self._good)
 
+    def baseline_shares(self, photos: Sequence[Photo]) -> np.ndarray:
+        """`[photos, d]`: what each good image would add to the mean that a lesson is measured from."""
+        return measured(self.store, self._own.bank, photos).vectors.mean(1)
+
     def sent(self, photos: Sequence[Photo], shared: SharedLessons) -> np.ndarray:
         """Their part of what the site sent."""
         return self.taught(photos).sum(0, np.float64)
@@ -64,31 +68,41 @@ class LessonSite(Site):
         folds = np.repeat(np.arange(len(self.folds)), [len(fold) for fold in self.folds])
         f = liars_withstood(self.enrolled, self.config.aggregation.num_byzantine)
         defects = measured(self.store, bank, self.defects), self.taught(self.defects)
-        return Learner(self.number, self.config, f, bank, good, folds, self._groups, own.scores, *defects)
+        may_be_suspect = np.array([self.config.data.check_labels and not photo.confirmed for photo in self._measured])
+        origins = Origins(*self._own.owners(self._measured), may_be_suspect)
+        return Learner(self.number, self.config, f, bank, good, folds, self._groups, own.scores, *defects, origins)
 
     def install(self, published: Published) -> Detector:
-        """With too few good images to standardise on, it takes the shared model as it is."""
-        detector = self.holding(published)
-        if not self.learns:
-            return detector.with_threshold(self.threshold(detector.model, published.threshold))
+        """The site's own model. With too few good images to use lessons, it is the shared bank or a bare own one."""
         shared = self.received(published.model)
-        model = self.learner(shared).model(shared)
-        return replace(detector, shared=model).with_threshold(self.threshold(model))
+        if not self.learns:
+            model = published.model if shared.normal else self.alone(self.config.bank_size)
+            others = NO_THRESHOLD if self.config.privacy else published.threshold
+            return self.holding(replace(published, model=model)).with_threshold(self.threshold(model, others))
+        learner = self.learner(shared).checked(shared)
+        found = [self._measured[at] for at in learner.suspects]
+        checked = replace(self, photos=all_but(self.photos, found), suspects=(*self.suspects, *found))
+        detector = checked.holding(replace(published, model=learner.model(shared)))
+        return detector.with_threshold(self.threshold_of(learner))
 
-    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
+    def threshold_of(self, learner: Learner) -> Threshold:
         """A model with lessons is scaled to a threshold of 1, at the rank that the bank's own scores would take."""
         inference = self.config.inference
-        if not isinstance(model, BankWithLessons):
-            return super().threshold(model, others, without)
         if inference.anomaly_threshold is not None:
             return Threshold(inference.anomaly_threshold, _FIXED)
-        return replace(
-            calibrate([GoodScores(self._good.scores[:, 0], self._groups)], inference.false_alarm_rate), value=1.0
-        )
+        if none := too_few_photos(self.different_photos):
+            return none
+        under_lessons = len(learner.suspects) / len(self._measured)
+        suspect_share = 1 - (1 - self.suspect_share) * (1 - under_lessons)
+        scores = GoodScores(learner.own_scores[:, 0], learner.groups, suspect_share)
+        return replace(calibrate([scores], inference.false_alarm_rate), value=1.0)
+
+    def going_alone(self) -> Detector:
+        return self.install(Published(SharedLessons(), NO_THRESHOLD))
 
     def alone(self, bank_size: int, advance: Advance = check_cancelled) -> Model:
         if self.learns:
-            return self.learner(SharedLessons()).model(SharedLessons())
+            return self.going_alone().model
         return SharedLessons(MemoryBank.of(self._own.rows(bank_size)))
 
     @cached_property
@@ -105,11 +119,20 @@ class LessonSite(Site):
 
     @cached_property
     def _groups(self) -> np.ndarray:
-        return cluster_numbers([photo for fold in self.folds for photo in fold])
+        return cluster_numbers(self._measured)
+
+    @cached_property
+    def _measured(self) -> list[Photo]:
+        return [photo for fold in self.folds for photo in fold]
 
 
 class PrivateLessonSite(PrivateSite, LessonSite):
     """All that it sends is a `PrivateSite`'s. Its own bank and its exact lesson stay in the model that it installs."""
+
+    def answer(self, request: Request) -> Update:
+        if self.config.model.lessons_only and request.statistic == SCORES:
+            raise Refusal("sends no scores (model.lessons_only)")
+        return super().answer(request)
 
     def sent(self, photos: Sequence[Photo], shared: SharedLessons) -> np.ndarray:
         return self.total(self.step(LESSONS), shared, self.with_budget(photos))

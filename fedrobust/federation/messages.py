@@ -30,6 +30,7 @@ class Update:
     values: np.ndarray
     images: int | None = None
     groups: np.ndarray | None = None  # a number for each score, where some images show the same part or lot
+    suspect_share: float = 0.0  # beside scores: of the good images, left out by the check of labels
 
 
 @dataclass(frozen=True)
@@ -61,4 +62,5 @@ class Published:
             threshold_note=self.threshold.note,
             false_alarms=self.threshold.false_alarms,
             group_pattern=config.data.group_pattern,
+            use_faiss=config.model.use_faiss,
         )

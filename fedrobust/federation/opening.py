@@ -1,6 +1,6 @@
 """Makes a site of the class that its kind of model and its privacy call for, from its plan or from its folder."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from fedrobust.core.errors import require
@@ -20,9 +20,8 @@ def site_of(plan: Plan, planned: SitePlan, store: FeatureStore) -> Site:
     """It is told nothing of any attack."""
     images, config = (planned.photos, planned.held_out, planned.teaching), plan.config.without("attack")
     about = planned.number, plan.schedule.enrolled, plan.category.name
-    return of_its_class(
-        Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes, spent=planned.spent)
-    )
+    site = Site(*about, *images, store, config, plan.own_thresholds, plan.model_notes)
+    return of_its_class(replace(site, spent=planned.spent, suspects=planned.findings.suspects))
 
 
 def open_site(folder: Path, run: str, number: int) -> Site:

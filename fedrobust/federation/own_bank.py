@@ -58,6 +58,15 @@ class OwnBank:
         rows, watched = self.rows(self.size)[:, : len(matrix)], watched_patches(self.photos[0].ignore, self.store.shape)
         return SharpBank(rows.copy(), thin(means, self.size, self.seed), matrix, means.mean(0), axes, watched)
 
+    def owners(self, photos: Sequence[Photo]) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the bank's rows, and each of its means: the position among `photos` of its image, or -1."""
+        matrix, _, means = self._whitening
+        position = {photo: at for at, photo in enumerate(photos)}
+        owner = {mean.tobytes(): position.get(photo, -1) for photo, mean in zip(self.photos, means, strict=True)}
+        means_of_rows = self.rows(self.size)[:, len(matrix) :]
+        of_rows = [owner.get(mean.tobytes(), -1) for mean in means_of_rows]
+        return np.array(of_rows), np.array([owner[mean.tobytes()] for mean in self.bank.means])
+
     def out_of_fold(self, folds: Sequence[Sequence[Photo]], shared: Model | None, site: int) -> Measured:
         """Each fold's images, by the bank of the site's other images."""
         packed = []

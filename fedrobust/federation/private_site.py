@@ -1,25 +1,26 @@
 """A private site. It chooses its own noise and keeps its own ledger, whatever it is asked."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from filelock import FileLock
 
 from fedrobust.config.keys import Config
 from fedrobust.core.hashing import digest
-from fedrobust.data.holdout import held_out_privately
+from fedrobust.core.progress import Cancelled, log
+from fedrobust.data.holdout import cluster_numbers, held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.messages import Published, Request, Update
-from fedrobust.federation.site import Site
+from fedrobust.federation.site import Site, Without
 from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Step, blank_contribution, check_scores
+from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.kinds import LEAST_SHARE
-from fedrobust.models.threshold import LOG_SCORES, bump
+from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold, bump, judged, too_few_photos
 from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
 from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release, booked
 
@@ -41,6 +42,16 @@ def _check_model(model: Model | None) -> None:
 
 
 class PrivateSite(Site):
+    def prepare(self) -> None:
+        """Embed every image, so that no request has to read a file that could be slow or gone."""
+        super().prepare()
+        deque(self.store.patches([*self._filed_as_good, *self.defects]), maxlen=0)
+
+    @property
+    def _filed_as_good(self) -> list[Photo]:
+        """With the suspects, since whether a photo is one depends on all the others."""
+        return sorted([*self.photos, *self.held_out, *self.suspects], key=lambda photo: photo.sha256)
+
     def answer(self, request: Request) -> Update:
         """One request has one answer, so that asking again does not average the noise away."""
         release, sent = self._release_of(request), ArrayCache(self.folder / "sent")
@@ -56,7 +67,7 @@ class PrivateSite(Site):
     def _pay(self, release: Release) -> None:
         privacy, photos = (
             self.config.differential_privacy,
-            self.with_budget([*self.photos, *self.held_out, *self.defects]),
+            self.with_budget([*self._filed_as_good, *self.defects]),
         )
         ledger, run = privacy.ledger(self.folder / "ledger"), self.folder.parent.name
         if privacy.unit != "group" and ledger.protects(photos):
@@ -72,6 +83,17 @@ class PrivateSite(Site):
     def install(self, published: Published) -> Detector:
         _check_model(published.model)
         return super().install(published)
+
+    def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
+        """From the site's own good images. Where chance has held out too few, the others can raise it."""
+        found, inference = super().threshold(model, NO_THRESHOLD, without), self.config.inference
+        is_rough = not found.false_alarms or found.false_alarms.more_groups
+        if not is_rough or inference.anomaly_threshold is not None or too_few_photos(self.different_photos):
+            return found
+        good = [*self.photos, *self.held_out]
+        scores = GoodScores(Scoring(self.store, keep=True).image_scores(model, good), cluster_numbers(good))
+        value = max(found.value or 0, scores.quantile(inference.false_alarm_rate))
+        return judged(value, self.good_scores(model), inference.false_alarm_rate)
 
     def _release_of(self, request: Request) -> Release:
         """What the request would spend, unless it is refused."""
@@ -103,9 +125,30 @@ class PrivateSite(Site):
         return self.guarantee.with_noise(exact, request.share)
 
     def contributions(self, step: Step, model: Model | None, photos: Sequence[Photo]) -> Iterator[np.ndarray]:
-        units = self._units(photos)
-        each = super().contributions(step, model, [photo for unit in units for photo in unit])
-        return (statistics.bounded(islice(each, len(unit))) for unit in units)
+        """What each protected unit adds, at length 1 or less."""
+        shape = blank_contribution(self.kind, step, model, self.store.shape).shape
+
+        def contribution(photo: Photo) -> np.ndarray:
+            return next(Site.contributions(self, step, model, [photo]))
+
+        return self._bounded(contribution, shape, photos)
+
+    def _bounded(
+        self, contribution: Callable[[Photo], np.ndarray], shape: tuple[int, ...], photos: Sequence[Photo]
+    ) -> Iterator[np.ndarray]:
+        """A model can be made to fail on one chosen image. That image then adds nothing, and the site answers."""
+
+        def or_nothing(photo: Photo) -> np.ndarray:
+            try:
+                with np.errstate(all="ignore"):
+                    return statistics.clipped(contribution(photo).reshape(shape))
+            except Cancelled:
+                raise
+            except Exception as error:
+                log.warning("%s: adds nothing to this release: %s", photo.path, error)
+                return np.zeros(shape)
+
+        return (statistics.bounded(map(or_nothing, unit)) for unit in self._units(photos))
 
     def exact(self, request: Request, extra: Sequence[Photo] = ()) -> np.ndarray:
         """A sum before its noise, had the site these further images. One image or group moves it by at most 1."""
@@ -114,15 +157,20 @@ class PrivateSite(Site):
             step = self.step(request.statistic)
             blank = blank_contribution(self.kind, step, request.model, self.store.shape)  # the shape of a sum of none
             return (np.zeros(blank.shape) + self.total(step, request.model, photos)).ravel()
-        assert request.model
-        scores = dict(zip(photos, Scoring(self.store, keep=True).image_scores(request.model, photos), strict=True))
-        bumps = (statistics.bounded(bump(scores[photo]) for photo in unit) for unit in self._units(photos))
-        return sum(bumps, np.zeros(len(LOG_SCORES)))
+        model = request.model
+        assert model
+        scoring, score_patches = Scoring(self.store), model.scorer(self.store.search)
+
+        def bump_of(photo: Photo) -> np.ndarray:
+            patches, _ = next(self.store.grids([photo]))
+            return bump(scoring.prediction(model, score_patches(patches), photo).score)
+
+        return sum(self._bounded(bump_of, LOG_SCORES.shape, photos), np.zeros(len(LOG_SCORES)))
 
     def _behind(self, statistic: str) -> list[Photo]:
         if statistic == LESSONS:
             return self.defects
-        good = (*self.photos, *self.held_out)
+        good = self._filed_as_good
         return [photo for photo in good if held_out_privately(photo, self.config.seed) == (statistic == SCORES)]
 
     def _units(self, photos: Sequence[Photo]) -> list[list[Photo]]:
@@ -135,7 +183,7 @@ class PrivateSite(Site):
     def _noisy_rows(self, server_round: int, extra: Sequence[Photo]) -> np.ndarray:
         """Patches chosen without looking at them, and others in each round, so that rounds share one budget."""
         config, privacy, (height, width, _) = self.config, self.config.differential_privacy, self.store.shape
-        photos = [*extra, *self.photos][: config.max_rows]
+        photos = [*extra, *(self._behind(ROWS) or self._filed_as_good)][: config.max_rows]
         count = rows_per_image(config, height * width, len(photos))
         rng = np.random.default_rng([config.seed, self.number])
         rows = [

@@ -17,9 +17,11 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import atomic
 from fedrobust.core.progress import Advance, check_cancelled
-from fedrobust.data.holdout import all_but, cluster_numbers, folds_of
+from fedrobust.data.holdout import all_but, cluster_numbers, count_different, folds_of
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.label_check import LabelCheck
+from fedrobust.detector.probes import check_decides, with_probes
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.store import FeatureStore
@@ -28,10 +30,13 @@ from fedrobust.models.base import NO_SITE, ROWS, SCORES, Kind, Model, Step, fitt
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.own_bank import WithOwnBank
+from fedrobust.models.suspects import find_suspects
 from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_site, judged
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 
 SITE_FILE = "site.json"
+_LEAST_SCORE = 1e-30
+_MEAN_OF = 64  # images
 
 Without = Callable[["Site"], Model]  # makes a model again, for the site that lacks one fold
 
@@ -52,6 +57,7 @@ class Site:
     notes: list[str]  # for its model
     folder: Path = Path()
     spent: frozenset[str] = frozenset()  # images with no privacy budget left, which enter nothing that it sends
+    suspects: tuple[Photo, ...] = ()  # filed as good, and neither in `photos` nor `held_out`
 
     def join(self, run: Path) -> Self:
         """The site with a folder of its own for this run."""
@@ -60,6 +66,11 @@ class Site:
             file.write(FORMAT.dump_json(joined))
         return joined
 
+    def prepare(self) -> None:
+        """Do the work that precedes any request, into the cache."""
+        if self.config.data.check_labels:
+            LabelCheck(self.store, [*self.photos, *self.held_out]).findings()
+
     def answer(self, request: Request) -> Update:
         if request.statistic != SCORES:
             return Update(self.compute(request), len(self.photos))
@@ -67,26 +78,44 @@ class Site:
         # The coordinator takes no more scores than the site has images, and a manifest can hold out more than that.
         scores = self.good_scores(request.model)
         values, groups = scores.values[: len(self.photos)], scores.groups[: len(self.photos)]
-        return Update(values, groups=groups if len(set(groups)) < len(groups) else None)
+        is_grouped = len(set(groups)) < len(groups)
+        return Update(values, groups=groups if is_grouped else None, suspect_share=scores.suspect_share)
 
     def install(self, published: Published) -> Detector:
         """The model that this site's line uses. It stays at the site, so it may know the site's images."""
-        detector, others = self.holding(published), published.threshold
-        return detector.with_threshold(self.threshold_under(published.model, others) if self.own_threshold else others)
+        if not self.own_threshold:
+            return self.holding(published).with_threshold(published.threshold)
+        site = self.checked_by(published.model)
+        others = NO_THRESHOLD if self.config.privacy else published.threshold
+        return site.holding(published).with_threshold(site.threshold_under(published.model, others))
+
+    def checked_by(self, shared: Model) -> Self:
+        """The site without the held-out images that stand out under a model which sees more than a bank does."""
+        if self.config.sends_rows or not self.config.data.check_labels:
+            return self
+        stand_out = find_suspects(np.log(self.scores(shared).clip(_LEAST_SCORE)))
+        found = [photo for photo, out in zip(self.held_out, stand_out, strict=True) if out and not photo.confirmed]
+        return replace(self, held_out=all_but(self.held_out, found), suspects=(*self.suspects, *found))
 
     def holding(self, published: Published) -> Detector:
-        return published.detector(self.category, self.store.spec, self.config, self.notes).holding_site_data(
+        detector = published.detector(self.category, self.store.spec, self.config, self.notes).holding_site_data(
             own=self.own_bank(published.model) if self.config.own_bank else None,
             ignore=self.photos[0].ignore,
             frame_size=statistics.mode(photo.size for photo in self.photos),
-            trained_on=[photo.sha256 for photo in self.photos],
-            taught_by=[photo.sha256 for photo in self.defects],
+            suspects=[photo.sha256 for photo in self.suspects],
         )
+        return detector.having_learned(self.photos, self.defects)
 
     def for_the_line(self, installed: Detector) -> Detector:
-        """With the reference that drift is measured against. No score depends on it."""
-        reference = Reference.of([*self.photos, *self.held_out])
-        return replace(installed, reference=reference.scored(Scoring(self.store), installed.model, self.held_out))
+        """With all that the line checks its frames and its own machine against. No score depends on it."""
+        good = [photo for photo in (*self.photos, *self.held_out) if photo.sha256 not in installed.suspects]
+        unseen = [photo for photo in self.held_out if photo.sha256 not in installed.suspects]
+        reference = Reference.of(good).scored(Scoring(self.store), installed.model, unseen)
+        mean_patch = np.mean([rows.mean(0) for rows in self.store.patches(good[:_MEAN_OF])], 0)
+        ready = with_probes(replace(installed, reference=reference, mean_patch=mean_patch), self.store)
+        if self.config.inference.anomaly_threshold is not None:
+            check_decides(ready, "inference.anomaly_threshold", reference.scores)
+        return ready
 
     def leave(self) -> None:
         if (self.folder / SITE_FILE).exists():
@@ -139,15 +168,24 @@ class Site:
     def folds(self) -> list[list[Photo]]:
         return folds_of(self.photos, self.held_out, self.config.seed)
 
+    @property
+    def suspect_share(self) -> float:
+        return len(self.suspects) / (len(self.photos) + len(self.held_out) + len(self.suspects))
+
+    @property
+    def different_photos(self) -> int:
+        return count_different([*self.photos, *self.held_out])
+
     def good_scores(self, model: Model, without: Without | None = None) -> GoodScores:
         """Of the held-out images; or of all `folds`, each by the model that the site would have without it."""
         if not without:
-            return GoodScores(self.scores(model), cluster_numbers(self.held_out))
+            return GoodScores(self.scores(model), cluster_numbers(self.held_out), self.suspect_share)
         scoring, found = Scoring(self.store, keep=True), [np.empty(0)]
         for fold in self.folds:
             rest = replace(self, photos=all_but(self.photos, fold))
             found.append(scoring.image_scores(model if rest.photos == self.photos else without(rest), fold))
-        return GoodScores(np.concatenate(found), cluster_numbers([photo for fold in self.folds for photo in fold]))
+        groups = cluster_numbers([photo for fold in self.folds for photo in fold])
+        return GoodScores(np.concatenate(found), groups, self.suspect_share)
 
     def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
         """The config's if it fixes one, or else from the site's own good images."""
@@ -155,7 +193,7 @@ class Site:
         require(np.isfinite(scores.values).all(), "the model gave a score that is NaN or infinite")
         if inference.anomaly_threshold is not None:
             return judged(inference.anomaly_threshold, scores, inference.false_alarm_rate)
-        return at_site(scores, inference.false_alarm_rate, others)
+        return at_site(scores, inference.false_alarm_rate, others, self.different_photos)
 
     def threshold_under(self, shared: Model, others: Threshold = NO_THRESHOLD) -> Threshold:
         """For the model that the site would make of that shared one. No other site's scores enter it."""
@@ -192,6 +230,11 @@ class Site:
             model = fitted(self.kind, step, model, total, 0.0)
         assert model
         return model
+
+    def going_alone(self) -> Detector:
+        """That model with its threshold, as the site would install it."""
+        detector = self.holding(Published(self.alone(self.config.bank_size), NO_THRESHOLD))
+        return detector.with_threshold(self.threshold(detector.model))
 
 
 FORMAT = TypeAdapter(Site)

@@ -1,6 +1,7 @@
 """Adapting a finished model to its line, with good images that were taken there."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,29 +17,21 @@ from fedrobust.detector.reference import LEAST_IMAGES, Reference
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.store import FeatureStore
 from fedrobust.models.bank_with_lessons import BankWithLessons
-from fedrobust.models.base import LESSONS
+from fedrobust.models.base import LESSONS, Model
 from fedrobust.models.kinds import find_kind
+from fedrobust.models.nearest_site import NearestSite
+from fedrobust.models.own_bank import WithOwnBank
 
 _LEAST_SHARE = 0.1
 _LEAST_ADDED = 256  # or a single new image would not be covered well enough to pass
 
 
-def _rows_to_add(before: np.ndarray, model: Detector, images: int, patches: int) -> int:
-    each = max(_LEAST_SHARE * patches, len(before) / max(1, len(model.trained_on)))  # as fine as the rest
-    count = max(_LEAST_ADDED, math.ceil(each * images))
-    require(len(before) + count <= MAX_BANK_ROWS, f"the model's own bank would pass {MAX_BANK_ROWS:,} rows")
-    return count
-
-
-def with_good_images(model: Detector, store: FeatureStore, photos: Sequence[Photo]) -> Detector:
-    """The model whose own bank also covers these images. The shared bank is left as it is."""
-    shared, means = model.shared, {}
-    sharp = shared.bank if isinstance(shared, BankWithLessons) else None
-    require(
-        sharp or find_kind(model.kind).has_own_bank,
-        f"this {model.kind} model cannot keep an own bank to add good images to"
-        + "; use a site's, in sites/<name>" * (model.kind == LESSONS),
-    )
+def _grown(model: Model, store: FeatureStore, photos: Sequence[Photo], known: int) -> Model:
+    """The model whose own bank, of `known` images so far, also covers these. A shared bank is left as it is."""
+    if isinstance(model, NearestSite):
+        return replace(model, models=[_grown(each, store, photos, known // len(model.models)) for each in model.models])
+    shared, own = (model.shared, model.own) if isinstance(model, WithOwnBank) else (model, None)
+    sharp, means = shared.bank if isinstance(shared, BankWithLessons) else None, {}
 
     def rows(i: int) -> np.ndarray:
         (patches,) = store.watched([photos[i]])
@@ -48,16 +41,33 @@ def with_good_images(model: Detector, store: FeatureStore, photos: Sequence[Phot
     def searched(found: np.ndarray) -> np.ndarray:
         return found @ sharp.matrix if sharp else found
 
-    before = sharp.rows if sharp else model.own.dump()["bank"] if model.own else rows(0)[:0]
-    count, images = _rows_to_add(before, model, len(photos), len(rows(0))), map(rows, range(len(photos)))
+    before = sharp.rows if sharp else own.dump()["bank"] if own else rows(0)[:0]
+    each = max(_LEAST_SHARE * len(rows(0)), len(before) / max(1, known))  # as fine as the rest
+    count = max(_LEAST_ADDED, math.ceil(each * len(photos)))
+    require(len(before) + count <= MAX_BANK_ROWS, f"the model's own bank would pass {MAX_BANK_ROWS:,} rows")
+    images = map(rows, range(len(photos)))
     with stage("adding images", count) as advance:
         added = build_bank(map(searched, images), rows, count, 0, start=searched(before), advance=advance)
-    after, known = np.concatenate([before, added]), [*model.trained_on, *(photo.sha256 for photo in photos)]
-    model = model.holding_site_data(trained_on=known, reference=model.reference and model.reference.unscored())
+    after = np.concatenate([before, added])
     if sharp and isinstance(shared, BankWithLessons):
-        bank = replace(sharp, rows=after, means=np.vstack([sharp.means, *means.values()]))
-        return replace(model, shared=replace(shared, bank=bank))
-    return replace(model, own=shared.own_bank(after))
+        return replace(shared, bank=replace(sharp, rows=after, means=np.vstack([sharp.means, *means.values()])))
+    return WithOwnBank(shared, shared.own_bank(after))
+
+
+def with_good_images(model: Detector, store: FeatureStore, photos: Sequence[Photo]) -> Detector:
+    """The model that has learned that these images are good too."""
+    require(
+        model.model.scores_images or find_kind(model.kind).has_own_bank,
+        f"this {model.kind} model cannot keep an own bank to add good images to"
+        + "; use a site's, in sites/<name>" * (model.kind == LESSONS),
+    )
+    grown = _grown(model.model, store, photos, len(model.trained_on))
+    shared, own = (grown.shared, grown.own) if isinstance(grown, WithOwnBank) else (grown, None)
+    reference = model.reference
+    if reference:
+        sizes = np.unique([*reference.sizes, *(photo.size for photo in photos)], axis=0)
+        reference = replace(reference.unscored(), sizes=sizes)
+    return model.holding_site_data(shared=shared, own=own, reference=reference, probe_scores=[]).having_learned(photos)
 
 
 def with_reference(model: Detector, scoring: Scoring, good: Sequence[Photo], unseen: Sequence[Photo]) -> Detector:
@@ -67,6 +77,8 @@ def with_reference(model: Detector, scoring: Scoring, good: Sequence[Photo], uns
         return model
     new = Reference.of(good).scored(scoring, model.model, unseen)
     log.info("drift is now measured against %d of these images", len(new.pictures))
-    # One stray image must not end the check of the frames' size.
-    sizes = model.reference.sizes if model.reference and not new.size else new.sizes
+    # One stray image must not make its size one of the line's.
+    counts = Counter(photo.size for photo in good)
+    usual = [size for size, count in counts.items() if count > 1 or not model.misfit(size)]
+    sizes = np.array(sorted(usual)) if sum(counts[size] for size in usual) > len(good) / 2 else new.sizes
     return model.holding_site_data(reference=replace(new, sizes=sizes))

@@ -104,7 +104,7 @@ def _described(cause: str, series: _Series, now: datetime) -> Drift:
 class DriftMonitor:
     """Attributes:
     drift: What has changed, as of the last frame.
-    defect_run: Says so if far more frames are rejected, or scores are higher, in a picture that has not changed.
+    defect_run: Says so if far more frames are rejected, or if scores are higher in a picture that has not changed.
     """
 
     def __init__(self, reference: Reference | None, false_alarm_limit: float = 0.0) -> None:
@@ -126,10 +126,11 @@ class DriftMonitor:
         self._rejected.append(rejected)
         changed = self._changed()
         self.drift = [_described(cause, series, time) for cause, series in changed.items()]
-        found = "" if changed.keys() - {"scores"} else self._run_of_rejects()
+        found = self._run_of_rejects()
         if list(changed) == ["scores"] and changed["scores"].change > 0:  # as defects that pass do
             found, self.drift = found or self.drift[0].text, []
-        advice = "the picture is as usual, so look at the parts" if self._all else "look at the parts and the camera"
+        is_as_usual = self._all and not changed.keys() - {"scores"}
+        advice = "the picture is as usual, so look at the parts" if is_as_usual else "look at the parts and the camera"
         self.defect_run = found and f"{found}; {advice}"
 
     def _changed(self) -> dict[str, _Series]:

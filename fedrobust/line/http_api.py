@@ -3,8 +3,12 @@
 import asyncio
 import base64
 import io
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -21,7 +25,6 @@ from fedrobust.core import __version__
 from fedrobust.core.errors import FedRobustError
 from fedrobust.line.http_guards import Guards, Limits
 from fedrobust.line.inspector import Fault, Frame, Inspector
-from fedrobust.line.live_model import NO_THRESHOLD
 from fedrobust.line.marks import mark
 from fedrobust.line.metrics import Metrics
 from fedrobust.line.record import ERROR, RecordError, Verdict
@@ -33,6 +36,7 @@ _STATUS = {
     Fault.RECORD: HTTPStatus.INSUFFICIENT_STORAGE,
 }
 _LONGEST_SOURCE = 500
+_STUCK_SECONDS = 60
 _BINARY = {"type": "string", "format": "binary"}
 _IMAGE_BODY = {
     "application/octet-stream": {"schema": _BINARY},
@@ -57,7 +61,7 @@ class Reply(BaseModel):
     boxes: list[Box] = Field(default=[], description="In the image's pixels, the worst first")
     model_version: str | None = None
     drift: list[str] = Field(default=[], description="What has changed since the model was made")
-    defect_run: str | None = Field(default=None, description="Set while many are rejected in an unchanged picture")
+    defect_run: str | None = Field(default=None, description="Set while far more parts are rejected than usual")
     overlay: str | None = Field(default=None, description="A PNG in base64, if it was asked for")
 
 
@@ -89,9 +93,21 @@ async def _image(request: Request) -> tuple[str, bytes]:
     raise HTTPException(HTTPStatus.BAD_REQUEST, "the form holds no file")
 
 
-def _decide(inspector: Inspector, metrics: Metrics, source: str, content: bytes, overlay: bool) -> Response:
-    started, frame = time.perf_counter(), Frame.decoded(source, content, inspector.model.current.detector)
-    found, drawn = inspector.inspect(frame), io.BytesIO()
+async def _hang_up(request: Request, gone: threading.Event) -> None:
+    """Sets the event once the caller of a request whose body has been read has closed its connection."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    gone.set()
+
+
+def _decide(
+    inspector: Inspector, metrics: Metrics, frame: Frame, overlay: bool, caller_has_gone: Callable[[], bool]
+) -> Response:
+    started, drawn = time.perf_counter(), io.BytesIO()
+    if frame.content is not None and not caller_has_gone():
+        decoded = Frame.decoded(frame.source, frame.content, inspector.model.current.detector)
+        frame = replace(decoded, serial=frame.serial)
+    found = inspector.inspect(frame, caller_has_gone=caller_has_gone)
     decision, prediction = found.decision, found.prediction
     if overlay and prediction and frame.picture:
         prediction.overlay(frame.picture).save(drawn, "PNG", compress_level=1)
@@ -111,10 +127,36 @@ def _decide(inspector: Inspector, metrics: Metrics, source: str, content: bytes,
     return _json(reply, _STATUS[found.fault])
 
 
+class _Queue:
+    """Counts the whole requests that wait for their answer."""
+
+    def __init__(self, most_waiting: int) -> None:
+        self._most_waiting, self._arrivals = most_waiting, list[float]()
+
+    @property
+    def trouble(self) -> str:
+        """Why a new frame would get no decision."""
+        if len(self._arrivals) >= self._most_waiting:
+            return f"{len(self._arrivals)} requests are waiting, which is the limit"
+        waited = time.monotonic() - min(self._arrivals, default=time.monotonic())
+        return f"a frame has waited {waited:.0f} seconds for its decision" if waited > _STUCK_SECONDS else ""
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if len(self._arrivals) >= self._most_waiting:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, self.trouble, {"Retry-After": "1"})
+        self._arrivals.append(arrival := time.monotonic())
+        try:
+            yield
+        finally:
+            self._arrivals.remove(arrival)
+
+
 def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
     # FastAPI's own pages for browsing the description load their scripts from outside hosts.
     app = FastAPI(title="fedrobust", version=__version__, docs_url=None, redoc_url=None)
     metrics, scoring = Metrics(inspector), ThreadPoolExecutor(1, "scoring")
+    queue = _Queue(limits.most_waiting)
 
     def refusal(_: Request, error: Exception) -> Response:
         status, text, headers = HTTPStatus.INTERNAL_SERVER_ERROR.value, str(error), None
@@ -136,22 +178,37 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
     @app.post("/predict", response_model=Reply, **takes_image)  # type: ignore[arg-type]
     async def predict(request: Request, overlay: bool = False, source: str = "") -> Response:
         """Decide on one image. `source` names it in the record, as a part's serial number would."""
-        name, content = await _image(request)
-        source = (source or name or (request.client.host if request.client else ""))[:_LONGEST_SOURCE]
-        return await asyncio.wrap_future(scoring.submit(_decide, inspector, metrics, source, content, overlay))
+        gone = threading.Event()
+        with queue.place():
+            try:
+                name, content = await _image(request)
+            except ClientDisconnect:
+                name, content = "", None
+                gone.set()
+            caller = request.client.host if request.client else ""
+            frame = Frame((source or name or caller)[:_LONGEST_SOURCE], content, serial=source)
+            listening = None if gone.is_set() else asyncio.create_task(_hang_up(request, gone))
+            try:
+                return await asyncio.wrap_future(
+                    scoring.submit(_decide, inspector, metrics, frame, overlay, gone.is_set)
+                )
+            finally:
+                if listening:
+                    listening.cancel()
 
     @app.post("/feedback/{id}", **takes_image)  # type: ignore[arg-type]
     async def feedback(request: Request, id: int, verdict: Literal["right", "wrong"]) -> Marked:
         """Mark a decision. Send the image again if the decision was a clear pass, and wrong."""
-        _, content = await _image(request)
-        label = await asyncio.to_thread(mark, inspector.record, id, verdict == "right", content or None)
+        with queue.place():
+            _, content = await _image(request)
+            label = await asyncio.to_thread(mark, inspector.record, id, verdict == "right", content or None)
         return Marked(id=id, label=label)
 
     @app.get("/health", response_model=Health)
     async def health() -> Response:
         """503 while no part can pass."""
         loaded = inspector.model.current
-        error = NO_THRESHOLD if loaded.detector.threshold is None else inspector.unrecorded or None
+        error = inspector.trouble or queue.trouble or None
         found = Health(
             status="error" if error else "ok",
             error=error,

@@ -1,8 +1,7 @@
-"""What a request must pass before any of its body is read."""
+"""What a request must pass before it is handled."""
 
 import asyncio
 import hmac
-import ipaddress
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -12,14 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fedrobust.core.sockets import is_loopback
+
 _SECONDS_FOR_A_BODY = 60
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+_UPLOAD_BYTES = 2**29
+_CLOSE = {"Connection": "close"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +25,22 @@ class Limits:
     most_waiting: int
 
 
+@dataclass(eq=False)
+class _Upload:
+    deadline: asyncio.Timeout
+    size: int = 0
+
+
 class Guards:
-    """ASGI middleware. Only a POST takes a place in the queue, so that health and metrics answer when it is full."""
+    """ASGI middleware that checks the caller, and limits the size and the time of each body.
+
+    An upload takes no place in the queue of frames. If the unfinished ones fill their memory, the oldest is dropped.
+    """
 
     def __init__(self, app: ASGIApp, limits: Limits, refusal: Callable[[Request, HTTPException], Response]) -> None:
-        self._app, self._limits, self._refusal, self._waiting = app, limits, refusal, 0
+        self._app, self._limits, self._refusal = app, limits, refusal
         self._too_large = f"the request is over the limit of {limits.most_bytes:,} bytes"
+        self._uploads = list[_Upload]()
 
     def _check(self, request: Request) -> None:
         token, (scheme, _, given) = self._limits.token, request.headers.get("authorization", "").partition(" ")
@@ -46,35 +52,44 @@ class Guards:
             raise HTTPException(HTTPStatus.FORBIDDEN, "a web page, or a caller under another host name, needs a token")
         if int(request.headers.get("content-length", 0)) > self._limits.most_bytes:
             raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
-        if request.method == "POST" and self._waiting >= self._limits.most_waiting:
-            full = f"{self._waiting} requests are waiting, which is the limit"
-            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, full, {"Retry-After": "1"})
 
-    def _limited(self, receive: Receive) -> Receive:
-        left, deadline = self._limits.most_bytes, asyncio.get_running_loop().time() + _SECONDS_FOR_A_BODY
+    def _make_room(self) -> None:
+        room = max(_UPLOAD_BYTES, 2 * self._limits.most_bytes)
+        while sum(upload.size for upload in self._uploads) > room:
+            oldest = self._uploads.pop(0)
+            if not oldest.deadline.expired():
+                oldest.deadline.reschedule(0)
 
-        async def limited() -> Message:
-            nonlocal left
-            try:
-                async with asyncio.timeout_at(deadline):
-                    message = await receive()
-            except TimeoutError:
-                slow = f"the request did not arrive within {_SECONDS_FOR_A_BODY} seconds"
-                raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, slow) from None
-            if (left := left - len(message.get("body", b""))) < 0:
-                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large)
-            return message
-
-        return limited
+    async def _whole_body(self, receive: Receive) -> Message:
+        """The body as one message, or the message that says that the caller has gone."""
+        upload, pieces = _Upload(asyncio.timeout(_SECONDS_FOR_A_BODY)), []
+        try:
+            async with upload.deadline:
+                self._uploads.append(upload)
+                while (message := await receive())["type"] == "http.request":
+                    pieces.append(message.get("body", b""))
+                    upload.size += len(pieces[-1])
+                    if upload.size > self._limits.most_bytes:
+                        raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._too_large, _CLOSE)
+                    if not message.get("more_body"):
+                        return {"type": "http.request", "body": b"".join(pieces)}
+                    self._make_room()
+                return message
+        except TimeoutError:
+            raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the request did not arrive in time", _CLOSE) from None
+        finally:
+            if upload in self._uploads:
+                self._uploads.remove(upload)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         try:
             self._check(request)
+            unread = [await self._whole_body(receive)]
         except HTTPException as error:
             return await self._refusal(request, error)(scope, receive, send)
-        self._waiting += request.method == "POST"
-        try:
-            await self._app(scope, self._limited(receive), send)
-        finally:
-            self._waiting -= request.method == "POST"
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, replay, send)

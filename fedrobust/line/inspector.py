@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -13,15 +14,19 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.progress import log
 from fedrobust.data import picture
 from fedrobust.data.decoding import decode
-from fedrobust.data.images import picture_of
+from fedrobust.data.images import picture_of, pixel_digest
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.prediction import Prediction
 from fedrobust.line.drift import Drift, DriftMonitor
+from fedrobust.line.frozen import REMEMBERED, FrozenCamera
 from fedrobust.line.live_model import NO_THRESHOLD, LiveModel, Loaded
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, Decision, KeptImage, Record, RecordError, Stamp, storable
 
 BORDERLINE = 0.9  # of the threshold
 _BLANK = 2.0  # grey levels of structure
+_ERRORS_IN_A_ROW = 20  # after which the line is no longer called healthy
+_FROZEN = "is the very picture of an earlier frame, so the camera is frozen"
+_HUNG_UP = "its caller hung up before it was answered"
 
 
 class Fault(Enum):
@@ -39,6 +44,7 @@ class Frame:
     picture: Image.Image | None = None
     suffix: str = ".bin"
     error: str = ""
+    serial: str = ""  # where the source names one part
 
     @classmethod
     def decoded(cls, source: str, content: bytes, model: Detector | None = None) -> "Frame":
@@ -62,9 +68,8 @@ def _measures(frame: Frame, model: Detector) -> np.ndarray:
     """Of a frame that is fit to be scored."""
     require(frame.picture, frame.error)
     assert frame.picture
-    reference, size = model.reference, frame.picture.size
-    if reference and (usual := reference.size):
-        require(size == usual, "{}: is {} x {}, and the model's were all {} x {}".format(frame.source, *size, *usual))
+    reference, misfit = model.reference, model.misfit(frame.picture.size)
+    require(not misfit, f"{frame.source}: {misfit}")
     measures = picture.measure(frame.picture, model.ignore)
     # A plain product has little structure when all is well.
     least = np.min(np.exp(reference.pictures[:, picture.STRUCTURE]) / 2 if reference else [], initial=_BLANK)
@@ -78,25 +83,59 @@ class Inspector:
     def __init__(self, model: LiveModel, record: Record, kept_bytes: int) -> None:
         self.model, self.record, self._kept_bytes = model, record, kept_bytes
         self.monitor, self._monitored = DriftMonitor(None), ""
-        self.unrecorded = ""  # why the last decision could not be recorded
+        self._unrecorded = ""  # why the last decision could not be recorded
+        self._errors, self._last_error = 0, ""  # in a row
+        self._is_frozen = False
+        earlier = [row["sha256"] for row in reversed(record.latest(REMEMBERED)) if row["sha256"]]
+        self._camera = FrozenCamera(earlier)
 
-    def inspect(self, frame: Frame, stamp: Stamp | None = None) -> Inspection:
+    @property
+    def trouble(self) -> str:
+        """Why no part can pass now, if that is so."""
+        if self.model.current.detector.threshold is None:
+            return NO_THRESHOLD
+        if unrecorded := self._unrecorded or self.record.loss:
+            return unrecorded
+        if self._is_frozen:
+            return "the camera is frozen: it sends the same picture again"
+        if self._errors >= _ERRORS_IN_A_ROW:
+            return f"the last {self._errors} frames were all errors, the latest as {self._last_error}"
+        return ""
+
+    def _check_fresh(self, frame: Frame, sha256: str | None) -> None:
+        assert frame.picture and sha256
+        was_frozen = self._is_frozen
+        self._is_frozen = self._camera.is_stale(frozenset([sha256, pixel_digest(frame.picture)]), frame.serial)
+        if self._is_frozen and not was_frozen:
+            log.error("%s: %s", frame.source, _FROZEN)
+        require(not self._is_frozen, f"{frame.source}: {_FROZEN}")
+
+    def inspect(
+        self, frame: Frame, stamp: Stamp | None = None, caller_has_gone: Callable[[], bool] = lambda: False
+    ) -> Inspection:
+        """Decide on a frame, and record that. A decision that its caller can no longer hear is an error."""
         now, loaded = datetime.now(UTC), self.model.current
         fault, error, prediction = Fault.FRAME, None, None
+        sha256 = None if frame.content is None else hashlib.sha256(frame.content).hexdigest()
         try:
-            measures, fault = _measures(frame, loaded.detector), Fault.MODEL
+            require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")
+            measures = _measures(frame, loaded.detector)
+            self._check_fresh(frame, sha256)
+            fault = Fault.MODEL
             require(loaded.detector.threshold is not None, NO_THRESHOLD)
             assert frame.picture
             scored = loaded.detector.predict(frame.picture)
             require(math.isfinite(scored.score), f"{frame.source}: its score is not finite")
             self._watch(loaded, now, measures, scored)
+            require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")
             prediction = scored
         except Exception as failure:  # such as a lack of memory, or a kind of model from another package
             error = storable(str(failure) or type(failure).__name__)
+        self._errors, self._last_error = (self._errors + 1, error) if error else (0, "")
         decision = Decision(
             now.isoformat(timespec="milliseconds"),
             storable(frame.source),
-            None if frame.content is None else hashlib.sha256(frame.content).hexdigest(),
+            sha256,
             ERROR if not prediction else DEFECTIVE if prediction.is_defective else GOOD,
             prediction.score if prediction else None,
             loaded.detector.threshold,
@@ -109,13 +148,13 @@ class Inspector:
         try:
             number = self.record.add(decision, image, self._kept_bytes, stamp)
         except RecordError as failure:
-            if not self.unrecorded:
+            if not self._unrecorded:
                 log.error("no decision can be recorded, so each is an error: %s", failure)
-            self.unrecorded = f"the decision could not be recorded: {failure}"
-            return Inspection(replace(decision, decision=ERROR, score=None, error=self.unrecorded), fault=Fault.RECORD)
-        if self.unrecorded:
+            self._unrecorded = f"the decision could not be recorded: {failure}"
+            return Inspection(replace(decision, decision=ERROR, score=None, error=self._unrecorded), fault=Fault.RECORD)
+        if self._unrecorded:
             log.info("decisions are being recorded again")
-        self.unrecorded = ""
+        self._unrecorded = ""
         return Inspection(decision, number, None if prediction else fault, prediction)
 
     def _watch(self, loaded: Loaded, now: datetime, measures: np.ndarray, prediction: Prediction) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.probes import with_probes
 from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.federation.own_bank import measured
@@ -87,9 +88,8 @@ def _with_lesson(
     values, folds = np.empty(len(good)), now.groups % _FOLDS
     for fold in range(_FOLDS):
         values[folds == fold] = scoring.image_scores(teacher.taught(folds != fold), good)[folds == fold]
-    taught = [*model.taught_by, *(photo.sha256 for photo in missed)]
     tuned = sorted({*model.tuned_on, *(photo.sha256 for photo in good)})
-    model = replace(model, shared=teacher.taught(folds >= 0), taught_by=taught, tuned_on=tuned)
+    model = replace(model, shared=teacher.taught(folds >= 0), tuned_on=tuned).having_learned((), missed)
     return model, replace(now, values=values)
 
 
@@ -116,4 +116,4 @@ def next_model(model: Detector, scoring: Scoring, mistakes: Labelled, samples: L
     new = new.with_threshold(Threshold(model.threshold, "", judged(model.threshold, good, 1).false_alarms))
     new = replace(new, reference=new.reference and replace(new.reference, scores=np.sort(good.values)))
     after = Scores(good, scores_of(scoring, new, samples.defective))
-    return Candidate(new, before, after, _gap(before) - _gap(between))
+    return Candidate(with_probes(new, scoring.store), before, after, _gap(before) - _gap(between))

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
 from fedrobust.core.hashing import file_digest
+from fedrobust.data.confirmed import FEEDBACK
 from fedrobust.data.files import images_below, subfolders
 from fedrobust.line.inspector import Frame
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, KeptImage, Record, Verdict
 from fedrobust.line.samples import LABELS
-
-_FOLDER = "feedback"
 
 
 class Mistake(NamedTuple):
@@ -77,7 +76,7 @@ def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[in
     """Copies the mistakes with those hashes into a site's folders, and takes out this record's other images again."""
     folders = {LABELS.defective(folder.name): folder for folder in subfolders(site)}
     require(False in folders, f"{site}: has no folder named {' or '.join(LABELS.good)}, so it is not a site's")
-    targets = {label: folders.get(label, site / LABELS.defect[0]) / _FOLDER for label in (False, True)}
+    targets = {label: folders.get(label, site / LABELS.defect[0]) / FEEDBACK for label in (False, True)}
     wanted = {(m.sha256, targets[m.defective]): m for m in mistakes(record) if m.sha256 in learned}
     marked = {row["sha256"] for row in record.labelled()}
     files = {path: file_digest(path) for path in images_below(site)}
@@ -90,13 +89,13 @@ def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[in
     for mistake in new:
         # The camera's own name is kept, for data.group_pattern to find.
         name = re.sub(r"[^\w.-]", "_", Path(mistake.source).stem)[:80] + f"_{mistake.sha256[:8]}{mistake.path.suffix}"
-        with atomic(targets[mistake.defective] / name.lstrip(".")) as file:
+        with atomic(targets[mistake.defective] / name.lstrip("."), durable=True) as file:
             file.write(mistake.path.read_bytes())
     return len(new), len(withdrawn)
 
 
 def contribute_marked(line: Path, in_bank: Collection[str], site: Path) -> int:
     """Every missed defect, but only the false alarms that a gate has let in: a wrong one would let defects pass."""
-    there = [file_digest(path) for path in images_below(site) if path.parent.name == _FOLDER]
+    there = [file_digest(path) for path in images_below(site) if path.parent.name == FEEDBACK]
     with closing(Record(line)) as record:
         return contribute(record, {*in_bank, *there, *(m.sha256 for m in mistakes(record) if m.defective)}, site)[0]

@@ -22,7 +22,7 @@ class Metrics:
         self._scores = Histogram("score_over_threshold", "Over 1 is rejected", buckets=_SCORE_BUCKETS, **ours)
         self._drift = Gauge("drift", "1 while this has changed", ["cause"], **ours)
         self._change = Gauge("drift_ratio", "Its value over the usual one, while it has changed", ["cause"], **ours)
-        self._defect_run = Gauge("defect_run", "1 while many are rejected in an unchanged picture", **ours)
+        self._defect_run = Gauge("defect_run", "1 while far more parts are rejected than usual", **ours)
         self._model = Info("model", "The model in use", **ours)
         for verdict in get_args(Verdict):
             self._decisions.labels(verdict)

@@ -9,7 +9,7 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.evaluation.intervals import interval
 from fedrobust.models.false_alarms import GoodScores, images_needed
-from fedrobust.models.threshold import Threshold, calibrate, judged
+from fedrobust.models.threshold import LEAST_GOOD_PHOTOS, Threshold, calibrate, judged
 
 PARTS = 1000
 _FOLDS = 10
@@ -97,6 +97,16 @@ class Aim:
     escape_rate: float | None = None
     costs: Costs | None = None
 
+    def check_enough(self, good_photos: int) -> None:
+        """Refuse to set a false alarm rate from a handful of photos."""
+        if self.threshold is None and not (self.escape_rate or self.costs):
+            needed = min(LEAST_GOOD_PHOTOS, images_needed(self.false_alarm_rate))
+            require(
+                good_photos >= needed,
+                f"give good images to set the threshold by: it takes {needed} different ones that the model has not "
+                f"seen, and there are {good_photos}",
+            )
+
     def _value(self, scores: Scores) -> float:
         if self.threshold is not None:
             return self.threshold
@@ -109,7 +119,6 @@ class Aim:
     def choose(self, scores: Scores) -> Threshold:
         good, groups = scores.good, len(scores.defective.sizes)
         if self.threshold is None and not (self.escape_rate or self.costs):
-            require(len(good.values), "give good images to set the threshold by")
             return calibrate([good], self.false_alarm_rate)
         require(groups or not self.escape_rate, "--defective: an escape rate needs defective samples")
         value, note = self._value(scores), ""

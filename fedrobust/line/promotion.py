@@ -10,7 +10,8 @@ from pathlib import Path
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
 from fedrobust.core.folder import publish
-from fedrobust.detector.detector import Detector, load_model
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.loading import load_model
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, model_version
 
 _PREVIOUS = "previous"

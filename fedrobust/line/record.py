@@ -1,5 +1,6 @@
 """A line's decisions in SQLite, and the images that are kept with them. docs/serving.md describes the record."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from threading import RLock
 from typing import Any, Literal, NamedTuple
 
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.files import atomic, write_csv
+from fedrobust.core.files import atomic, flush, write_csv
+from fedrobust.core.progress import log
 
 FORMAT_VERSION = 1
 RECORD_FILE, KEPT = "decisions.sqlite", "kept"
@@ -18,6 +20,8 @@ GOOD: Verdict = "good"
 DEFECTIVE: Verdict = "defective"
 ERROR: Verdict = "error"
 
+_ERROR_SHARE = 0.1  # of the room for images, which is all that error frames may take
+_UNMARKED = "image IS NOT NULL AND label IS NULL"
 _TABLES = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS decisions (
@@ -70,6 +74,12 @@ def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _highest_kept(folder: Path) -> int:
+    """The last number of an earlier record that left images here. A new record goes on from it."""
+    numbers = (path.stem.partition("_")[0] for path in (folder / KEPT).glob("[0-9]*"))
+    return max((int(number) for number in numbers if number.isdecimal() and len(number) < 16), default=0)
+
+
 class Record:
     """Threads may share it, and other processes may have it open. A write is on the disk when it returns."""
 
@@ -88,6 +98,23 @@ class Record:
                 "upgrade fedrobust",
             )
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;" + _TABLES * empty)
+            self._db.execute("SELECT * FROM kept").fetchall()  # which opens the write-ahead log
+            flush(folder)
+            self._files = {path: path.stat().st_ino for path in (self.path, Path(f"{self.path}-wal")) if path.exists()}
+            self._first_id = 1 if self.latest(1) else 1 + _highest_kept(folder)
+        self._has_warned = False
+
+    @property
+    def loss(self) -> str:
+        """Says so if its files were removed or replaced. SQLite would go on writing where nobody can read."""
+        for path, inode in self._files.items():
+            try:
+                is_there = path.stat().st_ino == inode
+            except OSError:
+                is_there = False
+            if not is_there:
+                return f"{path}: was removed or replaced while it was in use; start the command again"
+        return ""
 
     def close(self) -> None:
         self._db.close()
@@ -107,40 +134,70 @@ class Record:
         with self._errors_named(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
+            if loss := self.loss:
+                raise RecordError(loss)
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._errors_named():
             return self._db.execute(query, values).fetchall()
 
     def add(self, decision: Decision, image: KeptImage | None, most_bytes: int, stamp: Stamp | None = None) -> int:
-        """Returns its number. The oldest images that nobody has marked make room for this one."""
+        """Record a decision, and return its number. `most_bytes` is the room for images that nobody has marked."""
         values = asdict(decision)
         with self._writing():
+            ((last,),) = self._rows("SELECT max(id) FROM decisions")
+            number = values["id"] = last + 1 if last else self._first_id
             insert = f"INSERT INTO decisions ({', '.join(values)}) VALUES ({', '.join(':' + name for name in values)})"
-            number = self._db.execute(insert, values).lastrowid or 0
+            self._db.execute(insert, values)
             if stamp:
                 self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", (decision.source, *stamp, number))
-            if image and len(image.content) <= most_bytes:
-                self._evict(most_bytes - len(image.content))
+            if image and self._make_room(decision.decision, len(image.content), most_bytes):
                 self._keep(number, image)
                 self._db.execute("UPDATE kept SET bytes = bytes + ?", (len(image.content),))
         return number
 
-    def _keep(self, number: int, image: KeptImage, durable: bool = False) -> None:
+    def _keep(self, number: int, image: KeptImage) -> None:
         name = f"{KEPT}/{number:08}{image.suffix}"
-        with atomic(self.folder / name, durable) as file:
+        if (self.folder / name).exists():  # it may be another record's, as after one was restored from a backup
+            name = f"{KEPT}/{number:08}_{hashlib.sha256(image.content).hexdigest()[:12]}{image.suffix}"
+        with atomic(self.folder / name, durable=True) as file:
             file.write(image.content)
         self._db.execute(
             "UPDATE decisions SET image = ?, image_bytes = ? WHERE id = ?", (name, len(image.content), number)
         )
 
-    def _evict(self, down_to: int) -> None:
-        oldest = "SELECT id, image, image_bytes FROM decisions WHERE image IS NOT NULL AND label IS NULL ORDER BY id"
-        while self._rows("SELECT bytes FROM kept")[0][0] > down_to:
-            ((number, name, size),) = self._rows(f"{oldest} LIMIT 1")
-            self.image_path(name).unlink(missing_ok=True)
-            self._db.execute("UPDATE decisions SET image = NULL WHERE id = ?", (number,))
-            self._db.execute("UPDATE kept SET bytes = bytes - ?", (size,))
+    def _make_room(self, verdict: Verdict, size: int, most_bytes: int) -> bool:
+        """Whether an image fits once older ones have gone. Errors go first, and a reject only for another."""
+        if verdict == ERROR:
+            ((errors,),) = self._rows(
+                f"SELECT total(image_bytes) FROM decisions WHERE {_UNMARKED} AND decision = ?", ERROR
+            )
+            while errors and errors + size > _ERROR_SHARE * most_bytes:
+                errors -= self._evict_oldest(ERROR)
+        if size > most_bytes:
+            return False
+        by_worth = (ERROR, GOOD, DEFECTIVE)
+        for cheapest in by_worth[: by_worth.index(verdict) + 1]:
+            while self._bytes_kept() + size > most_bytes and self._evict_oldest(cheapest):
+                pass
+        return self._bytes_kept() + size <= most_bytes
+
+    def _bytes_kept(self) -> int:
+        return int(self._rows("SELECT bytes FROM kept")[0][0])
+
+    def _evict_oldest(self, verdict: Verdict) -> int:
+        """Delete the oldest unmarked image of such a decision. Returns its size, or 0 if there is none."""
+        query = f"SELECT id, image, image_bytes FROM decisions WHERE {_UNMARKED} AND decision = ? ORDER BY id LIMIT 1"
+        if not (found := self._rows(query, verdict)):
+            return 0
+        number, name, size = found[0]
+        if verdict == DEFECTIVE and not self._has_warned:
+            self._has_warned = True
+            log.warning("images of rejects that nobody has marked are being deleted; raise --keep_megabytes")
+        self.image_path(name).unlink(missing_ok=True)
+        self._db.execute("UPDATE decisions SET image = NULL WHERE id = ?", (number,))
+        self._db.execute("UPDATE kept SET bytes = bytes - ?", (size,))
+        return int(size)
 
     def image_path(self, name: str) -> Path:
         return self.folder / KEPT / Path(name).name
@@ -158,7 +215,7 @@ class Record:
                 self._db.execute("UPDATE kept SET bytes = bytes - ?", (before["image_bytes"],))
             self._db.execute("UPDATE decisions SET label = ? WHERE id = ?", (label, number))
             if image:
-                self._keep(number, image, durable=True)
+                self._keep(number, image)
 
     def labelled(self) -> list[dict[str, Any]]:
         return [dict(row) for row in self._rows("SELECT * FROM decisions WHERE label IS NOT NULL ORDER BY id")]

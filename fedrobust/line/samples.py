@@ -2,32 +2,36 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fedrobust.bank.search import Search
 from fedrobust.config.keys import Data
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
-from fedrobust.data.holdout import cluster_numbers
+from fedrobust.data.confirmed import Confirmed
+from fedrobust.data.holdout import all_but, cluster_numbers
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import IgnoreFile, Photo
+from fedrobust.data.images import IgnoreFile, Photo, check_depth
 from fedrobust.data.inventory import list_inputs
 from fedrobust.data.listing import Labels
 from fedrobust.data.plants import group_of
 from fedrobust.data.repeats import sketch, with_repeats
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.label_check import Findings
 from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
 from fedrobust.line.operating_point import Scores
 from fedrobust.models.false_alarms import GoodScores
+from fedrobust.models.suspects import find_suspects
 
+_LEAST_SCORE = 1e-30
 LABELS = Labels(Data().good_labels, Data().defect_labels)
 
 
@@ -35,6 +39,7 @@ LABELS = Labels(Data().good_labels, Data().defect_labels)
 class Labelled:
     good: Sequence[Photo]
     defective: Sequence[Photo]
+    suspects: Sequence[Photo] = ()  # given as good, and left out
 
 
 def listed(given: Sequence[Path], defective: bool) -> list[Path]:
@@ -52,10 +57,9 @@ def listed(given: Sequence[Path], defective: bool) -> list[Path]:
     return paths
 
 
-def unseen(photos: Sequence[Photo], known: Collection[str], why: str) -> list[Photo]:
+def unseen(photos: Sequence[Photo], is_known: Callable[[Photo], bool], why: str) -> list[Photo]:
     """Without those that the model has learned from, whose scores would flatter it."""
-    learned = set(known)
-    kept = [photo for photo in photos if photo.sha256 not in learned]
+    kept = [photo for photo in photos if not is_known(photo)]
     if photos and not kept:
         raise FedRobustError(f"{photos[0].path.parent}: every one of these images {why}; give some that are new to it")
     if len(kept) < len(photos):
@@ -68,7 +72,7 @@ class Samples:
 
     def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
         embedder, self._model, self._pattern, self._ignore = model.embedder, model, pattern, None
-        cache, search = ArrayCache(scratch / "cache"), Search.best(embedder.device)
+        cache, search = ArrayCache(scratch / "cache"), model.search
         store = FeatureStore(model.features, embedder.weights, cache, search, embedder.device, onnx=embedder.onnx)
         self.scoring = Scoring(store, keep)
         self._sketches = dict[Path, np.ndarray]()
@@ -81,11 +85,12 @@ class Samples:
         found = {}
         for path in paths:
             image = self._model.read(path)
-            photo = found[path] = replace(
-                Photo.of(path, image, self._model.features.bit_depth), ignore_file=self._ignore
-            )
+            photo = Photo.of(path, image, self._model.features.bit_depth)
+            photo = found[path] = replace(photo, ignore_file=self._ignore, confirmed=path in Confirmed())
             self._sketches[photo.path] = sketch(blanked(image, photo.ignore))
-        once = {photo.sha256: photo for photo in found.values()}
+        once = {photo.pixels: photo for photo in found.values()}
+        if paths:
+            check_depth(list(once.values()), paths[0].parent, is_chosen=True)
         if len(once) < len(paths):
             log.warning("%d of %d images are copies of others, and count once", len(paths) - len(once), len(paths))
         return list(once.values())
@@ -108,6 +113,17 @@ class Samples:
             group("good", samples.good, good_from, required=bool(self._pattern)),
             group("defective", samples.defective, defective_from, required=False),
         )
+
+    def checked(self, samples: Labelled, model: Detector) -> Labelled:
+        """Without the good samples that stand out under a model which has not seen them. Doubtful ones are named."""
+        scores = scores_on(self.scoring, model, samples)
+        good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
+        is_odd = find_suspects(good)
+        suspects = [photo for photo, odd in zip(samples.good, is_odd, strict=True) if odd and not photo.confirmed]
+        look_good = compress(samples.defective, defective < np.median(good)) if len(good) else ()
+        for note in Findings(tuple(suspects), look_good=tuple(look_good)).notes():
+            log.warning("%s", note)
+        return Labelled(all_but(samples.good, suspects), samples.defective, suspects)
 
 
 def _common_folder(given: Sequence[Path]) -> Path:
@@ -139,4 +155,6 @@ def scores_of(scoring: Scoring, model: Detector, photos: Sequence[Photo]) -> Goo
 
 
 def scores_on(scoring: Scoring, model: Detector, photos: Labelled) -> Scores:
-    return Scores(scores_of(scoring, model, photos.good), scores_of(scoring, model, photos.defective))
+    suspect_share = len(photos.suspects) / max(1, len(photos.good) + len(photos.suspects))
+    good = replace(scores_of(scoring, model, photos.good), suspect_share=suspect_share)
+    return Scores(good, scores_of(scoring, model, photos.defective))

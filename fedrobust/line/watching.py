@@ -5,8 +5,9 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_FRAME_BYTES
@@ -16,22 +17,46 @@ from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
 from fedrobust.line.record import ERROR, RecordError, Stamp, storable
 
 _LEAST_PAUSE, _PAUSE_WHEN_FULL = 0.1, 5.0
-_WRITTEN_OVER = "a file was written over before it was scored; give each frame its own name, or lower --settle"
+_WRITTEN_OVER = "was written over before it was scored; give each frame its own name, or lower --settle"
+_WENT_AWAY = "went away before it was scored"
+_GLIMPSES, _GLIMPSE_BYTES = 16, 64
 
 
-def _stamp(path: str) -> Stamp | None:
+class _Status(NamedTuple):
+    stamp: Stamp
+    inode: int
+    written: int  # by the camera's clock, which puts the files in order
+
+
+def _status(path: str) -> _Status | None:
     try:
-        status = os.stat(path)  # noqa: PTH116 (a folder may hold very many files)
+        found = os.stat(path)  # noqa: PTH116 (a folder may hold very many files)
     except OSError:
         return None
-    return Stamp(status.st_size, status.st_mtime_ns)
+    changed = (found.st_mtime_ns + found.st_ctime_ns) // 2  # a camera's own clock may stand still
+    return _Status(Stamp(found.st_size, changed), found.st_ino, found.st_mtime_ns)
+
+
+def _glimpse(path: str, size: int) -> bytes:
+    """Some bytes from all over the later part of a file's first `size`. A writer may go back to its header."""
+    starts = range(size // 4, size, max(_GLIMPSE_BYTES, size // _GLIMPSES))
+    with suppress(OSError), Path(path).open("rb", buffering=0) as file:
+        return b"".join(os.pread(file.fileno(), min(_GLIMPSE_BYTES, size - start), start) for start in starts)
+    return b""
 
 
 @dataclass
 class _Waiting:
-    stamp: Stamp
+    status: _Status
     since: float
+    glimpse: bytes
     unreadable: bool = False
+
+    def is_replaced(self, path: str, now: _Status) -> bool:
+        """Whether the file now holds another frame, and not more of this one. Zeros may be bytes yet to come."""
+        size = self.status.stamp.size
+        pairs = zip(self.glimpse, _glimpse(path, size), strict=False)
+        return now.stamp.size < size or any(old and old != new for old, new in pairs)
 
 
 class Watcher:
@@ -40,7 +65,7 @@ class Watcher:
     def __init__(self, folder: Path, inspector: Inspector, settle: float, patience: float) -> None:
         self._folder, self._inspector, self._settle, self._patience = folder.resolve(), inspector, settle, patience
         self._done, self._waiting, self._said = inspector.record.stamps(), dict[str, _Waiting](), set[str]()
-        self._unlisted = set[str]()
+        self._unlisted, self._lost = set[str](), list[Frame]()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
@@ -68,26 +93,41 @@ class Watcher:
             log.warning("%s", text)
         self._unlisted = unlisted
 
-    def _due(self) -> list[str]:
-        """The files that have settled, oldest first."""
+    def _scan(self) -> None:
+        """Bring the waiting files up to date, and note those whose frame is lost."""
         now, waiting = time.monotonic(), {}
         for path in self._files():
-            if (stamp := _stamp(path)) and stamp != self._done.get(storable(path)):
-                known = self._waiting.get(path)
-                waiting[path] = known if known and known.stamp == stamp else _Waiting(stamp, now)
-                if known and known.stamp != stamp and stamp.size <= known.stamp.size:
-                    self._warn_once(f"{self._folder}: {_WRITTEN_OVER}")
-        for path in self._waiting.keys() - waiting.keys():
-            log.warning("%s: went away before it was scored", path)
+            status, known = _status(path), self._waiting.get(path)
+            if not status or status.stamp == self._done.get(storable(path)):
+                continue
+            if known and known.status == status:
+                waiting[path] = known
+                continue
+            if known and known.is_replaced(path, status):
+                self._lost.append(Frame(path, None, error=f"{path}: {_WRITTEN_OVER}"))
+            waiting[path] = _Waiting(status, now, _glimpse(path, status.stamp.size))
+        arrived = {waiting[path].status.inode: path for path in waiting.keys() - self._waiting.keys()}
+        for path in sorted(self._waiting.keys() - waiting.keys()):
+            gone = self._waiting[path]
+            new_name = arrived.get(gone.status.inode)
+            if not new_name or gone.is_replaced(new_name, waiting[new_name].status):
+                self._lost.append(Frame(path, None, error=f"{path}: {_WENT_AWAY}"))
         self._waiting = waiting
-        due = (p for p, w in waiting.items() if now - w.since >= (self._patience if w.unreadable else self._settle))
-        return sorted(due, key=lambda path: (waiting[path].stamp.modified, path))
+
+    def _due(self) -> list[str]:
+        """The files that have settled, oldest first."""
+        now = time.monotonic()
+        due = (
+            p for p, w in self._waiting.items() if now - w.since >= (self._patience if w.unreadable else self._settle)
+        )
+        return sorted(due, key=lambda path: (self._waiting[path].status.written, path))
 
     def _read(self, path: str, size: int) -> Frame:
         if size > MAX_FRAME_BYTES:
             return Frame(path, None, error=f"{path}: is over the limit of {MAX_FRAME_BYTES:,} bytes")
         try:
-            return Frame.decoded(path, Path(path).read_bytes(), self._inspector.model.current.detector)
+            content = Path(path).read_bytes()
+            return replace(Frame.decoded(path, content, self._inspector.model.current.detector), serial=path)
         except OSError as error:
             return Frame(path, None, error=f"{path}: {error.strerror}")
 
@@ -101,29 +141,42 @@ class Watcher:
 
     def _take(self, path: str) -> Inspection | None:
         waiting, name, found = self._waiting[path], storable(path), None
-        frame = self._read(path, waiting.stamp.size)
-        if _stamp(path) != waiting.stamp:
+        frame = self._read(path, waiting.status.stamp.size)
+        if _status(path) != waiting.status:
             return None
         if frame.error and not waiting.unreadable:
             waiting.unreadable = True
             return None
         if self._decided_before(name, frame.content):
             with suppress(RecordError):  # the next start will find it again
-                self._inspector.record.restamp(name, waiting.stamp, hashlib.sha256(frame.content or b"").hexdigest())
-        elif (found := self._inspector.inspect(frame, waiting.stamp)).fault is Fault.RECORD:
+                self._inspector.record.restamp(
+                    name, waiting.status.stamp, hashlib.sha256(frame.content or b"").hexdigest()
+                )
+        elif (found := self._inspector.inspect(frame, waiting.status.stamp)).fault is Fault.RECORD:
             return found
-        self._done[name] = self._waiting.pop(path).stamp
+        self._done[name] = self._waiting.pop(path).status.stamp
         return found
+
+    def _inspections(self, due: list[str]) -> Iterator[Inspection]:
+        while self._lost:
+            found = self._inspector.inspect(self._lost[0])
+            if found.fault is not Fault.RECORD:
+                del self._lost[0]
+            yield found
+        yield from filter(None, map(self._take, due))
 
     def decisions(self, once: bool = False) -> Iterator[Inspection]:
         """For ever, or with `once` until no file is waiting. A file that cannot be recorded is tried again."""
         while True:
-            started, due = time.monotonic(), self._due()
-            pause = max(_LEAST_PAUSE, time.monotonic() - started) * (not due)
-            for found in filter(None, map(self._take, due)):
+            started = time.monotonic()
+            self._scan()
+            due = self._due()
+            pause = 0 if due else max(_LEAST_PAUSE, time.monotonic() - started)
+            for found in self._inspections(due):
                 yield found
                 if found.fault is Fault.RECORD:
                     require(not once, f"{found.decision.source}: {found.decision.error}")
+                    require(not self._inspector.record.loss, self._inspector.record.loss)
                     pause = _PAUSE_WHEN_FULL
                     break
             if once and not self._waiting:

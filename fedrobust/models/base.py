@@ -13,6 +13,7 @@ import numpy as np
 from fedrobust.bank.search import Search
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import digest, file_digest
+from fedrobust.core.precision import full_precision
 
 if TYPE_CHECKING:
     from torch import nn
@@ -59,7 +60,12 @@ class Model(ABC):
         import torch
 
         module = self.module().to(search.device).eval()
-        return lambda patches: module(torch.tensor(patches[None], device=search.device))[0].numpy(force=True)
+
+        @full_precision(search.device)
+        def score(patches: np.ndarray) -> np.ndarray:
+            return np.asarray(module(torch.tensor(patches[None], device=search.device))[0].numpy(force=True))
+
+        return score
 
     @cached_property
     def key(self) -> str:

@@ -9,7 +9,7 @@ from fedrobust.models.sharp_bank import Measured
 
 LEAST_SPREAD = 0.02
 LEAST_LENGTH = 1e-4  # what is left of a lesson from which all its images were subtracted
-_BANK_WEIGHT = 0.5  # of the patches' standardised score, in a lesson's
+BANK_WEIGHT = 0.5  # of the patches' standardised score, in a lesson's
 _RIDGE = 0.03
 
 
@@ -49,6 +49,6 @@ def scaled(lessons: np.ndarray, weighted: np.ndarray, patches: np.ndarray) -> tu
     lessons = unit_rows(lessons).astype(np.float32)
     scores = under(weighted, lessons)
     own_spread = scores.std(0).clip(LEAST_LENGTH)
-    scores = scores / own_spread + _BANK_WEIGHT * patches
+    scores = scores / own_spread + BANK_WEIGHT * patches
     spread = scores.std(0).clip(LEAST_SPREAD)
-    return lessons / (own_spread * spread)[:, None], _BANK_WEIGHT / spread, scores / spread
+    return lessons / (own_spread * spread)[:, None], BANK_WEIGHT / spread, scores / spread

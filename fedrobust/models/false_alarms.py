@@ -30,20 +30,27 @@ class FalseAlarms:
 
 @dataclass(frozen=True)
 class GoodScores:
-    """Of good images that the model has not seen. `groups` are numbered from 0, and each weighs the same."""
+    """Scores of good images that the model has not seen. `groups` are numbered from 0, and each weighs the same.
+
+    `suspect_share` of the good images were left out as suspects. They set no threshold, but they may be good after
+    all, so the stated false alarms count them as rejected.
+    """
 
     values: np.ndarray
     groups: np.ndarray
+    suspect_share: float = 0.0
 
     @classmethod
-    def of(cls, values: np.ndarray, groups: np.ndarray | None = None) -> Self:
-        return cls(values, np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1])
+    def of(cls, values: np.ndarray, groups: np.ndarray | None = None, suspect_share: float = 0.0) -> Self:
+        numbers = np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1]
+        return cls(values, numbers, suspect_share)
 
     @classmethod
     def joined(cls, sites: list[Self]) -> Self:
         starts = np.cumsum([0, *(len(site.sizes) for site in sites)])
         groups = [site.groups + start for site, start in zip(sites, starts, strict=False)]
-        return cls(np.concatenate([site.values for site in sites]), np.concatenate(groups))
+        suspect_share = sum(site.suspect_share * len(site.sizes) for site in sites) / max(1, starts[-1])
+        return cls(np.concatenate([site.values for site in sites]), np.concatenate(groups), float(suspect_share))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -59,10 +66,12 @@ class GoodScores:
     def false_alarms(self, threshold: float, asked: float) -> FalseAlarms:
         above, count = self.values > threshold, len(self.sizes)
         weight = float((1 / self.sizes[self.groups[above]]).sum())
-        limit = float(scipy.special.betaincinv(weight + 1, count - weight, _CONFIDENCE)) if not above.all() else 1.0
         expected = (weight + 1) / (count + 1)
         if 1 < count < len(above) and not above.all():
             expected = self._expected_above(int(above.sum()))
+        expected += self.suspect_share * (1 - expected)
+        weight += self.suspect_share * (count - weight)
+        limit = float(scipy.special.betaincinv(weight + 1, count - weight, _CONFIDENCE)) if not above.all() else 1.0
         return FalseAlarms(expected, max(limit, expected), count, max(0, images_needed(asked) - count))
 
     def _correlation(self, values: np.ndarray) -> float:

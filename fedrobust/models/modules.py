@@ -56,3 +56,18 @@ class Combined(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.combine(*(part(patches) for part in self.parts))
+
+
+class OfNearestSite(nn.Module):
+    """The scaled scores of the part whose centre is nearest to the image's mean patch."""
+
+    def __init__(self, parts: Sequence[nn.Module], centres: np.ndarray, scales: np.ndarray) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.centres = nn.Buffer(torch.tensor(centres, dtype=torch.float32))
+        self.scales = nn.Buffer(torch.tensor(scales, dtype=torch.float32))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        nearest = (patches.mean((1, 2))[:, None] - self.centres).square().sum(2).argmin(1)
+        scores = torch.stack([part(patches) for part in self.parts], 1) * self.scales[:, None, None]
+        return scores.gather(1, nearest[:, None, None, None].expand(-1, 1, *scores.shape[2:]))[:, 0]

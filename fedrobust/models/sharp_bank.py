@@ -30,7 +30,7 @@ def centred_rows(patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
     return np.hstack([rows - mean, np.broadcast_to(mean, rows.shape)])
 
 
-def _zca(covariance: np.ndarray) -> np.ndarray:
+def zca(covariance: np.ndarray) -> np.ndarray:
     """Symmetric whitening, which keeps the features' axes, so that a direction means the same at unlike sites."""
     values, vectors = np.linalg.eigh(covariance)
     values = values.clip(0)
@@ -47,7 +47,7 @@ def whitening(grids: Iterable[Grid]) -> np.ndarray:
         counts.append(len(centred))
     offsets = np.array(means, np.float64) - np.average(means, 0, counts)
     between = (offsets.T * counts) @ offsets
-    return np.vstack([_zca(within / sum(counts)), _zca((within + between) / sum(counts)), *means]).astype(np.float32)
+    return np.vstack([zca(within / sum(counts)), zca((within + between) / sum(counts)), *means]).astype(np.float32)
 
 
 @dataclass(frozen=True)

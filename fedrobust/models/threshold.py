@@ -10,6 +10,7 @@ import scipy  # loads `special` at its first use, which scoring never makes
 from fedrobust.models.false_alarms import FalseAlarms, GoodScores
 
 LOG_SCORES = np.arange(-10, 8, 0.03)
+LEAST_GOOD_PHOTOS = 8  # what is left of ten, once a quarter is kept for the test
 _BUMP_WIDTH = 0.06
 _CLEAR_PEAK = 5
 _FEW_SCORES = 3
@@ -26,6 +27,17 @@ class Threshold:
 
 
 NO_THRESHOLD = Threshold(None)
+
+
+def too_few_photos(count: int) -> Threshold | None:
+    """The absent threshold of a model that has too few good photos to decide, if that many are too few."""
+    if count >= LEAST_GOOD_PHOTOS:
+        return None
+    return Threshold(
+        None,
+        f"there is no threshold, so it decides nothing: it has {count} different good photos to learn from, and "
+        f"needs {LEAST_GOOD_PHOTOS}",
+    )
 
 
 def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Sequence[str] = ()) -> Threshold:
@@ -80,12 +92,13 @@ def calibrate(scores_by_site: Sequence[GoodScores], false_alarm_rate: float, f: 
     return judged(pooled.quantile(false_alarm_rate), pooled, false_alarm_rate)
 
 
-def at_site(scores: GoodScores, false_alarm_rate: float, others: Threshold) -> Threshold:
-    """A site's own threshold, or that of the other sites if it has no image to score."""
-    if len(scores.values) or others.value is None:
-        return calibrate([scores], false_alarm_rate)
-    note = "it could hold no image out, so its threshold is the other sites'; run 'fedrobust calibrate'"
-    return Threshold(others.value, note)
+def at_site(scores: GoodScores, false_alarm_rate: float, others: Threshold, photos: int) -> Threshold:
+    """A site's own threshold, or that of the other sites if its good `photos` are too few for one."""
+    none = too_few_photos(photos)
+    if others.value is not None and (none or not len(scores.values)):
+        note = "it has too few good images for a threshold, so it has the other sites'; run 'fedrobust calibrate'"
+        return Threshold(others.value, note)
+    return none or calibrate([scores], false_alarm_rate)
 
 
 def bump(score: float) -> np.ndarray:
@@ -104,7 +117,7 @@ def from_histogram(histogram: np.ndarray, noise_std: float, false_alarm_rate: fl
         match = shapes @ histogram / np.linalg.norm(shapes, axis=1)
         best = max(best, (match.max(), centres[match.argmax()], spread))
     strength, centre, spread = best
-    note = "the threshold is a log-normal fit to a noisy histogram, so its false alarm rate has no upper limit"
     if strength < _CLEAR_PEAK * noise_std:
-        note = "the held-out scores are lost in the noise, so the threshold is a guess: set one at each site"
+        return Threshold(None, "there is no shared threshold, as the held-out scores are lost in the noise")
+    note = "the threshold is a log-normal fit to a noisy histogram, so its false alarm rate has no upper limit"
     return Threshold(math.exp(centre - spread * scipy.special.ndtri(false_alarm_rate)), note)

@@ -8,7 +8,8 @@ import numpy as np
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.data import holdout, partition
-from fedrobust.data.images import Photo
+from fedrobust.data.confirmed import Confirmed
+from fedrobust.data.images import Photo, check_depth
 from fedrobust.data.layout import Category, Sample
 from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import data_notes
@@ -16,7 +17,7 @@ from fedrobust.planning.combinations import check_kind
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
 from fedrobust.planning.privacy import check_guarantee, check_lifetime, shared_between
 from fedrobust.planning.sources import load_categories, variants
-from fedrobust.planning.teaching import check_learning, draw_teaching
+from fedrobust.planning.teaching import draw_teaching
 from fedrobust.robustness.attacks import attacker_count, find_attack
 
 
@@ -110,6 +111,8 @@ def _hold_out(config: Config, photos: list[Photo], real: Category | None) -> hol
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
     """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
     check_kind(config)
+    for site in category.sites or [category]:
+        check_depth(site.train, site.name, "bit_depth" in config.preprocessing.model_fields_set)
     shares = _partition(config, category, np.random.default_rng(config.seed))
     teaching = draw_teaching(config, category, list(shares))
     aside = {photo.path for photos in teaching.values() for photo in photos if config.data.defects_per_site}
@@ -120,13 +123,14 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     aside |= {sample.photo.path for sample in set_aside}
     everyones = [sample for sample in category.test if sample.photo.path not in aside]
     held = category.test if config.attack.plant_test_defects else set_aside
-    sites = []
+    sites, confirmed = [], Confirmed(config.data.confirmed_good)
     for number, indices in shares.items():
         camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
         real = category.sites[number] if category.sites else None
         order, kept_out = _hold_out(config, [category.train[i] for i in indices], real)
         indices = [indices[i] for i in order]
-        photos = [replace(category.train[i], camera=camera) for i in indices]
+        photos = [category.train[i] for i in indices]
+        photos = [replace(photo, camera=camera, confirmed=photo.path in confirmed) for photo in photos]
         own_test = bool(real and (real.test or real.listed))
         test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
         test = [replace(s, photo=replace(s.photo, camera=camera)) for s in test] if camera else test
@@ -152,7 +156,6 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     numbers = list(shares) if deployed_as is None else list(range(config.federated.num_clients))
     plan = Plan(config, category, sites, Schedule.of(config, numbers), attackers, set_aside, [])
     check_guarantee(plan)
-    check_learning(plan)
     return replace(plan, notes=data_notes(plan))
 
 

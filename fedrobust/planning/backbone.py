@@ -61,6 +61,6 @@ def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> 
 
 def open_store(config: Config, spec: FeatureSpec, cache: ArrayCache) -> FeatureStore:
     model, training = config.model, config.training
-    weights, device = find_weights(model.backbone, model.weights), pick_device(training.device)
+    weights, device = find_weights(model.backbone, model.weights), pick_device(training.device, spec.precision)
     spec, search = replace(spec, weights_sha256=file_digest(weights)), Search.best(device, model.use_faiss)
     return FeatureStore(spec, weights, cache, search, device, training.batch_size, training.num_workers)

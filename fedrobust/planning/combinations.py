@@ -8,7 +8,7 @@ from fedrobust.models.base import LESSONS
 from fedrobust.models.kinds import GAUSSIAN
 from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import sum_rule
-from fedrobust.robustness.lesson_rules import lesson_rule
+from fedrobust.robustness.lesson_rules import ROBUST, SUM, bank_rule, lesson_rule
 
 
 def _check_lessons(config: Config) -> None:
@@ -17,12 +17,6 @@ def _check_lessons(config: Config) -> None:
         "federated.sample_share: every site must be asked for its lesson": federated.sample_share < 1,
         "federated.num_rounds: a site sends its rows and its lesson once": federated.num_rounds > 1 and not privacy,
         "inference.num_neighbors: a site's bank scores the nearest row": config.inference.num_neighbors != 1,
-        "model.lessons_only: a private lesson needs the covariance that is released with noise": privacy
-        and config.model.lessons_only,
-        f"attack.type: {config.attack.type} falsifies what never leaves a site (model.lessons_only)": config.attack.type
-        != "none"
-        and config.model.lessons_only
-        and not find_attack(config.attack.type).on_sums,
     }
     for setting, given in refused.items():
         require(not given, f"{setting}, so this cannot work with model.detector: {LESSONS}")
@@ -37,13 +31,14 @@ def check_kind(config: Config) -> None:
         )
     if config.lessons:
         _check_lessons(config)
-    if config.sends_rows or config.model.lessons_only:
+    if config.sends_rows or (config.model.lessons_only and not config.privacy):
         return
     aggregation, attack, privacy = config.aggregation, config.attack.type, config.privacy
     sum_rule(aggregation.strategy)
     needing_rows = {
         "aggregation.client_scoring: z-scores describe banks": aggregation.client_scoring != "none",
         f"attack.type: {attack} needs a bank": attack != "none"
+        and not config.model.lessons_only
         and not (find_attack(attack).on_sums or find_attack(attack).on_scores),
         "inference.num_neighbors: counts a bank's rows": config.inference.num_neighbors != 1,
         "differential_privacy.unit: 'patch' adds noise to a bank's rows": privacy and privacy.unit == "patch",
@@ -64,7 +59,25 @@ def rule_in_effect(config: Config) -> str:
     return strategy if config.sends_rows else sum_rule(strategy) or "sum"
 
 
+def _lesson_substitutions(config: Config) -> Iterator[str]:
+    aggregation, attack = config.aggregation, config.attack.type
+    strategy = aggregation.strategy
+    if lesson_rule(strategy) == ROBUST != strategy:
+        yield f"{strategy} works on banks, so the lessons are pooled by {ROBUST}"
+    if config.sends_rows and bank_rule(strategy) != strategy:
+        yield f"{strategy} pools the lessons, but the rows must stay apart, so they are merged by {bank_rule(strategy)}"
+    if aggregation.nearest_neighbor_mixing and lesson_rule(strategy) == SUM:
+        yield f"{strategy} adds the lessons up, so aggregation.nearest_neighbor_mixing does nothing"
+    if config.model.lessons_only and attack != "none" and not find_attack(attack).on_sums:
+        yield (
+            f"the attack {attack} changes nothing, as it falsifies rows or scores and no site sends those; "
+            "model.lessons_only: false measures it where they are shared"
+        )
+
+
 def substitutions(config: Config) -> Iterator[str]:
+    if config.lessons:
+        yield from _lesson_substitutions(config)
     if config.detector != config.model.detector:
         yield (
             f"no bank can protect whole images, so the private model is a {config.detector} one; the baselines are "

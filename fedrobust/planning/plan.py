@@ -9,6 +9,7 @@ from fedrobust.core.notes import Note
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Category, Sample
 from fedrobust.data.partition import sampled
+from fedrobust.detector.label_check import NO_FINDINGS, Findings
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.store import FeatureStore
@@ -51,7 +52,7 @@ class Schedule:
 class SitePlan:
     number: int
     name: str
-    indices: list[int]  # into the category's training images, the held-out ones first
+    indices: list[int]  # into the category's training images: the held-out ones, the bank's, and then the suspects
     photos: list[Photo]
     held_out: list[Photo]
     test: list[Sample]
@@ -59,11 +60,13 @@ class SitePlan:
     defects: list[Sample]  # those that it can attack with
     own_test: bool  # it is a real site, tested on its own images
     spent: frozenset[str] = frozenset()  # its images that have no privacy budget left
+    findings: Findings = NO_FINDINGS  # of the check of its labels
 
     @property
     def spending(self) -> list[Photo]:
         """The images behind what it sends."""
-        return [photo for photo in (*self.photos, *self.held_out, *self.teaching) if photo.sha256 not in self.spent]
+        photos = (*self.photos, *self.held_out, *self.findings.suspects, *self.teaching)
+        return [photo for photo in photos if photo.sha256 not in self.spent]
 
     @cached_property
     def test_photos(self) -> list[Photo]:
@@ -92,11 +95,14 @@ class Plan:
 
     @property
     def own_thresholds(self) -> bool:
-        """Other sites' scores would not suit a real site's camera or an own bank, and under a quorum may be lies."""
+        """Whether each site sets its threshold from its own good images.
+
+        Other sites' scores would not suit a real site's camera or an own bank. Under a quorum they may be lies, and
+        under privacy they are mostly noise.
+        """
         config, inference = self.config, self.config.inference
         apart = self.real or config.own_bank or find_defence(config.aggregation.strategy).one_round
-        secret = config.privacy and config.own_bank  # nothing of that bank may leave, so no shared threshold fits it
-        own = config.lessons or secret or (apart and not inference.expect_other_sites_parts)
+        own = config.lessons or config.privacy or (apart and not inference.expect_other_sites_parts)
         return bool(own) and inference.anomaly_threshold is None
 
     @property

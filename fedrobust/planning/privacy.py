@@ -25,7 +25,7 @@ def _check_spent_once(plan: Plan) -> None:
     """Each site and each side of the hold-out has the whole budget, so no file or protected group may lie in two."""
     seen, sites, sides = dict[str, Photo](), dict[str, str](), dict[str, bool]()
     for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
-        twin = seen.setdefault(photo.sha256, photo)
+        twin = seen.setdefault(photo.pixels, photo)
         require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
     for site in plan.sites if plan.config.differential_privacy.unit == "group" else ():
         for photo in (*site.photos, *site.held_out, *site.teaching):
@@ -116,6 +116,7 @@ def check_lifetime(plan: Plan) -> None:
     if privacy and privacy.ledger_dir:
         images = _booked(plan)
         ledger = privacy.ledger(privacy.ledger_dir)
+        ledger.recognise(_photos(plan))
         require(
             privacy.unit == "group" or not ledger.protects(_photos(plan)),
             f"{_UNIT}: a run in {privacy.ledger_dir} protected groups of {plan.category.name} whole; use 'group'",
@@ -143,7 +144,9 @@ def within_budget(plan: Plan) -> Plan:
     """Sites then release nothing of images that cannot afford this run. Only each image's own past decides."""
     if not (privacy := plan.config.privacy) or not privacy.ledger_dir:
         return plan
-    used_up = privacy.ledger(privacy.ledger_dir).used_up(privacy.epsilon, privacy.delta)
+    ledger = privacy.ledger(privacy.ledger_dir)
+    ledger.recognise(_photos(plan))
+    used_up = ledger.used_up(privacy.epsilon, privacy.delta)
     spent = [p for p in _photos(plan) if used_up.intersection(booked([p], privacy.unit == "group"))]
     if privacy.unit == "group":  # a group is protected whole, so it is left out whole
         groups = {photo.group for photo in spent}

@@ -9,6 +9,7 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data import synthetic
 from fedrobust.data.benchmarks import categories_in, find_categories
+from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.files import files_below, list_images, subfolders, visible
 from fedrobust.data.images import Photo
 from fedrobust.data.inventory import take_inventory
@@ -66,7 +67,7 @@ def _with_inventory(categories: list[Category], config: Config, unused_image: st
     return [replace(category, inventory=inventory) for category in categories]
 
 
-def load_categories(config: Config, scratch: Path) -> list[Category]:
+def load_categories(config: Config, scratch: Path, is_deployed: bool = False) -> list[Category]:
     """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
     data, partitioning, depth = config.data, config.federated.partitioning, config.preprocessing.bit_depth
     labels, listing = Labels(data.good_labels, data.defect_labels), None
@@ -82,7 +83,9 @@ def load_categories(config: Config, scratch: Path) -> list[Category]:
         options = data.test_share, data.group_pattern, data.ignore_masks, bool(config.privacy), depth
         unnamed = "a mask of no defective image, or in no folder that data.good_labels or data.defect_labels names"
         why = "not in the manifest" if data.manifest else unnamed
-        return _with_inventory(load_plants(listing, data.categories, *options), config, why)
+        must_not_fail = is_deployed and bool(config.privacy)
+        plants = load_plants(listing, data.categories, *options, Confirmed(data.confirmed_good), must_not_fail)
+        return _with_inventory(plants, config, why)
     require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
@@ -104,7 +107,7 @@ def load_site(config: Config, scratch: Path) -> list[Category]:
     by_folder = federated.partitioning == "folders"
     alone = config.model_copy(update={"federated": federated.model_copy(update={"partitioning": "iid"})})
     found = []
-    for category in load_categories(alone if by_folder else config, scratch):
+    for category in load_categories(alone if by_folder else config, scratch, is_deployed=True):
         require(len(category.sites) <= 1, "the node's data must be that of one site")
         if data.root and not category.sites:
             unnamed = by_folder and is_category(data.root) and not data.categories

@@ -49,16 +49,7 @@ def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> d
 
 def marks(photo: Photo) -> set[str]:
     """Two photos that share one show the same part, so neither may be scored by what the other taught."""
-    return {photo.sha256, photo.cluster}
-
-
-def check_learning(plan: Plan) -> None:
-    for site in plan.sites if plan.config.model.lessons_only else ():
-        require(
-            can_standardise(site.photos, site.held_out),
-            f"model.lessons_only: site {site.name} gets no shared bank, and has too few good images for its own: "
-            f"{LEAST_SCORES} must be scored without their group",
-        )
+    return {photo.pixels or photo.sha256, photo.cluster}
 
 
 def teaching_notes(plan: Plan) -> Iterator[str]:
@@ -67,7 +58,7 @@ def teaching_notes(plan: Plan) -> Iterator[str]:
     if small := [site.name for site in plan.sites if not can_standardise(site.photos, site.held_out)]:
         yield (
             f"{len(small)} sites have too few good images to use lessons ({LEAST_SCORES} must be scored without their "
-            f"group), so they take the shared model as it is: {', '.join(small[:10])}"
+            f"group): {', '.join(small[:10])}"
         )
     taught = {mark for site in plan.sites for photo in site.teaching for mark in marks(photo)}
     if not taught:

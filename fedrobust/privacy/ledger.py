@@ -37,17 +37,26 @@ class LedgerEntry(Record):
     site: int
     epsilon: PositiveFloat
     delta: PositiveFloat
-    images: list[str]  # SHA-256 of each file, and of each protected group's name
+    images: list[str]  # SHA-256 of each file, of its pixels, and of each protected group's name
     releases: list[Release] = []  # noqa: RUF012 (pydantic copies defaults)
 
 
 def booked(photos: Sequence[Photo], by_group: bool) -> list[str]:
     """What an entry lists. A protected group is listed too, so that its later photos find its budget spent."""
-    return [*(photo.sha256 for photo in photos), *sorted({digest(photo.group) for photo in photos if by_group})]
+    names = {name for photo in photos for name in (photo.sha256, photo.pixels) if name}
+    return sorted(names | {digest(photo.group) for photo in photos if by_group})
 
 
 def _read(path: Path) -> LedgerEntry:
     return validate(LedgerEntry, read_versioned(path, FORMAT_VERSION), path)
+
+
+def _add_images(path: Path, images: set[str]) -> None:
+    if images.issubset(_read(path).images):
+        return
+    with FileLock(path.parent / ".lock"):
+        entry = _read(path)
+        write_json(path, entry.model_dump() | {"images": sorted(images.union(entry.images))}, durable=True)
 
 
 @dataclass(frozen=True)
@@ -66,10 +75,18 @@ class Ledger:
         """Copy the entries of another ledger, so that they count here from now on."""
         for entry in Ledger(other).entries():
             path, images = self._path(entry), set(entry.images)
-            if path.exists() and set(_read(path).images) != images:  # another federation's run of the same number
+            if path.exists() and images.isdisjoint(_read(path).images):  # another federation's run of the same number
                 path = path.with_stem(f"{path.stem}-{digest(entry.images)[:16]}")
             if not path.exists():
                 write_json(path, entry.model_dump(), durable=True)
+            else:
+                _add_images(path, images)
+
+    def recognise(self, photos: Sequence[Photo]) -> None:
+        """Add these photos' pixels to the entries that list only their files, as those of version 0.2 do."""
+        pixels_of = {photo.sha256: photo.pixels for photo in photos if photo.pixels}
+        for path in self.folder.glob("[!.]*.json"):
+            _add_images(path, {pixels_of[image] for image in _read(path).images if image in pixels_of})
 
     def _path(self, entry: LedgerEntry) -> Path:
         return self.folder / f"{entry.run}-site{entry.site}.json"

@@ -27,6 +27,10 @@ def _documented_name(group: Group) -> str | None:
     return f"federated_dp_eps{privacy.epsilon:g}" if partition == "iid" and privacy.unit == "image" else None
 
 
+def _own_name(group: Group) -> str:
+    return f"{group.method}, under {group.threat}" if group.attacked else group.method
+
+
 def _from_study(folder: Path, limit: float) -> Methods:
     """Means over seeds. Where several settings fit one name, such as several attacks, the worst stands for it."""
     datasets, methods = arrange(read_results(folder)), Methods()
@@ -40,12 +44,12 @@ def _from_study(folder: Path, limit: float) -> Methods:
         names = [cell.category for cell in cells]
     for dataset, item in zip(datasets, names, strict=True):
         ranked = sorted(dataset.groups, key=lambda group: -group.mean(Metric("auc_spro", limit)))
-        arms = [(_documented_name(group), group, "federated") for group in ranked]
+        arms = [(_documented_name(group) or _own_name(group), group, "federated") for group in ranked]
         if item not in methods.get("centralized", {}) or dataset.reference.config.federated.partitioning == "iid":
             arms.insert(0, ("centralized", dataset.reference, "centralized"))
         for method, group, arm in arms:
             areas = {str(x): group.mean(Metric("auc_spro", x), arm) for x in MAX_FPRS}
-            if method and areas[str(limit)] >= 0:
+            if areas[str(limit)] >= 0:
                 methods.setdefault(method, {})[item] = areas
     return methods
 

@@ -93,6 +93,11 @@ def cautions(run: CategoryRun) -> Iterator[str]:
         yield "These parts are generated, so the figures say nothing about real ones."
     if summary["federated"].get("estimated_images"):
         yield "The figures are estimates: a defect that taught a lesson is scored by the model made again without it."
+    if suspects := sum(site.get("suspects", 0) for site in run.honest):
+        counted = "1 photo" if suspects == 1 else f"{suspects} photos"
+        yield f"The check of labels left out {counted} filed as good. See 'Photos whose label is in doubt' below."
+    if undecided := [site["name"] for site in run.honest if site["federated"]["threshold"] is None]:
+        yield f"These sites have no threshold, so their models decide nothing: {', '.join(undecided[:10])}."
     if run.problem:
         yield f"No scores or images are shown: {run.problem}."
 

@@ -11,8 +11,8 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_csv, read_versioned
 from fedrobust.core.folder import settle
 from fedrobust.data.truth import GOOD
-from fedrobust.detector.detector import load_model
-from fedrobust.results import wrong_images
+from fedrobust.detector.loading import load_model
+from fedrobust.results import doubtful_photos, wrong_images
 from fedrobust.results.outputs import SUMMARY_FILE
 from fedrobust.results.per_image import SCORES_FILE
 from fedrobust.results.summary import FORMAT_VERSION, Summary
@@ -52,6 +52,13 @@ class CategoryRun:
     def model_of(self, site: str) -> Path:
         own = self.folder / "sites" / Path(site).name
         return own if own.is_dir() and not self.summary["sites_are_alike"] else self.folder
+
+    def doubtful_photos(self) -> Iterator[tuple[dict[str, str], bytes | None]]:
+        """Each row of the table of doubtful labels, with its picture if one was kept."""
+        table = self.folder / doubtful_photos.TABLE
+        for number, row in enumerate(read_csv(table) if table.is_file() else (), 1):
+            picture = self.folder / doubtful_photos.FOLDER / f"{number}.jpg"
+            yield row, picture.read_bytes() if picture.is_file() else None
 
     def pictures(self, most: int) -> Iterator[tuple[Row, bytes]]:
         """A run of the first release has none, so they are drawn now if its images and its model still open."""

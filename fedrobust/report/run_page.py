@@ -51,6 +51,17 @@ def _described(row: Row, sites: list[str], alike: bool) -> dict[str, Any]:
     }
 
 
+def _uri(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+
+
+def _doubtful(run: CategoryRun, pictures: int) -> list[dict[str, Any]]:
+    return [
+        row | {"name": Path(row["path"]).name, "uri": _uri(jpeg) if jpeg and at < pictures else None}
+        for at, (row, jpeg) in enumerate(run.doubtful_photos())
+    ]
+
+
 def _category(run: CategoryRun, pictures: int) -> dict[str, Any]:
     erring, alike = defaultdict[str, list[str]](list), run.summary["sites_are_alike"]
     for row in (row for row in run.rows if row.decided.wrong):
@@ -66,10 +77,9 @@ def _category(run: CategoryRun, pictures: int) -> dict[str, Any]:
         "left_out": list(run_findings.left_out(run)),
         "wrong": [_described(row, erring[row.path], alike) for row in ordered if row.decided.wrong],
         "pictures": [
-            _described(row, erring[row.path], alike)
-            | {"uri": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"}
-            for row, jpeg in run.pictures(pictures)
+            _described(row, erring[row.path], alike) | {"uri": _uri(jpeg)} for row, jpeg in run.pictures(pictures)
         ],
+        "doubtful": _doubtful(run, pictures // 2),
         "figures": run_findings.all_figures(run),
         "notes": run.summary["notes"],
     }

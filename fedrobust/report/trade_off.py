@@ -1,5 +1,6 @@
 """The files of trade_off_analysis.py."""
 
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from pydantic import BaseModel
 
-from fedrobust.core.errors import require
 from fedrobust.core.files import atomic, read_json, write_csv, write_json, write_text
 from fedrobust.core.schema import validate
 from fedrobust.core.text import markdown_table, shown
@@ -25,6 +25,8 @@ _METHODS: dict[str, tuple[str, float | None, bool, bool]] = {
     "federated_robust_clean": ("Federated + Robust", None, True, False),
     "federated_robust_attack": ("Federated + Robust (under attack)", None, True, True),
 }
+_UNKNOWN = "Unknown"
+_YES_OR_NO = {True: "Yes", False: "No", None: _UNKNOWN}
 _COLUMNS = [
     *("Method", "AUC-sPRO (mean)", "AUC-sPRO (std)", "Privacy (epsilon)", "Robust Aggregation", "Under Attack"),
     *("Jain's Index", "Worst-Case AUC"),
@@ -50,9 +52,18 @@ class _Robustness(BaseModel):
     results: list[_Scenario]
 
 
+def _facts(name: str) -> tuple[str, float | None, bool | None, bool | None]:
+    """A method's label, its epsilon, and whether it is robust and under attack. Of an unknown name, only the label."""
+    if name in _METHODS:
+        return _METHODS[name]
+    if private := re.fullmatch(r"federated_dp_eps(\d+(?:\.\d+)?)", name):
+        return f"Federated + DP (ε={float(private[1])})", float(private[1]), False, False
+    return name, None, None, None
+
+
 def _describe(name: str, by_object: dict[str, float]) -> dict[str, Any]:
     values = np.array(list(by_object.values()))
-    return dict(zip(("label", "epsilon", "robust", "under_attack"), _METHODS[name], strict=True)) | {
+    return dict(zip(("label", "epsilon", "robust", "under_attack"), _facts(name), strict=True)) | {
         "per_object": by_object,
         "mean": float(values.mean()),
         "std": float(values.std()),
@@ -62,7 +73,7 @@ def _describe(name: str, by_object: dict[str, float]) -> dict[str, Any]:
 
 
 def _plot(path: Path, experiments: dict[str, dict[str, Any]], metric: str) -> None:
-    private = [entry for entry in experiments.values() if entry["epsilon"]]
+    private = sorted((entry for entry in experiments.values() if entry["epsilon"]), key=lambda entry: entry["epsilon"])
     figure = Figure(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     labels, means, spreads = ([entry[key] for entry in experiments.values()] for key in ("label", "mean", "std"))
@@ -80,13 +91,13 @@ def _plot(path: Path, experiments: dict[str, dict[str, Any]], metric: str) -> No
 
 
 def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float) -> None:
-    scores = {m: {item: areas[str(limit)] for item, areas in methods[m].items()} for m in _METHODS if m in methods}
-    require(scores, f"--metrics_dir: none of its methods ({', '.join(methods)}) is one of {', '.join(_METHODS)}")
+    names = [*(name for name in _METHODS if name in methods), *sorted(methods.keys() - _METHODS.keys())]
+    scores = {name: {item: areas[str(limit)] for item, areas in methods[name].items()} for name in names}
     experiments = {name: _describe(name, by_object) for name, by_object in scores.items()}
     scenarios = validate(_Robustness, read_json(robustness), robustness).results if robustness.exists() else []
     rows: list[list[Any]] = [
-        [e["label"], e["mean"], e["std"], e["epsilon"] or "None"]
-        + ["Yes" if e[key] else "No" for key in ("robust", "under_attack")]
+        [e["label"], e["mean"], e["std"], e["epsilon"] or (_UNKNOWN if e["robust"] is None else "None")]
+        + [_YES_OR_NO[e[key]] for key in ("robust", "under_attack")]
         + [e["jains_index"], e["worst_case"]]
         for e in experiments.values()
     ]

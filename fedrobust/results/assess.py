@@ -1,7 +1,7 @@
 """The model that each site installed, beside pooling and going alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +12,7 @@ from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.images import Photo
 from fedrobust.data.layout import Sample
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.label_check import Findings
 from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.scoring import Scoring
 from fedrobust.federation.coordinator import Coordinator
@@ -27,6 +28,7 @@ from fedrobust.results.verdict import Evidence
 class Outcome:
     """What a simulated federation leaves behind."""
 
+    plan: Plan  # with its labels checked
     coordinator: Coordinator
     installed: dict[int, Detector]
     rounds: list[dict[str, object]]
@@ -41,8 +43,8 @@ class Assessment:
     scoring: Scoring
 
     @classmethod
-    def of(cls, plan: Plan, outcome: Outcome, scoring: Scoring) -> Self:
-        return cls(plan, outcome.installed, outcome.coordinator.publish().model, scoring)
+    def of(cls, outcome: Outcome, scoring: Scoring) -> Self:
+        return cls(outcome.plan, outcome.installed, outcome.coordinator.publish().model, scoring)
 
     @cached_property
     def sites(self) -> list[SitePlan]:
@@ -60,6 +62,12 @@ class Assessment:
             return {n: found | {"centralized": arm} for (n, found), arm in zip(arms.items(), pooled, strict=True)}
         others = baselines(self.plan, self.installed, self.scoring.store)
         return {n: {"federated": Arm.installed(d)} | others[n] for n, d in self.installed.items()}
+
+    def findings(self, site: SitePlan) -> Findings:
+        """What the check of labels found at the site, with the suspects that its installed model added."""
+        suspects = set(self.installed[site.number].suspects) if site.number in self.installed else set()
+        added = [photo for photo in (*site.photos, *site.held_out) if photo.sha256 in suspects]
+        return replace(site.findings, suspects=(*site.findings.suspects, *added))
 
     def view(self, site: SitePlan, arm: str = "federated") -> tuple[str, float | None, tuple[Photo, ...]]:
         """Equal for sites that have the same model and the same test set."""
@@ -90,9 +98,12 @@ class Assessment:
 
     def _grids(self, arm: Arm, site: SitePlan) -> np.ndarray:
         grids = self.scoring.grids(arm.model, site.test_photos)
-        parts = [self.scoring.grids(part, site.test_photos) for part in arm.model.parts if arm.left_out]
+        parts = {part.key: self.scoring.grids(part, site.test_photos) for part in arm.model.parts if arm.left_out}
         for model, at in arm.left_out:
-            grids[at] = model.from_parts([part[at] for part in parts])
+            if all(part.key in parts for part in model.parts):  # as it is, unless it has other suspects
+                grids[at] = model.from_parts([parts[part.key][at] for part in model.parts])
+            else:
+                grids[at] = self.scoring.grids(model, [site.test_photos[i] for i in at])
         return grids
 
     def prediction(self, site: SitePlan, grid: np.ndarray, photo: Photo) -> Prediction:

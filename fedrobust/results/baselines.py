@@ -69,6 +69,7 @@ def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore
         sites[0],
         photos=[photo for site in plan.sites for photo in site.photos],
         held_out=[photo for site in plan.sites for photo in site.held_out],
+        suspects=tuple(photo for site in plan.sites for photo in site.findings.suspects),
     )
     arms = {}
 

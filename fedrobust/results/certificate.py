@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedrobust.federation.lesson_site import LessonSite
 from fedrobust.federation.opening import site_of
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
@@ -24,7 +25,9 @@ def certified_liars(assessment: Assessment) -> int | None:
     shared, unscreened = detectors[0].shared, config.aggregation.client_scoring == "none"
     if config.lessons:
         banks = [detector.shared.bank for detector in detectors if isinstance(detector.shared, BankWithLessons)]
-        if len(banks) < len(detectors) or config.inference.anomaly_threshold is not None:
+        if len(banks) < len(detectors) or any(detector.threshold is None for detector in detectors):
+            return None
+        if config.inference.anomaly_threshold is not None:
             return None
         if not config.sends_rows:
             return assessment.plan.schedule.enrolled - 1
@@ -35,13 +38,21 @@ def certified_liars(assessment: Assessment) -> int | None:
     return shared.quorum or None if decides and unscreened and isinstance(shared, MemoryBank) else None
 
 
+def _with_suspects(assessment: Assessment, site: SitePlan, model: BankWithLessons) -> BankWithLessons:
+    """With the rows that lessons have had taken out of its bank, since other lessons might have left them in."""
+    if assessment.findings(site) == site.findings:
+        return model
+    learning = site_of(assessment.plan, site, assessment.scoring.store)
+    assert isinstance(learning, LessonSite)
+    return replace(model, bank=learning.learner(learning.received(assessment.published)).bank)
+
+
 def certify(assessment: Assessment, site: SitePlan, liars: int) -> list[str]:
     """For each test image: caught, passed or open."""
     detector, scoring, photos = assessment.installed[site.number], assessment.scoring, site.test_photos
     if isinstance(model := detector.shared, BankWithLessons):  # a lesson can reject any one image, so none is "passed"
-        return np.where(
-            scoring.image_scores(model.at_least(liars), photos) > model.most_threshold, "caught", "open"
-        ).tolist()
+        lowest = scoring.image_scores(_with_suspects(assessment, site, model).at_least(liars), photos)
+        return np.where(lowest > model.most_threshold, "caught", "open").tolist()
     bounds = []
     for places in (-liars, liars):
         shared = _shifted(detector.shared, places)

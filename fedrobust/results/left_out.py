@@ -11,11 +11,11 @@ from fedrobust.core.progress import check_cancelled, stage
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
+from fedrobust.detector.label_check import Findings
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.learner import Learner
 from fedrobust.federation.lesson_site import LessonSite
 from fedrobust.federation.opening import site_of
-from fedrobust.federation.site import Site
 from fedrobust.models.base import Model
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.planning.plan import Plan, SitePlan
@@ -48,7 +48,7 @@ class _Teachers:
             used = frozenset((n, i) for n, i in same_part if (own if n == site.number else n in shared.teachers))
             tested[used].append(at)
 
-        def without(pairs: frozenset[tuple[int, int]]) -> Model:
+        def without(pairs: frozenset[tuple[int, int]]) -> tuple[Learner, Model]:
             check_cancelled()
             kept, rest = np.full(len(site.defects), own), shared
             for number, at in sorted(pairs):
@@ -56,11 +56,12 @@ class _Teachers:
                     kept[at] = False
                 else:
                     rest = rest.less(number, teacher.sent([teacher.defects[at]], shared))
-            return learner.model(rest, kept)
+            checked = learner.checked(rest, kept)
+            return checked, checked.model(rest, kept)
 
-        model = without(frozenset())
-        left_out = [(without(pairs), at) for pairs, at in tested.items() if pairs]
-        return Arm.of(model, site.threshold(model))._replace(left_out=left_out)
+        checked, model = without(frozenset())
+        left_out = [(without(pairs)[1], at) for pairs, at in tested.items() if pairs]
+        return Arm.of(model, site.threshold_of(checked))._replace(left_out=left_out)
 
 
 def _site(plan: Plan, planned: SitePlan, store: FeatureStore) -> LessonSite:
@@ -73,7 +74,8 @@ def pooled_arms(plan: Plan, sites: Sequence[SitePlan], store: FeatureStore) -> I
     """For each of these sites, the model of one site that has all images, with no privacy."""
     plan = replace(plan, config=plan.config.without("differential_privacy"))
     parts = {name: [p for s in plan.sites for p in getattr(s, name)] for name in ("photos", "held_out", "teaching")}
-    everyone = _site(plan, replace(sites[0], **parts), store)  # type: ignore[arg-type]
+    findings = Findings(tuple(photo for site in plan.sites for photo in site.findings.suspects))
+    everyone = _site(plan, replace(sites[0], findings=findings, **parts), store)  # type: ignore[arg-type]
     teachers, common = _Teachers({everyone.number: everyone}), everyone.learner(_NOTHING) if everyone.learns else None
     for planned in sites:
         if not common:
@@ -84,9 +86,8 @@ def pooled_arms(plan: Plan, sites: Sequence[SitePlan], store: FeatureStore) -> I
             learner = replace(common, bank=replace(common.bank, watched=watched))
         arm = teachers.arm(learner, _NOTHING, planned.test_photos)
         if plan.real and planned.held_out:  # one threshold would not suit unlike sites
-            arm = Arm.of(arm.model, Site.threshold(_site(plan, planned, store), arm.model))._replace(
-                left_out=arm.left_out
-            )
+            site = _site(plan, planned, store).checked_by(arm.model)
+            arm = Arm.of(arm.model, site.threshold(arm.model))._replace(left_out=arm.left_out)
         yield arm
 
 

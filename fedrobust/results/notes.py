@@ -14,7 +14,10 @@ from fedrobust.planning.plan import Plan
 from fedrobust.results.assess import Assessment
 from fedrobust.results.figures import Figures
 
-SHARED_PART_ONLY = "the model in the category's folder is the shared part alone; the run's figures are for sites/<name>"
+BY_THE_NEAREST_SITE = (
+    "the category's folder scores each image with the model of the site that it is most like; a line should have its "
+    "own site's, in sites/<name>"
+)
 
 
 def _unmeasured(plan: Plan) -> Iterator[str]:
@@ -28,6 +31,11 @@ def _unmeasured(plan: Plan) -> Iterator[str]:
         yield "there are no good test images, so image AUROC and false alarms are not measured"
     if defective and not any(sample.truth for sample in defective):
         yield "there are no masks, so pixel AUROC and AUC-sPRO are not measured, nor is AUPIMO"
+
+
+def _labels(assessment: Assessment) -> Iterator[str]:
+    for site in assessment.plan.honest:
+        yield from (f"site {site.name}: {note}" for note in assessment.findings(site).notes())
 
 
 def _thresholds(assessment: Assessment, coordinator: Coordinator) -> Iterator[str]:
@@ -82,10 +90,11 @@ def run_notes(
     """`kept` counts the shared bank's rows by site."""
     plan = assessment.plan
     by_type: dict[NoteType, Iterable[str]] = {
+        NoteType.LABELS: _labels(assessment),
         NoteType.UNMEASURED: _unmeasured(plan),
         NoteType.THRESHOLD: _thresholds(assessment, coordinator),
         NoteType.FALSE_ALARMS: _false_alarms(assessment, federated),
-        NoteType.SITE_MODELS: [SHARED_PART_ONLY] * plan.site_models,
+        NoteType.SITE_MODELS: [BY_THE_NEAREST_SITE] * plan.site_models,
         NoteType.DEFENCE: _defence(plan, coordinator, kept),
     }
     return [*plan.notes, *(note for kind, texts in by_type.items() for note in Note.of(kind, texts))]

@@ -11,12 +11,15 @@ import numpy as np
 import yaml
 
 from fedrobust.core.errors import FedRobustError
-from fedrobust.core.files import atomic, write_arrays, write_csv, write_json, write_text
+from fedrobust.core.files import write_arrays, write_csv, write_json, write_text
 from fedrobust.core.folder import PRIVACY_REPORT, SHARE, refuse_finished, settle
 from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.images import Photo
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.loading import for_any_site, representatives
+from fedrobust.detector.probes import check_decides, with_probes
 from fedrobust.detector.reference import Reference
-from fedrobust.detector.storage import BANK_FILE, MODEL_FILE
+from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, SITES
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import repository
 from fedrobust.federation.coordinator import Coordinator
@@ -27,10 +30,10 @@ from fedrobust.models.base import Model
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.planning.plan import Plan
-from fedrobust.results import wrong_images
+from fedrobust.results import doubtful_photos, wrong_images
 from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.results.gallery import draw_samples
-from fedrobust.results.notes import SHARED_PART_ONLY
+from fedrobust.results.notes import BY_THE_NEAREST_SITE
 from fedrobust.results.per_image import SCORES_FILE, write_test_scores
 from fedrobust.results.privacy import accountant_report
 from fedrobust.results.summary import FORMAT_VERSION, Summary
@@ -42,6 +45,7 @@ OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
     *("client_stats.json", "training_log.json", PRIVACY_REPORT, "samples.png", SCORES_FILE),
     *("figures.json", "files.csv", "checkpoints", "sites", SHARE, UPLOADS, _GENERATED, wrong_images.FOLDER),
+    *(doubtful_photos.TABLE, doubtful_photos.FOLDER),
 )
 
 
@@ -86,19 +90,45 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
         write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": model.bank_rows})
 
 
+def _shared_part(assessment: Assessment, published: Published) -> Detector:
+    """What the coordinator made. Without privacy, it also knows the images that it was made from."""
+    plan, store = assessment.plan, assessment.scoring.store
+    shared = published.detector(plan.category.name, store.spec, plan.config, plan.model_notes)
+    if plan.config.privacy:
+        return shared
+    reference = Reference.of([photo for site in plan.honest for photo in (*site.photos, *site.held_out)])
+    unseen = [photo for site in plan.honest for photo in site.held_out if not plan.site_models]
+    shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
+    shared = replace(shared, reference=reference.scored(assessment.scoring, shared.model, unseen))
+    left_out = {photo for site in plan.sites for photo in assessment.findings(site).suspects}
+    good = [photo for site in plan.sites for photo in site.photos if photo not in left_out]
+    return shared.having_learned(good, [photo for site in plan.sites for photo in site.teaching])
+
+
 def _write_models(folder: Path, assessment: Assessment, published: Published) -> None:
-    plan, by_site = assessment.plan, assessment.plan.site_models
-    notes = plan.model_notes + [SHARED_PART_ONLY] * by_site
-    shared = published.detector(plan.category.name, assessment.scoring.store.spec, plan.config, notes)
-    if not plan.config.privacy:
-        reference = Reference.of([photo for site in plan.honest for photo in (*site.photos, *site.held_out)])
-        unseen = [photo for site in plan.honest for photo in site.held_out if not by_site]
-        shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
-        shared = replace(shared, reference=reference.scored(assessment.scoring, shared.model, unseen))
-    shared.save(folder)
-    for site in assessment.sites if by_site else ():
-        installed = site_of(plan, site, assessment.scoring.store).for_the_line(assessment.installed[site.number])
-        installed.save(folder / "sites" / site.name)
+    plan, store = assessment.plan, assessment.scoring.store
+    shared = _shared_part(assessment, published)
+    if plan.config.privacy:
+        with_probes(shared, store).save(folder / SHARE)
+    if not plan.site_models:
+        shared = with_probes(shared, store)
+        if plan.config.inference.anomaly_threshold is not None:
+            good = shared.reference.scores if shared.reference else np.empty(0)
+            check_decides(shared, "inference.anomaly_threshold", good)
+        shared.save(folder)
+        return
+
+    honest = {}
+    for site in assessment.sites:
+        installed = site_of(plan, site, store).for_the_line(assessment.installed[site.number])
+        installed.save(folder / SITES / site.name)
+        if site.number not in plan.attackers:
+            honest[site.name] = installed
+    names = representatives(honest)
+    chosen = [honest[name] for name in names]
+    probe_scores = with_probes(for_any_site(shared, chosen), store).probe_scores
+    notes = [*shared.notes, BY_THE_NEAREST_SITE]
+    replace(shared, notes=notes, site_models=names, probe_scores=probe_scores).save(folder)
 
 
 def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: Coordinator) -> None:
@@ -121,10 +151,8 @@ def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: C
 def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:
     """`share` holds all that the guarantee covers, and nothing else."""
     write_record(folder / PRIVACY_REPORT, accountant_report(plan) | summary["privacy"])
-    for name in (PRIVACY_REPORT, MODEL_FILE, BANK_FILE):
-        if (folder / name).exists():
-            with atomic(folder / SHARE / name) as file:
-                file.write((folder / name).read_bytes())
+    (folder / SHARE).mkdir(exist_ok=True)
+    shutil.copyfile(folder / PRIVACY_REPORT, folder / SHARE / PRIVACY_REPORT)
 
 
 def _keep_generated_parts(folder: Path, target: Path, plan: Plan) -> Callable[[Photo], str]:
@@ -171,6 +199,7 @@ def write_category(folder: Path, target: Path, assessment: Assessment, outcome: 
             _write_uploads(folder / UPLOADS, plan, assessment.scoring.store, coordinator)
     if plan.config.privacy:
         _write_privacy(folder, summary, plan)
+    doubtful_photos.write(folder, assessment, path_of)
     if tested := [site for site in assessment.honest if site.test]:
         write_test_scores(folder, assessment, path_of)
         draw_samples(folder / "samples.png", assessment, tested[0])

@@ -72,6 +72,7 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
                 "name": site.name,
                 "images": len(site.photos),
                 "held_out": len(site.held_out),
+                "suspects": len(assessment.findings(site).suspects),
                 "test_images": dict(Counter(sample.folder for sample in site.test)),
                 "rows_sent": len(coordinator.uploads.get(site.number, ())),
                 "rows_kept": kept[site.number] if kept else 0 if out else None,

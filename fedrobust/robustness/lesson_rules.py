@@ -1,21 +1,24 @@
 """How a site pools the lessons that it adopts. Each is a row, and the sum of one site's defective images."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fedrobust.bank.search import Search, clip_rows, unit_rows
-from fedrobust.robustness.defences import RuleInputs, find_defence, vector_rule
+from fedrobust.robustness.defences import RuleInputs, find_defence, merge_banks, vector_rule
 
 SUM, ROBUST = "sum", "robust"
 _CHANCE = 2  # standard deviations of the cosine between unrelated directions
 
 
 def lesson_rule(strategy: str) -> str:
-    """A rule over aligned rows takes lessons as they are. Any other defence stands for `robust`."""
+    """The rule that pools lessons under a strategy. The quorums need many rows, so `robust` stands for them."""
     defence = find_defence(strategy)
-    return SUM if not defence.sites_needed else strategy if defence.aligned else ROBUST
+    if not defence.sites_needed:
+        return SUM
+    return ROBUST if defence.one_round else strategy
 
 
 def bank_rule(strategy: str) -> str:
@@ -26,6 +29,8 @@ def bank_rule(strategy: str) -> str:
 
 def too_few_teachers(strategy: str, teachers: int, f: int) -> str:
     needed = find_defence(strategy).sites_needed
+    if needed and 1 < teachers < needed(0):
+        return f"{strategy} needs {needed(0)} lessons and a site has {teachers}, so they are pooled by {ROBUST}"
     if not (needed and f and 0 < teachers < needed(f)):
         return ""
     return (
@@ -57,5 +62,9 @@ def pooled(lessons: np.ndarray, strategy: str, f: int, params: Mapping[str, Any]
     affordable = [liars for liars in range(f + 1) if needed and needed(liars) <= count]
     if rule == ROBUST or not affordable:
         return _robust(lessons)
-    inputs = RuleInputs(range(count), [1] * count, affordable[-1], count, 1, 0, Search("torch-cpu"))
-    return count * vector_rule(rule, inputs, params, mixing)(lessons[:, None])[0]
+    inputs = RuleInputs(range(count), [1] * count, affordable[-1], count, count, 0, Search.best())
+    if find_defence(rule).aligned:
+        return count * vector_rule(rule, inputs, params, mixing)(lessons[:, None])[0]
+    banks = list(lessons[:, None])  # a defence of the user's own takes each lesson as a bank of one row
+    kept = merge_banks(rule, banks, replace(inputs, latest=banks), params)
+    return count * kept.rows.mean(0)

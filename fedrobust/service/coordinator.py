@@ -14,7 +14,7 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log
 from fedrobust.data.listing import DEFAULT_CATEGORY
-from fedrobust.deployment.terms import FINISH, PREPARE
+from fedrobust.detector.probes import with_probes
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.lasting import LastingCoordinator, check_attendance
 from fedrobust.planning.backbone import feature_spec, open_store
@@ -27,6 +27,7 @@ from fedrobust.service.invitation import approved_app, config_of, terms_digest
 from fedrobust.strategies.rounds import run_rounds
 from fedrobust.transport import protocol
 from fedrobust.transport.grid import WatchedGrid
+from fedrobust.transport.protocol import FINISH, PREPARE
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_TO_RECONNECT = 15
@@ -164,9 +165,8 @@ class CoordinatorProcess:
         if thin := coordinator.too_thin(standing.images if standing and stands else None):
             served = {name for each in folder.rounds() for name in each.sent if not each.gone(folder.members(), [name])}
             return thin, [site for site in coordinator.present if coordinator.names[site] not in served]
-        coordinator.publish().detector(self._category, self._store.spec, self._config, notes).save(
-            folder.path / "model"
-        )
+        shared = coordinator.publish().detector(self._category, self._store.spec, self._config, notes)
+        with_probes(shared, self._store).save(folder.path / "model")
         return "", coordinator.present
 
     def _check_ready(self, coordinator: LastingCoordinator, members: Mapping[str, int]) -> None:

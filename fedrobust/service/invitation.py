@@ -8,19 +8,23 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from fedrobust.config.files import Settings, overridden
-from fedrobust.config.keys import Config
+from fedrobust.config.keys import AGREED, Config
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.core.schema import validate
 from fedrobust.deployment import terms
+from fedrobust.deployment.discretion import default_ledger
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.planning.privacy import with_lasting_ledger
 from fedrobust.service.keys import fingerprint
 from fedrobust.service.stored import Stored
 
 _LEDGER = "differential_privacy.ledger_dir"
-# They name files and devices, so no invitation may set them.
-_LOCAL = ("data.root", "data.manifest", "data.ignore_masks", "model.weights", "model.use_faiss", _LEDGER)
+# They name files and devices, or protect the site, so no invitation may set them.
+_LOCAL = (
+    *("data.root", "data.manifest", "data.ignore_masks", "data.confirmed_good", "model.weights", "model.use_faiss"),
+    *(_LEDGER, "differential_privacy.reply_seconds"),
+)
 _LOCAL_SECTIONS = ("training", "output", "fairness", "attack")
 _CAN_NAME_CODE = ("aggregation.strategy", "model.backbone")  # after a colon
 _ADDRESS = re.compile(r"(?:\[([\da-fA-F:]+)\]|([A-Za-z\d.-]{1,253})):(\d{1,5})")
@@ -53,14 +57,15 @@ def shared_settings(settings: Settings) -> Settings:
     return {name: shared(name, section) for name, section in settings.items() if name not in _LOCAL_SECTIONS}
 
 
-def config_of(settings: Settings, source: object) -> Config:
-    """Refuses what cannot be deployed."""
+def config_of(settings: Settings, source: object, context: str | None = AGREED) -> Config:
+    """The config that these terms make. Refuses what cannot be deployed."""
+    ledger = default_ledger(validate(Config, {"data": settings.get("data")}, source))
     if isinstance(privacy := settings.get("differential_privacy"), dict) and not privacy.get("ledger_dir"):
-        settings = overridden(settings, {_LEDGER: terms.own_ledger()})
-    config = validate(Config, settings, source)
+        settings = overridden(settings, {_LEDGER: ledger})
+    config = validate(Config, settings, source, context)
     require(config.federated.sample_share == 1, "federated.sample_share: every connected site takes part in a round")
     terms.schedule_of(config)
-    return with_lasting_ledger(config, terms.own_ledger())
+    return with_lasting_ledger(config, ledger)
 
 
 def terms_digest(settings: Settings, spec: FeatureSpec) -> str:
@@ -119,7 +124,8 @@ class Invitation(Stored):
                 *[f"up to {config.max_rows:,} patches' features a message"] * config.sends_rows,
                 *["sums of features"] * (not config.sends_rows and not config.lessons),
                 *["one lesson from its defective images"] * config.lessons,
-                *["its number of images, the scores of held-out good ones"] * (not config.model.lessons_only),
+                *["its numbers of images and of suspects, the scores of held-out good ones"]
+                * (not config.model.lessons_only),
             ]
             yield "No image leaves, but there is no privacy guarantee."
             yield f"These leave: {', '.join(leaving)}, and its gate's counts."

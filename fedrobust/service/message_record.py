@@ -28,6 +28,7 @@ _MEANINGS = {
     "scores": "the scores of held-out good images",
     "groups": "which of those images show one part",
     "num-examples": "the number of good images",
+    "suspect-share": "the share of good images that the check of labels left out",
     "gate": "what the gate decided",
     "error": "why there is no answer",
     "public-key": "the site's public key",

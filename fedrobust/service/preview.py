@@ -1,6 +1,7 @@
 """What a site would send in the next round, worked out with no connection and at no cost to its budget."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,5 +45,6 @@ def next_round(rounds: SiteRounds) -> Iterator[str]:
         clusters = [photo.cluster for photo in site.held_out]
         if not private and len(set(clusters)) < len(clusters):
             scores = Update(scores.values, groups=np.zeros(len(scores.values), np.int64))
+        scores = scores if private else replace(scores, suspect_share=site.suspect_share)
         yield from described("an update for the threshold", SCORES, scores, False)
     yield "the receipt for a model, with " + ("no content" if private else "what the gate decided and its counts")

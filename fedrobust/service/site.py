@@ -10,7 +10,7 @@ from fedrobust.compat.supernode import SuperNode
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log
-from fedrobust.deployment.terms import FINISH, PREPARE
+from fedrobust.deployment.discretion import answer_on_the_record, at_a_fixed_time
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.service import keys, message_record
 from fedrobust.service.exchange import GATE, About
@@ -18,6 +18,7 @@ from fedrobust.service.invitation import approved_app
 from fedrobust.service.site_folder import SENT_FILE, Membership, SiteFolder
 from fedrobust.service.site_rounds import SiteRounds
 from fedrobust.transport import protocol
+from fedrobust.transport.protocol import FINISH, PREPARE
 
 _NOT_APPROVED = (
     "refuses this run: its app, its terms, its backbone's weights or its version of fedrobust are not those that "
@@ -32,7 +33,11 @@ class SiteProcess:
         self._invitation = invitation = membership.invitation
         self._node = SuperNode(invitation.address, invitation.certificate, keys.own_key(folder.path))
         self.rounds = SiteRounds(folder, membership, digest(self._node.public_key)[:16])
-        self._app = client_app(lambda _, job: self.rounds.site(job))
+        self._app = client_app(
+            lambda _, job: self.rounds.site(job),
+            answer_on_the_record,
+            lambda _: at_a_fixed_time(self.rounds.config, is_release=True),
+        )
         self._app.query(PREPARE)(self._prepare)
         self._app.query(FINISH)(self._finish)
         self._context = Context(0, 0, {protocol.SITE: 0}, RecordDict(), {})
@@ -54,15 +59,20 @@ class SiteProcess:
 
     def serve(self) -> None:
         self._approved = approved_app(self._invitation.settings, self.rounds.config, self.rounds.store.spec)
+        if self.rounds.config.privacy:
+            self.rounds.warm_up()
         self._node.serve(self._handle)
 
     def _prepare(self, message: Message, _: Context) -> Message:
-        self.rounds.prepare(About.within(message.content))
+        with at_a_fixed_time(self.rounds.config):
+            self.rounds.prepare(About.within(message.content))
         return Message(RecordDict(), reply_to=message)
 
     def _finish(self, message: Message, _: Context) -> Message:
         """Under privacy the reply is the same whatever happened."""
-        version, content = self.rounds.finish(message.content), RecordDict()
+        with at_a_fixed_time(self.rounds.config):
+            version = self.rounds.finish(message.content)
+        content = RecordDict()
         if not self.rounds.config.privacy:
             if version.error:
                 raise Refusal(_FAILED)

@@ -12,7 +12,8 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.folder import claim, settle
 from fedrobust.core.schema import Record
-from fedrobust.detector.detector import Detector, load_model
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.loading import load_model
 from fedrobust.detector.storage import MODEL_FILE, model_version
 from fedrobust.federation.gate import GateResult
 from fedrobust.line.promotion import promote

@@ -13,6 +13,8 @@ from fedrobust.core.notes import NoteType
 from fedrobust.core.progress import log
 from fedrobust.data.images import Photo
 from fedrobust.data.listing import DEFAULT_CATEGORY
+from fedrobust.deployment.discretion import gather_ledgers
+from fedrobust.detector.label_check import Findings
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.gate import GateResult, going_alone, try_at_gate
@@ -21,6 +23,7 @@ from fedrobust.federation.site import Site
 from fedrobust.line.marks import contribute_marked
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.planning.labels import with_labels_checked
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.privacy import within_budget
 from fedrobust.planning.sources import load_site
@@ -79,7 +82,13 @@ class SiteRounds:
         config = config.model_copy(update={"federated": config.federated.model_copy(update={"num_clients": enrolled})})
         category, *others = load_site(config, self._work)
         require(not others, "data.categories: the site has several categories, and a federation takes one")
-        return within_budget(make_plan(config, category, number))
+        gather_ledgers(config)
+        return with_labels_checked(within_budget(make_plan(config, category, number)), self.store)
+
+    def warm_up(self) -> None:
+        """Embed the images that the site has now, before any coordinator can time that."""
+        plan = self.plan(0, self.config.federated.num_clients)
+        site_of(plan, plan.sites[0], self.store).prepare()
 
     def take_in_marks(self) -> None:
         if note := self.membership.missing_record:
@@ -104,6 +113,7 @@ class SiteRounds:
             raise Refusal("refuses a number that is not one of the round's")
         if privacy and privacy.noise == "shared" and about.enrolled > self.config.federated.num_clients:
             raise Refusal("refuses to share its noise among more sites than the federated.num_clients of its terms")
+        gather_ledgers(self.config)
         if privacy and privacy.ledger(self._work).entries(self._run(about.version)):
             raise Refusal(f"has already spent on round {about.version}")
         self.abandon_round()
@@ -111,8 +121,10 @@ class SiteRounds:
         plan = self.plan(about.number, about.enrolled)
         for note in (note for note in plan.notes if note.type != NoteType.LESSONS):
             log.warning("%s", note)
+        for finding in plan.sites[0].findings.notes():
+            log.warning("%s", finding)
         log.info("round %d: %s", about.version, images_used(plan))
-        site_of(plan, plan.sites[0], self.store).join(self._work / self._run(about.version))
+        site_of(plan, plan.sites[0], self.store).join(self._work / self._run(about.version)).prepare()
         _OpenRound(about=about, defects=plan.known_defects(plan.sites[0])).write(self._work / "round.json")
 
     def site(self, job: str) -> Site:
@@ -144,6 +156,9 @@ class SiteRounds:
             line = site.for_the_line(going_alone(site))
             folder.note(Version(number=0, time=now(), model=folder.put_on_the_line(line)))
         new = site.for_the_line(site.install(protocol.read_published(content, site.kind)))
+        under_lessons = [photo for photo in (*site.photos, *site.held_out) if photo.sha256 in new.suspects]
+        for finding in Findings(tuple(under_lessons)).notes():
+            log.warning("%s", finding)
         gate = try_at_gate(site, line, new, defects)
         shutil.rmtree(folder.refused, ignore_errors=True)
         if gate.objection:

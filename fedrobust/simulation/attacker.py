@@ -15,7 +15,7 @@ from fedrobust.data.images import Photo
 from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
-from fedrobust.models.base import LESSONS, ROWS, SCORES
+from fedrobust.models.base import ROWS, SCORES
 from fedrobust.models.gaussian import COUNT, Whitening, moment_vector
 from fedrobust.models.kinds import KINDS
 from fedrobust.robustness.attacks import Knowledge, PoisonedUpdate, find_attack, least_normal
@@ -108,7 +108,9 @@ def answer(site: Site, request: Request) -> Update:
         return honest
     plan = AttackPlan.model_validate_json(path.read_bytes())
     attack, knowledge = find_attack(plan.attack.type), _SimulatedKnowledge(site, plan, request)
-    wrong_round = attack.only not in ("", request.statistic) or (request.statistic == LESSONS and not attack.on_sums)
+    wrong_round = attack.only not in ("", request.statistic) or (
+        request.statistic not in (ROWS, SCORES) and not attack.on_sums
+    )
     if wrong_round or attack.on_scores != (request.statistic == SCORES):
         return honest
 

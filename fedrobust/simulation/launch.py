@@ -3,15 +3,16 @@
 import ctypes
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, RecordDict
+from flwr.app import Context, Message, RecordDict
 from threadpoolctl import threadpool_limits
 
-from fedrobust.clients.app import Answer, client_app
+from fedrobust.clients.app import client_app
 from fedrobust.compat.flower import LocalGrid
 from fedrobust.config.keys import Training
 from fedrobust.core.errors import require
@@ -23,7 +24,7 @@ from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
 from fedrobust.simulation import attacker
 from fedrobust.transport.grid import WatchedGrid, convene
-from fedrobust.transport.protocol import SITE
+from fedrobust.transport.protocol import CONFIG, JOB, PREPARE, SITE
 
 _MOST_WORKERS = 8  # each holds its own copy of torch and the backbone
 
@@ -35,9 +36,25 @@ def worker_count(training: Training, sites: int) -> int:
     return min(training.ray_workers, sites)
 
 
-def simulated_sites(scratch: Path, answer: Answer = attacker.answer) -> Any:
-    """The ClientApp of sites that have joined runs in `scratch`."""
-    return client_app(lambda context, job: open_site(scratch, job, int(context.node_config[SITE])), answer)
+def simulated_sites(scratch: Path, around: Callable[[], AbstractContextManager[object]] = nullcontext) -> Any:
+    """The ClientApp of sites that have joined runs in `scratch`. Each does its work inside `around`."""
+
+    def site_in(context: Context, job: str) -> Site:
+        return open_site(scratch, job, int(context.node_config[SITE]))
+
+    def answer(site: Site, request: Request) -> Update:
+        with around():
+            return attacker.answer(site, request)
+
+    app = client_app(site_in, answer)
+
+    @app.query(PREPARE)
+    def prepare(message: Message, context: Context) -> Message:
+        with around():
+            site_in(context, str(message.content[CONFIG][JOB])).prepare()
+        return Message(RecordDict(), reply_to=message)
+
+    return app
 
 
 @cache
@@ -48,13 +65,13 @@ def _keep_to_the_workers_threads() -> None:
         torch.set_num_threads(threads())
 
 
-def _in_a_worker(site: Site, request: Request) -> Update:
+@contextmanager
+def _in_a_worker() -> Iterator[None]:
     _keep_to_the_workers_threads()
-    update = attacker.answer(site, request)
+    yield
     # glibc keeps what a backbone has freed, which for large images is half a gigabyte in every idle worker.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    return update
 
 
 def run_federation(

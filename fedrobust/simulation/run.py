@@ -56,7 +56,7 @@ def simulate(
                 within = target.relative_to(out)
                 checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
-                assessment = Assessment.of(plan, outcome, Scoring(store, keep=config.lessons))  # they are scored again
+                assessment = Assessment.of(outcome, Scoring(store, keep=config.lessons))  # they are scored again
                 categories[name] = summarise_category(assessment, outcome)
                 outputs.write_category(staged / within, target, assessment, outcome, categories[name])
                 if config.output.save_maps:

@@ -99,13 +99,14 @@ class _Federation:
         )
         installing = [site for site in plan.honest if site.number not in absent]
         outcome = federate(plan, self.store, grid, self.scratch, installing, make_coordinator=lasting)
-        coordinator = outcome.coordinator
+        plan, coordinator = outcome.plan, outcome.coordinator
         assert isinstance(coordinator, LastingCoordinator)
         coordinator.keep_uploads()
         images, holds = self.standing
         if not (thin := coordinator.too_thin(images if moment.sites.keys() >= {*holds} else None)):
             self.standing = coordinator.noisy_images, coordinator.held
-        getting = [s for s in installing if s.number in coordinator.present and not (thin and s.name in self.lines)]
+        present = [site for site in plan.honest if site.number in coordinator.present]
+        getting = [site for site in present if not (thin and site.name in self.lines)]
         sites = {s.number: site_of(plan, s, self.store) for s in getting}
         installed, alone = {n: outcome.installed[n] for n in sites}, {n: going_alone(site) for n, site in sites.items()}
         assessment = _BesideGoingAlone(plan, installed, coordinator.publish().model, Scoring(self.store, True), alone)
@@ -119,6 +120,7 @@ class _Federation:
             "notes": [
                 *majority_notes(plan.config, plan.schedule),
                 *coordinator.notes,
+                *(f"site {site.name}: {note}" for site in getting for note in assessment.findings(site).notes()),
                 *[f"step {number}: {thin}"] * bool(thin),
             ],
             "sites": {name: figures | {"gate": gates.get(name)} for name, figures in shown.items()},

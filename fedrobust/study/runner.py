@@ -102,7 +102,7 @@ def _work_through(
         assert cell.plan and cell.store
         try:
             with silently():
-                assessment = Assessment.of(cell.plan, outcome, Scoring(cell.store, keep=True))
+                assessment = Assessment.of(outcome, Scoring(cell.store, keep=True))
                 write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, outcome, out / "thumbnails")))
         except Exception as error:
             fail(cell, error)
@@ -147,8 +147,8 @@ def run_cells(study: Study, base: Config, points: list[Point], overwrite: bool, 
         cells = make_cells(points, scratch, cache)
         require(any(cell.plan for cell in cells), f"no cell can be run: {cells[0].impossible}")
         if overwrite and not was_cut_off(out):  # started again, it keeps the cells that it had made anew
-            (scratch / "staged").mkdir()
-            publish(scratch / "staged", out, ["cells"])
+            finished = out.glob("cells/" + "[0-9a-f]" * 24 + ".json")
+            publish(scratch / "staged", out, [path.relative_to(out) for path in finished])
         waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
         waiting.sort(key=lambda cell: cell.category)  # a category's features then leave the cache only once
         if log.isEnabledFor(logging.INFO):

@@ -18,7 +18,12 @@ _POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 0.5
 _IN_FLIGHT = 64  # Flower holds a copy of the bank for each message that it has been given
 _START_SECONDS = 600
-_TITLES = {"query": "starting the sites", "train": "sites are training", "evaluate": "sites are calibrating"}
+_TITLES = {
+    "query": "starting the sites",
+    "query.prepare": "sites are checking their labels",
+    "train": "sites are training",
+    "evaluate": "sites are calibrating",
+}
 
 
 class WorkerDied(FedRobustError):

@@ -15,6 +15,8 @@ from fedrobust.models.threshold import Threshold
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 BANK, GROUPS, RELEASE = "bank", "groups", "release"
 NUM_EXAMPLES, SITE, JOB, MAX_ROWS = "num-examples", "partition-id", "job", "max-rows"
+PREPARE, FINISH = "prepare", "finish"  # the queries before and after the rounds
+SUSPECT_SHARE = "suspect-share"
 STATISTIC, SHARE, ROUND = "statistic", "share", "server-round"
 _THRESHOLD, _THRESHOLD_FORMAT = "threshold", TypeAdapter(Threshold)
 
@@ -49,6 +51,8 @@ def write_update(update: Update, statistic: str, private: bool) -> RecordDict:
     content = RecordDict({ARRAYS: pack(**{_field(statistic, private): update.values, GROUPS: update.groups})})
     if update.images is not None:
         content[METRICS] = MetricRecord({NUM_EXAMPLES: update.images})
+    elif update.suspect_share:
+        content[METRICS] = MetricRecord({SUSPECT_SHARE: update.suspect_share})
     return content
 
 
@@ -70,10 +74,11 @@ def read_update(reply: Message, statistic: str, private: bool, most_values: int)
     if reply.has_error():
         return f"failed: {error_text(reply)}"
     arrays, name = reply.content.array_records.get(ARRAYS, ArrayRecord()), _field(statistic, private)
-    images: Any = reply.content.metric_records.get(METRICS, MetricRecord()).get(NUM_EXAMPLES)
+    metrics: Any = reply.content.metric_records.get(METRICS, MetricRecord())
     try:
         groups = _read_array(arrays, GROUPS, most_values) if name == SCORES and GROUPS in arrays else None
-        return Update(_read_array(arrays, name, most_values), images, groups)
+        values = _read_array(arrays, name, most_values)
+        return Update(values, metrics.get(NUM_EXAMPLES), groups, metrics.get(SUSPECT_SHARE, 0.0))
     except FedRobustError as error:
         return str(error)
 

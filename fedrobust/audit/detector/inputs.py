@@ -24,7 +24,8 @@ from fedrobust.data.images import Photo, as_picture, read_image
 from fedrobust.data.inventory import list_inputs
 from fedrobust.data.layout import Category
 from fedrobust.data.listing import is_category
-from fedrobust.detector.detector import Detector, load_model
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.loading import load_model
 from fedrobust.detector.storage import FORMAT_VERSION, MODEL_FILE
 from fedrobust.features.spec import DINO, FeatureSpec, input_size
 from fedrobust.features.weights import find_weights
@@ -142,7 +143,7 @@ def _in_whole_levels(config: AuditConfig) -> AuditConfig:
 def open_audit(
     sources: Sequence[Source], root: Path | None, config: AuditConfig, device: str, scratch: Path, attacked: bool
 ) -> Audit:
-    models = [load_model(source.model, weights=source.weights, device=device) for source in sources]
+    models = [load_model(source.model, weights=source.weights, device=device).on_this_machine() for source in sources]
     require(len({m.category for m in models}) == 1, "--model: models that are compared must be of one category")
     config, folder = _in_whole_levels(config), Path(sources[0].model)
     category, run = open_category(folder, models[0], root, scratch), _run_config(folder)

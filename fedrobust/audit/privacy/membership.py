@@ -1,7 +1,7 @@
-"""Membership inference: from what the server saw, was this image in a site's bank images?
+"""Membership inference: from what the server saw, did a site use this image?
 
-Non-members are the sites' held-out images, which come from the same source. The attacker holds each
-candidate image and is told which site it belongs to.
+Non-members come from the same source, and were kept out of all that the site sent. The attacker holds each candidate
+image, is told which site it belongs to, and has the images of one other site.
 """
 
 import math
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from fedrobust.bank.search import row_distances
+from fedrobust.bank.search import row_distances, unit_rows
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.federation.coordinator import Coordinator, RoundTranscript
+from fedrobust.federation.lesson_site import LessonSite
+from fedrobust.federation.private_site import PrivateSite
 from fedrobust.federation.site import Site
 from fedrobust.models.base import LESSONS, ROWS, SCORES
 from fedrobust.privacy.gaussian import exact_multiplier
@@ -57,10 +59,39 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
     return scores / np.sqrt(energy.clip(1e-12))
 
 
+def _attack_lessons(sites: Sequence[Site], coordinator: Coordinator, defective: bool) -> np.ndarray:
+    """Tracing again. A defective image draws its site's lesson towards itself, and a good one pushes it away."""
+    (seen,) = [seen for seen in coordinator.transcript if seen.request.statistic == LESSONS]
+    scores = []
+    for site, peer in zip(sites, [*sites[1:], sites[0]], strict=True):
+        assert isinstance(peer, LessonSite)
+        candidates = site.defects if defective else [*site.photos, *site.held_out]
+        if not candidates:
+            continue
+        if isinstance(peer, PrivateSite):
+            step, model = peer.step(LESSONS), seen.request.model
+            shares = np.array([peer.total(step, model, [photo]) for photo in candidates])
+        else:
+            shares = peer.taught(candidates) if defective else -peer.baseline_shares(candidates)
+        others = [lesson for number, lesson in seen.by_site.items() if number != site.number]
+        usual = unit_rows(np.sum(others, 0) if others else shares.mean(0))
+        own = seen.by_site.get(site.number, seen.total)
+        departure = unit_rows(own - (own @ usual) * usual)
+        scores.append((shares if defective else shares - shares.mean(0)) @ departure)
+    return np.concatenate(scores)
+
+
+def attack_on_defects(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
+    """The score of each of the sites' defective images, higher for a likelier member."""
+    return _attack_lessons(sites, coordinator, defective=True)
+
+
 def attack(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
-    """Each image's score, higher for a likelier member."""
+    """Each good image's score, higher for a likelier member."""
     if coordinator.config.sends_rows:
         return _attack_banks(sites, coordinator.uploads)
+    if coordinator.config.lessons and not coordinator.config.privacy:
+        return _attack_lessons(sites, coordinator, defective=False)
     return _attack_sums(sites, coordinator.transcript)
 
 

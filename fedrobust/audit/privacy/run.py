@@ -48,6 +48,7 @@ def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Pl
 
     def pair(seed: int) -> tuple[Plan, Plan | None]:
         changes = {"seed": seed, "differential_privacy": privacy or Privacy(enabled=False), "attack": Attack()}
+        changes["data"] = config.data.model_copy(update={"check_labels": False})  # or a member might be left out
         plan = make_plan(config.model_copy(update=changes), category)
         plan = replace(plan, sites=[_as_released(site, seed) for site in plan.sites]) if privacy else plan
         return replace(plan, config=plan.config.without("differential_privacy")), plan if privacy else None
@@ -57,6 +58,15 @@ def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Pl
         any(site.held_out for site in plans[0][0].sites), f"{category.name}: no site holds an image out to attack with"
     )
     return plans
+
+
+def _members_only(plan: Plan) -> Plan:
+    """The plan that is run: every other defective image is withheld, as are held-out ones that would shape a lesson."""
+    shapes_lesson = plan.config.model.lessons_only and not plan.config.privacy
+    sites = [replace(site, teaching=site.teaching[::2]) for site in plan.sites]
+    if shapes_lesson:
+        sites = [replace(site, held_out=[], indices=site.indices[len(site.held_out) :]) for site in sites]
+    return replace(plan, sites=sites)
 
 
 def _canary(folder: Path, size: tuple[int, int]) -> Photo:
@@ -71,21 +81,31 @@ def _audit_category(
     first = plans[0][0]
     store, name = first.open_store(ArrayCache(scratch / "cache")), first.category.name
     scores, members = dict[str, list[np.ndarray]](), []
+    defect_scores, defect_members = dict[str, list[np.ndarray]](), list[bool]()
+    has_defects = any(len(site.teaching) > 1 for site in first.sites)
     with stage(f"{name}: membership inference", len(plans)) as advance:
         for pair in plans:
             for arm, plan in zip(("plain", "private"), filter(None, pair), strict=False):
-                coordinator = federate(plan, store, grid, scratch).coordinator
+                coordinator = federate(_members_only(plan), store, grid, scratch).coordinator
                 require(not coordinator.roster.dropped, f"{name}: a site was dropped, so its images cannot be audited")
                 sites = [site_of(plan, site, store) for site in plan.sites]
                 scores.setdefault(arm, []).append(membership.attack(sites, coordinator))
+                if has_defects:
+                    defect_scores.setdefault(arm, []).append(membership.attack_on_defects(sites, coordinator))
             members.append(membership.is_member(sites))
+            defect_members += [at % 2 == 0 for site in sites for at in range(len(site.defects))]
             advance(1)
     result = {arm: membership.success(np.concatenate(found), np.concatenate(members)) for arm, found in scores.items()}
+    of_defects = {
+        arm: membership.success(np.concatenate(found), np.array(defect_members)) for arm, found in defect_scores.items()
+    }
     if not isinstance(site := sites[0], PrivateSite):
-        return {"privacy": None, "membership": result, "canary": None}
+        return {"privacy": None, "membership": result, "membership_of_defects": of_defects or None, "canary": None}
     privacy, transcript = plan.config.differential_privacy, coordinator.transcript
     result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta, result["private"]["false_positive_rate"])
-    found, planted = {"privacy": guarantee(plan), "membership": result}, _canary(scratch, store.spec.size)
+    found: dict[str, Any] = {"privacy": guarantee(plan), "membership": result}
+    found["membership_of_defects"] = of_defects or None
+    planted = _canary(scratch, store.spec.size)
     for key in list(_CANARIES)[: 1 + plan.config.lessons]:
         with stage(f"{name}: canary audit", len(transcript)) as advance:
             games = canary.play(site, planted, transcript, trials, (1, CONTROL_NOISE), advance, key != "canary")
@@ -105,10 +125,6 @@ def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbo
         not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: the audit plants and traces whole images, which unit 'patch' does not protect",
     )
-    require(
-        not config.model.lessons_only,
-        "model.lessons_only: the audit traces good images in banks and sums, and no site sends those",
-    )
     out, found = config.output.dir, dict[str, Any]()
     refuse_finished([out / AUDIT_FILE], overwrite)
     with claim(out) as scratch:
@@ -124,16 +140,22 @@ def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbo
     return found
 
 
-def print_audit(categories: dict[str, Any]) -> None:
+def _print_membership(name: str, images: str, attacks: dict[str, Any]) -> None:
     labels = {"plain": "with no privacy", "private": "private run", "allowed": "most that the budget allows"}
+    print_table(
+        f"{name}: membership inference for {images} images on what the server saw, {attacks['plain']['members']} "
+        f"members and {attacks['plain']['non_members']} non-members over all runs",
+        ["", "AUC", f"true positives at {attacks['plain']['false_positive_rate']:.1%} false positives"],
+        [[labels[arm], shown(a["auc"]), shown(a["tpr_at_1_percent_fpr"], ".1%")] for arm, a in attacks.items()],
+    )
+
+
+def print_audit(categories: dict[str, Any]) -> None:
     for name, found in categories.items():
-        attacks, game = found["membership"], found["canary"]
-        print_table(
-            f"{name}: membership inference on what the server saw, {attacks['plain']['members']} members and "
-            f"{attacks['plain']['non_members']} non-members over all runs",
-            ["", "AUC", f"true positives at {attacks['plain']['false_positive_rate']:.1%} false positives"],
-            [[labels[arm], shown(a["auc"]), shown(a["tpr_at_1_percent_fpr"], ".1%")] for arm, a in attacks.items()],
-        )
+        _print_membership(name, "good", found["membership"])
+        if found["membership_of_defects"]:
+            _print_membership(name, "defective", found["membership_of_defects"])
+        game = found["canary"]
         if not game:
             say("note: this config has no differential_privacy section, so only a plain run was attacked")
             continue

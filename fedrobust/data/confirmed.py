@@ -1,0 +1,24 @@
+"""Good photos that the user vouches for, which the check of labels then leaves alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedrobust.core.errors import require
+
+FEEDBACK = "feedback"  # where operators' marks are copied to
+_FOLDERS = ("confirmed", FEEDBACK)
+HOW_TO_CONFIRM = "If one is good, move it into a folder named 'confirmed' beside it"
+
+
+class Confirmed:
+    """A photo is confirmed if it lies in a folder of that name, or in one of the listed files and folders."""
+
+    def __init__(self, listed: Sequence[Path] = ()) -> None:
+        for path in listed:
+            require(path.exists(), f"data.confirmed_good: {path} is no file or folder")
+        self._listed = {path.resolve() for path in listed}
+
+    def __contains__(self, photo: Path) -> bool:
+        if photo.parent.name.casefold() in _FOLDERS:
+            return True
+        return bool(self._listed) and not self._listed.isdisjoint([photo.resolve(), *photo.resolve().parents])

@@ -1,0 +1,78 @@
+"""The models of a run's sites as one model, for images whose site is not known."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from fedrobust.bank.search import Search
+from fedrobust.core.errors import require
+from fedrobust.models.base import Arrays, Model, Scorer
+
+if TYPE_CHECKING:
+    from torch import nn
+
+CENTRES = "site_centres"
+
+
+@dataclass(frozen=True, eq=False)
+class NearestSite(Model):
+    """An image is scored by the model of the site whose good images it is most like as a whole.
+
+    Attributes:
+        centres: `[sites, d]`: each site's mean patch.
+        scales: Each site's scores are multiplied by its own, which brings all thresholds to one value.
+    """
+
+    models: Sequence[Model]
+    centres: np.ndarray
+    scales: np.ndarray
+
+    def __post_init__(self) -> None:
+        count = len(self.models)
+        require(
+            count
+            and self.centres.ndim == 2
+            and self.centres.shape[:1] == self.scales.shape == (count,)
+            and np.isfinite(self.centres).all()
+            and ((self.scales > 0) & np.isfinite(self.scales)).all(),
+            "each of its sites needs a finite centre, and a scale above 0",
+        )
+
+    @property
+    def scores_images(self) -> bool:  # type: ignore[override]
+        return self.models[0].scores_images
+
+    @property
+    def bank_rows(self) -> int:
+        return sum(model.bank_rows for model in self.models)
+
+    def dump(self) -> Arrays:
+        arrays = {CENTRES: self.centres, "site_scales": self.scales}
+        for at, model in enumerate(self.models):
+            arrays |= {f"site{at}_{name}": array for name, array in model.dump().items()}
+        return arrays
+
+    @classmethod
+    def load(cls, arrays: Arrays, load_one: Callable[[Arrays], Model]) -> Self:
+        models = []
+        for at in range(len(arrays[CENTRES])):
+            prefix = f"site{at}_"
+            models.append(load_one({n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}))
+        return cls(models, arrays[CENTRES], arrays["site_scales"])
+
+    def scorer(self, search: Search) -> Scorer:
+        scorer_of = cache(lambda at: self.models[at].scorer(search))
+
+        def score(patches: np.ndarray) -> np.ndarray:
+            nearest = int(np.linalg.norm(self.centres - patches.mean((0, 1)), axis=1).argmin())
+            return scorer_of(nearest)(patches) * np.float32(self.scales[nearest])
+
+        return score
+
+    def module(self) -> "nn.Module":
+        from fedrobust.models.modules import OfNearestSite
+
+        return OfNearestSite([model.module() for model in self.models], self.centres, self.scales)
