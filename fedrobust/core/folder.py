@@ -202,3 +202,9 @@ def staging(folder: Path) -> Iterator[Path]:
         publish(staged, folder)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def flush_files(folder: Path) -> None:
+    """Write to the disk what lies directly in the folder, which may have been copied there a moment ago."""
+    for path in filter(Path.is_file, folder.iterdir()):
+        flush(path)

@@ -32,7 +32,7 @@ from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.labels import with_labels_checked
 from fedrobust.planning.plan import Plan
-from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger
+from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger, within_budget
 from fedrobust.planning.sources import load_categories, load_site
 from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
@@ -141,6 +141,8 @@ def prepare(message: Message, context: Context) -> Message:
             # Joining again could move an image from one budget to another.
             spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
             require(not spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
+            plan = within_budget(plan)  # one spent image must not decide whether the site takes part
+            require(plan.sites[0].spending, f"{ledger.folder}: all the site's images have spent their lifetime budget")
         check_lifetime(plan)
         for note in plan.notes:
             log.warning("%s", note)

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_arrays, read_versioned, write_arrays, write_json
-from fedrobust.core.folder import claim, publish, refuse_finished, settle
+from fedrobust.core.folder import claim, flush_files, publish, refuse_finished, settle
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import FeatureSpec
@@ -109,3 +109,4 @@ def new_model_folder(source: Path, target: Path, overwrite: bool) -> Iterator[Pa
     with claim(target) as scratch:
         yield scratch / "staged"
         publish(scratch / "staged", target, FILES)
+        flush_files(target)

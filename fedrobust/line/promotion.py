@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import atomic
-from fedrobust.core.folder import publish
+from fedrobust.core.folder import flush_files, publish
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.loading import load_model
 from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, WEIGHTS_FILE, model_version
@@ -28,6 +28,7 @@ def promote(model: Detector, folder: Path, scratch: Path) -> None:
     replace(model, weights=None if bundled else model.weights).save(staged)
     _copy(folder, folder / _PREVIOUS / model_version(staged))
     publish(staged, folder)
+    flush_files(folder)  # a bundle's backbone stays as it is
 
 
 def roll_back(folder: Path, scratch: Path) -> None:

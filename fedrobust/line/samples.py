@@ -115,10 +115,10 @@ class Samples:
         )
 
     def checked(self, samples: Labelled, model: Detector) -> Labelled:
-        """Without the good samples that stand out under a model which has not seen them. Doubtful ones are named."""
+        """Without the good samples that stand out, and that the model rejects. Doubtful ones are named."""
         scores = scores_on(self.scoring, model, samples)
         good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
-        is_odd = find_suspects(good)
+        is_odd = find_suspects(good) & (scores.good.values > (model.threshold or 0))
         suspects = [photo for photo, odd in zip(samples.good, is_odd, strict=True) if odd and not photo.confirmed]
         look_good = compress(samples.defective, defective < np.median(good)) if len(good) else ()
         for note in Findings(tuple(suspects), look_good=tuple(look_good)).notes():
