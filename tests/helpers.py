@@ -172,6 +172,13 @@ def encoded(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def exposures(content):
+    """The same part again and again, as a camera that works would send it: never with the very same pixels."""
+    pixels, rng = np.array(Image.open(io.BytesIO(content))), np.random.default_rng(0)
+    while True:
+        yield encoded(Image.fromarray(pixels ^ (rng.random(pixels.shape) < 0.01)))
+
+
 def inspector(model, folder, kept_bytes=10**8):
     folder.mkdir(exist_ok=True)
     return Inspector(LiveModel(model, lambda: load_model(model)), Record(folder, create=True), kept_bytes)

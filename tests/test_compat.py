@@ -39,7 +39,7 @@ def test_what_is_imported_is_there(module):
         *offline.READ_AT_IMPORT,
         *(ray_start.API_SERVER, ray_start.TRACE_ON_SIGTERM, ray_start.CLUSTER, "ray.actor:ActorHandle"),
         *(streamlit_server.EXTERNAL_IP, streamlit_server.INTERNAL_IP, "streamlit.web.bootstrap:load_config_options"),
-        *(flower.QUEUE_MESSAGES, "flwr.simulation:run_simulation"),
+        *(streamlit_server.MIDDLEWARE, flower.QUEUE_MESSAGES, "flwr.simulation:run_simulation"),
     ],
 )
 def test_what_is_named_is_there_and_is_put_back(name):

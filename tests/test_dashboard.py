@@ -4,11 +4,13 @@ import os
 import shutil
 import socket
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
-from helpers import FIXTURES, browser_page, free_port, inspector, recorded, started, wait_for
+from helpers import FIXTURES, browser_page, exposures, free_port, inspector, recorded, started, wait_for
 from playwright.sync_api import expect
 
 from fedrobust import load_model
@@ -89,6 +91,61 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
         expect(page.locator(".ytick", has_text="robust")).to_be_visible()
         shoot(page, "studies")
         assert page.evaluate("document.querySelector('[data-testid=stMain]').scrollWidth") <= width
+
+
+def labels(line):
+    return {row["id"]: row["label"] for row in recorded(line) if row["label"]}
+
+
+@pytest.fixture
+def busy_line(dashboard, plant_run):
+    """The page of a line with sixty more rejects, none of them marked, and that line's folder."""
+    page, own = dashboard
+    line, stain = inspector(own / "model", own / "line"), (plant_run / "plants/a/NG/n0.png").read_bytes()
+    for frame in islice(exposures(stain), 60):
+        line.inspect(Frame.decoded("camera", frame))
+    page.set_viewport_size({"width": 1400, "height": 1700})
+    page.reload()
+    open_page(page, "Line")
+    expect(page.get_by_role("button", name="Wrong", exact=True)).to_have_count(6)
+    return page, own / "line"
+
+
+@pytest.mark.slow
+def test_a_number_that_is_typed_just_before_the_click_is_the_one_that_is_marked(busy_line):
+    page, line = busy_line
+    expected = labels(line)
+    page.get_by_text("Mark any other decision").click()
+    for number in (53, 12, 47, 8):
+        page.get_by_label("Its number").select_text()
+        page.keyboard.type(str(number))
+        page.get_by_role("button", name="It was wrong").click()
+        expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
+        expected[number] = "good"
+        assert labels(line) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pause", [0, 250, 1500])
+def test_a_double_click_marks_one_part(busy_line, pause):
+    page, line = busy_line
+    before, newest = labels(line), recorded(line)[-1]["id"]
+    button = page.get_by_role("button", name="Wrong", exact=True).first
+    button.hover()
+    for _ in range(2):
+        page.mouse.down()
+        page.mouse.up()
+        page.wait_for_timeout(pause)
+    expect(page.get_by_text(f"Decision {newest}: the part was good")).to_be_visible()
+    page.get_by_role("button", name="Show the next ones").click()
+    expect(page.get_by_text("Not marked yet.")).to_have_count(6)
+    assert labels(line) == before | {newest: "good"}
+
+
+@pytest.mark.slow
+def test_it_answers_under_no_other_host_name(dashboard):
+    for name, status in (("localhost", 200), ("rebound.invalid", 400)):
+        assert httpx.get(dashboard[0].url, headers={"Host": name}, trust_env=False).status_code == status
 
 
 @pytest.mark.slow

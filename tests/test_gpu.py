@@ -22,12 +22,16 @@ from fedrobust.core.precision import full_precision
 from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
+from fedrobust.features.probes import probe_images
 from fedrobust.features.spec import FeatureSpec
+from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.merge import merge_aligned, simple_concatenate
 from fedrobust.models.own_bank import WithOwnBank
+from fedrobust.models.sharp_bank import SharpBank
 
 SPEC = FeatureSpec("resnet18", "", ("layer2", "layer3"), 3, (96, 64), (0.45,) * 3, (0.25,) * 3)
+DINO_SPEC = replace(SPEC, backbone="dinov2_small", layers=("2", "3"), size=(84, 56))
 
 
 class TorchOnTheCpu(unittest.TestCase):
@@ -82,6 +86,61 @@ class TorchOnTheCpu(unittest.TestCase):
         with torch.no_grad(), full_precision(self.device):
             drawn = DetectorGraph(ours.network, SPEC, model, (110, 300), None)(frame)[0].cpu().numpy()
         np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
+
+    def dino_patches(self, weights, precision, device):
+        spec = replace(DINO_SPEC, precision=precision)
+        embedder = Embedder(spec, weights, device)
+        return np.array(list(embedder.embed(map(embedder.prepare, probe_images(spec.size)))))
+
+    def test_dinov2_in_every_precision(self):
+        """On the CPU, `int8` is torch's imitation here. test_runtime.py compares that with ONNX Runtime."""
+        with tempfile.TemporaryDirectory() as folder:
+            torch.manual_seed(0)
+            network = timm.create_model("vit_small_patch14_dinov2", img_size=56, depth=3, init_values=0.3)
+            save_file(network.state_dict(), weights := Path(folder) / "w")
+            for precision, on_the_cpu, most_error in (
+                ("float32", "float32", 1e-4),
+                ("float16", "float32", 0.01),
+                ("int8", "int8", 0.02),
+                ("int8", "float32", 0.1),
+            ):
+                if precision == "float16" and self.device != "cuda":
+                    continue
+                found = self.dino_patches(weights, precision, self.device)
+                expected = self.dino_patches(weights, on_the_cpu, "cpu:0")
+                error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+                self.assertLess(error, most_error, precision)
+                self.assertTrue(precision == on_the_cpu or error > 0, f"{precision} was not used")
+
+    def test_lessons(self):
+        dim, rng = 24, self.rng
+        matrix, axes, directions = (rng.standard_normal((n, dim)).astype(np.float32) / 5 for n in (dim, dim, 2))
+        bank = SharpBank(self.rows[:300] - 3, self.rows[300:320], matrix, self.rows[0], axes, np.ones((8, 8), bool))
+        small = [np.float32(values) for values in ([1.5, 1.5], [0.3, 0.3], [0.4, 0.4], [0, 0.2])]
+        location, spread, weights, offsets = small
+        nobody = np.empty(0, int)
+        model = BankWithLessons(
+            bank, location, spread, directions, weights, offsets, self.rows[1] - 3, np.float32([2, 3]), nobody, nobody
+        )
+        patches = self.rows[1000:1064].reshape(8, 8, dim)
+        expected = model.scorer(Search("torch-cpu"))(patches)
+        np.testing.assert_allclose(model.scorer(self.search)(patches), expected, rtol=1e-3)
+        with torch.no_grad(), full_precision(self.device):
+            found = model.module().to(self.device)(torch.tensor(patches[None], device=self.device))
+        np.testing.assert_allclose(found[0].cpu().numpy(), expected, rtol=1e-3)
+
+    def test_gradients_are_in_full_precision(self):
+        left, right = (torch.tensor(rows) for rows in (self.rows[:512], self.rows[512:1024]))
+
+        def gradient(device, dtype):
+            given = left.to(device, dtype, copy=True).requires_grad_()
+            (given @ right.to(device, dtype).T).square().sum().backward()
+            return given.grad.cpu().numpy()
+
+        self.addCleanup(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("medium")
+        with full_precision(self.device):
+            np.testing.assert_allclose(gradient(self.device, torch.float32), gradient("cpu", torch.float64), rtol=1e-5)
 
     def test_a_full_device_names_the_setting(self):
         with self.assertRaisesRegex(FedRobustError, "GPU ran out .* lower its size"), memory_for("it", "its size"):

@@ -287,6 +287,14 @@ def test_the_trade_off_analysis(metrics, tmp_path):
         run_command("trade_off_analysis", ["--metrics_dir", str(tmp_path / "none")])
 
 
+def test_the_trade_off_analysis_drops_no_method_for_its_name(metrics, tmp_path):
+    for name in ("federated_dp_eps2.5", "my_method"):
+        shutil.copytree(metrics / "centralized", tmp_path / "metrics" / name)
+    run_command("trade_off_analysis", ["--metrics_dir", str(tmp_path / "metrics"), "--output_dir", str(tmp_path)])
+    rows = [(row["Method"], row["Privacy (epsilon)"]) for row in table(tmp_path / "trade_off_table.csv")]
+    assert rows == [("Federated + DP (ε=2.5)", "2.5"), ("my_method", "Unknown")]
+
+
 def test_a_study_feeds_the_scripts(study, tmp_path):
     run_command(
         "trade_off_analysis", ["--metrics_dir", str(study), "--output_dir", str(tmp_path), "--fpr_limit", "0.3"]

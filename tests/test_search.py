@@ -1,10 +1,15 @@
 import importlib.util
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import distances, python
 
+from fedrobust.bank import search as search_module
 from fedrobust.bank.search import Search
 from fedrobust.models.memory_bank import MemoryBank
 
@@ -53,3 +58,29 @@ Search.best()
 print(len({each["architecture"] for each in threadpoolctl.threadpool_info() if "architecture" in each}))
 print("OPENBLAS_CORETYPE" in os.environ)"""
     assert python("-c", code).stdout.split() == ["1", "False"]
+
+
+def test_one_thread_at_a_time_uses_faisss_gpu_resources_and_they_reserve_little(monkeypatch):
+    """A stand-in for faiss's GPU classes, which notes who is inside them."""
+    inside, most_inside, reserved = [], [], []
+
+    class GpuIndex:
+        def __init__(self, _resources, _device, index):
+            self.add, self._search = index.add, index.search
+
+        def search(self, queries, k):
+            inside.append(self)
+            time.sleep(0.01)
+            most_inside.append(len(inside))
+            inside.remove(self)
+            return self._search(queries, k)
+
+    faiss = pytest.importorskip("faiss")
+    monkeypatch.setattr(faiss, "StandardGpuResources", lambda: SimpleNamespace(setTempMemory=reserved.append), False)
+    monkeypatch.setattr(faiss, "index_cpu_to_gpu", GpuIndex, False)
+    monkeypatch.setattr(search_module, "_gpu_resources", cache(search_module._gpu_resources.__wrapped__))
+    rows = np.eye(4, dtype=np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: Search("faiss-gpu").index(rows).nearest(rows, 1).ravel().tolist(), range(8)))
+    assert found == [[0, 1, 2, 3]] * 8 and max(most_inside) == 1
+    assert len(reserved) == 1 and reserved[0] <= 2**28

@@ -21,6 +21,7 @@ from helpers import (
     REPOSITORY,
     doc_commands,
     encoded,
+    exposures,
     free_port,
     inspector,
     recorded,
@@ -52,13 +53,6 @@ def client_of(line, token=None, most_bytes=10**6, most_waiting=4):
 @pytest.fixture
 def good(lesson_run):
     return (lesson_run / "plants/a/OK/00.png").read_bytes()
-
-
-def exposures(content):
-    """The same part again and again, as a camera that works would send it: never with the very same pixels."""
-    pixels, rng = np.array(Image.open(io.BytesIO(content))), np.random.default_rng(0)
-    while True:
-        yield encoded(Image.fromarray(pixels ^ (rng.random(pixels.shape) < 0.01)))
 
 
 def metrics(client):

@@ -130,7 +130,7 @@ def run(arguments: Namespace) -> None:
         model = with_reference(model, scoring, all_good, both.good) if all_good else model
         model = with_probes(model, scoring.store)
         if aim and not arguments.keep_threshold:
-            check_decides(model, arguments.model, after.good.values)
+            check_decides(model, arguments.model, after.good.values, after.defective.values)
         _report(old, model, before, after, aim, costs)
         model = replace(model, group_pattern=pattern or model.group_pattern)
         model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())

@@ -1,6 +1,7 @@
 """Checks a site's labels before any kind of model learns from them. docs/labels.md has the method."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,10 +27,6 @@ _NEAREST_MEANS = 3
 _WHOLE_IMAGE_DEVIATION = 0.26  # lots differ as a whole, so a suspect lies 2.5 times as far out as is usual
 _ORDINARY = 0.8  # the quantile of good photos below which a defective one looks good
 _MOST_NAMED = 20
-
-
-def _mean_of_highest(distances: np.ndarray) -> float:
-    return float(np.sort(distances)[-math.ceil(TOP_SHARE * len(distances)) :].mean())
 
 
 def _named(photos: Sequence[Photo]) -> str:
@@ -89,7 +86,8 @@ class LabelCheck:
         if len(self._ordered) < LEAST_PHOTOS or len(set(map(self._group, self._ordered))) < _LEAST_GROUPS:
             return NO_FINDINGS
         patches, whole = self.scores(self._ordered).T
-        stand_out = find_suspects(patches) | find_suspects(whole, _WHOLE_IMAGE_DEVIATION)
+        groups = np.array([self._group(photo) for photo in self._ordered])
+        stand_out = find_suspects(patches, groups) | find_suspects(whole, least_deviation=_WHOLE_IMAGE_DEVIATION)
         suspects = [
             photo for photo, found in zip(self._ordered, stand_out, strict=True) if found and not photo.confirmed
         ]
@@ -107,7 +105,7 @@ class LabelCheck:
         """`[n, 2]` logarithms of distances: of each photo's farthest patches, and of its mean patch."""
         if not photos:
             return np.empty((0, 2))
-        key = self.store.key("label scores of", self._key, [(photo.key, self._group(photo)) for photo in photos])
+        key = self.store.key("label scores", self._key, [(photo.key, self._group(photo)) for photo in photos])
         return self.store.cache.fetch(key, lambda: self._scores(photos))
 
     @cached_property
@@ -132,24 +130,18 @@ class LabelCheck:
 
     @cached_property
     def _whitening(self) -> np.ndarray:
-        """Made from the most ordinary photos, since it would shrink whatever a misfiled one shows."""
-        reduce = projection(self.store.shape[2], 0, _MOST_FEATURES)
-
-        def fitted_to(photos: Sequence[Photo]) -> np.ndarray:
+        def compute() -> np.ndarray:
+            dim = self.store.shape[2]
+            reduce = projection(dim, 0, _MOST_FEATURES)
             covariance = np.zeros((reduce.shape[1],) * 2)
-            for rows in self.store.watched(photos):
+            sample = self._ordered[:_WHITENED_ON]
+            sizes = Counter(map(self._group, sample))  # many views of one defect must not make it look usual
+            for photo, rows in zip(sample, self.store.watched(sample), strict=True):
                 centred = (rows - rows.mean(0)) @ reduce
-                covariance += centred.T @ centred / len(rows)
+                covariance += centred.T @ centred / (len(rows) * sizes[self._group(photo)])
             return (reduce @ zca(covariance)).astype(np.float32)
 
-        def compute() -> np.ndarray:
-            sample = self._ordered[:_WHITENED_ON]
-            rough = fitted_to(sample)
-            lengths = (np.linalg.norm((rows - rows.mean(0)) @ rough, axis=1) for rows in self.store.watched(sample))
-            by_oddness = np.argsort(list(map(_mean_of_highest, lengths)), kind="stable")
-            return fitted_to([sample[at] for at in by_oddness[: len(sample) * 3 // 4]])
-
-        return self.store.cache.fetch(self.store.key("label whitening of", self._key), compute)
+        return self.store.cache.fetch(self.store.key("label whitening", self._key), compute)
 
     def _whitened(self, photos: Sequence[Photo]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each photo's patches less their mean, and that mean."""
@@ -171,7 +163,7 @@ class LabelCheck:
                 device=self.store.device,
             )
 
-        return self.store.cache.fetch(self.store.key("label bank of", self._key, fold), compute)
+        return self.store.cache.fetch(self.store.key("label bank", self._key, fold), compute)
 
     def _scores(self, photos: Sequence[Photo]) -> np.ndarray:
         indexes = {fold: self.store.search.index(self._bank(fold)) for fold in set(self._fold_of.values())}
@@ -185,6 +177,7 @@ class LabelCheck:
             by_fold = [index.distances(patches, 1) for fold, index in indexes.items() if fold != own_fold]
             # Photos of one kind of defect would vouch for each other, so the nearest folds are passed over.
             distances = np.sort(by_fold, 0)[max(1, len(by_fold) // 3)]
+            farthest = np.sort(distances)[-math.ceil(TOP_SHARE * len(distances)) :]
             to_means = np.sort(np.linalg.norm(known_means - mean, axis=1)[known_groups != self._group(photo)])
-            scores.append((_mean_of_highest(distances), to_means[:_NEAREST_MEANS][-1]))
+            scores.append((farthest.mean(), to_means[:_NEAREST_MEANS][-1]))
         return np.log(np.clip(scores, LEAST_DISTANCE, None))

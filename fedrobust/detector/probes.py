@@ -1,5 +1,6 @@
 """Gives a finished model its scores of the probe images, and refuses a threshold that decides nothing."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -19,12 +20,12 @@ def with_probes(model: Detector, store: FeatureStore) -> Detector:
     return replace(model, probe_scores=score_probes(model.model.scorer(store.search), store.probes()))
 
 
-def check_decides(model: Detector, setting: object, good_scores: np.ndarray) -> None:
-    """Refuse a threshold under which every image would pass, or none."""
+def check_decides(model: Detector, setting: object, good_scores: np.ndarray, defects: Iterable[float] = ()) -> None:
+    """Refuse a threshold under which every image would pass, or none. `defects` are defective samples' scores."""
     if (threshold := model.threshold) is None:
         return
     require(
-        threshold < max(model.probe_scores),
+        threshold < max(*model.probe_scores, *defects),
         f"{setting}: a threshold of {threshold:.4g} would pass anything, even coloured squares in place of a part, "
         f"which score {max(model.probe_scores):.4g}",
     )

@@ -77,8 +77,8 @@ class LessonSite(Site):
         shared = self.received(published.model)
         if not self.learns:
             model = published.model if shared.normal else self.alone(self.config.bank_size)
-            others = NO_THRESHOLD if self.config.privacy else published.threshold
-            return self.holding(replace(published, model=model)).with_threshold(self.threshold(model, others))
+            threshold = self.threshold(model, self.other_sites_threshold(published))
+            return self.holding(replace(published, model=model)).with_threshold(threshold)
         learner = self.learner(shared).checked(shared)
         found = [self._measured[at] for at in learner.suspects]
         checked = replace(self, photos=all_but(self.photos, found), suspects=(*self.suspects, *found))

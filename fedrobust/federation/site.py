@@ -86,8 +86,12 @@ class Site:
         if not self.own_threshold:
             return self.holding(published).with_threshold(published.threshold)
         site = self.checked_by(published.model)
-        others = NO_THRESHOLD if self.config.privacy else published.threshold
-        return site.holding(published).with_threshold(site.threshold_under(published.model, others))
+        threshold = site.threshold_under(published.model, self.other_sites_threshold(published))
+        return site.holding(published).with_threshold(threshold)
+
+    def other_sites_threshold(self, published: Published) -> Threshold:
+        """For a site that has too few images for its own. Under privacy it would be mostly noise."""
+        return NO_THRESHOLD if self.config.privacy or self.enrolled == 1 else published.threshold
 
     def checked_by(self, shared: Model) -> Self:
         """The site without the held-out images that stand out under a model which sees more than a bank does."""

@@ -19,7 +19,9 @@ class FrozenCamera:
 
     def __init__(self, earlier: Iterable[str] = ()) -> None:
         """`earlier` are the hashes of the files that came before this process started, the oldest first."""
-        self._latest = deque((Sighting(frozenset([each]), "") for each in earlier), REMEMBERED)
+        self._latest = deque[Sighting](maxlen=REMEMBERED)
+        for each in earlier:
+            self.is_stale(frozenset([each]), "")
 
     def is_stale(self, digests: frozenset[str], serial: str) -> bool:
         """Takes note of a frame. True if its picture was just sent for another part, or more often than a retry."""

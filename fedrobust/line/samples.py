@@ -118,7 +118,7 @@ class Samples:
         """Without the good samples that stand out, and that the model rejects. Doubtful ones are named."""
         scores = scores_on(self.scoring, model, samples)
         good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
-        is_odd = find_suspects(good) & (scores.good.values > (model.threshold or 0))
+        is_odd = find_suspects(good, scores.good.groups) & (scores.good.values > (model.threshold or 0))
         suspects = [photo for photo, odd in zip(samples.good, is_odd, strict=True) if odd and not photo.confirmed]
         look_good = compress(samples.defective, defective < np.median(good)) if len(good) else ()
         for note in Findings(tuple(suspects), look_good=tuple(look_good)).notes():

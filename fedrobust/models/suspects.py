@@ -6,14 +6,16 @@ LEAST_PHOTOS = 8  # fewer say too little of what is usual
 
 # These were chosen on tuning images, and are the same for all data.
 _DEVIATIONS = 3.75
+_DEVIATIONS_OF_SEVERAL = 3.5
 _GAP = 0.7  # deviations down to the next photo, so that the long tail of a clean folder is left alone
 _MOST_SHARE = 0.2
+_ENOUGH_FOR_A_DEVIATION = 16  # photos; that of fewer is uncertain, and is taken to be larger
 _NORMAL_SPAN = 1.683  # from the 20th percentile of a normal distribution to its 80th
 _LEAST_DEVIATION = 0.02
 
 
 def robust_deviation(scores: np.ndarray) -> float:
-    """A standard deviation that a fifth of the scores cannot move."""
+    """A standard deviation that a fifth of the scores cannot move far."""
     low, high = np.quantile(scores, (_MOST_SHARE, 1 - _MOST_SHARE))
     return float(high - low) / _NORMAL_SPAN
 
@@ -23,20 +25,44 @@ def suspicion_limit(scores: np.ndarray, least_deviation: float = _LEAST_DEVIATIO
     return float(np.median(scores)) + _DEVIATIONS * max(robust_deviation(scores), least_deviation)
 
 
-def find_suspects(scores: np.ndarray, least_deviation: float = _LEAST_DEVIATION) -> np.ndarray:
-    """True for the few highest scores, if they lie far above the median and apart from the rest.
+def _apart_from_all(ordered: np.ndarray, cuts: np.ndarray, least_deviation: float) -> np.ndarray:
+    """For each cut in the ordered scores, whether those from there on stand out from the whole folder."""
+    deviation = max(robust_deviation(ordered), least_deviation)
+    height = (ordered[cuts] - np.median(ordered)) / deviation
+    gap = (ordered[cuts] - ordered[cuts - 1]) / deviation
+    return ((height > _DEVIATIONS) & (gap >= _GAP)) | (height > 2 * _DEVIATIONS)
+
+
+def _apart_from_the_rest(ordered: np.ndarray, cuts: np.ndarray, least_deviation: float) -> np.ndarray:
+    """The same, measured by the scores below the cut alone, as several suspects hide in the spread that they cause."""
+    low, median, high = (
+        np.interp(share * (cuts - 1), np.arange(len(ordered)), ordered) for share in (_MOST_SHARE, 0.5, 1 - _MOST_SHARE)
+    )
+    deviation = ((high - low) / _NORMAL_SPAN).clip(least_deviation)
+    deviation *= np.sqrt(_ENOUGH_FOR_A_DEVIATION / cuts).clip(1)
+    height = (ordered[cuts] - median) / deviation
+    gap = (ordered[cuts] - ordered[cuts - 1]) / deviation
+    return (height > _DEVIATIONS_OF_SEVERAL) & (gap >= _GAP)
+
+
+def find_suspects(
+    scores: np.ndarray, groups: np.ndarray | None = None, least_deviation: float = _LEAST_DEVIATION
+) -> np.ndarray:
+    """True for the highest scores, up to a fifth of all, that lie far above the median and apart from the rest.
 
     Args:
         scores: `[n]`, roughly normal, as the logarithms of distances are. Each is from a model that has seen neither
             the photo nor its group.
+        groups: `[n]`. If they are given, photos of several groups that stand out together need not lie as far out.
         least_deviation: Keeps photos that are all but equal from making a suspect of any that differs.
     """
     if len(scores) < LEAST_PHOTOS:
         return np.zeros(len(scores), bool)
-    deviation = max(robust_deviation(scores), least_deviation)
-    highest = np.sort(scores)[::-1][: round(_MOST_SHARE * len(scores)) + 1]
-    is_far = highest[:-1] > suspicion_limit(scores, least_deviation)
-    is_apart = highest[:-1] - highest[1:] >= _GAP * deviation
-    is_extreme = highest[:-1] > np.median(scores) + 2 * _DEVIATIONS * deviation
-    lowest = highest[:-1][is_far & (is_apart | is_extreme)].min(initial=np.inf)
-    return scores >= lowest
+    order = np.argsort(scores, kind="stable")
+    ordered = scores[order]
+    cuts = len(scores) - np.arange(1, round(_MOST_SHARE * len(scores)) + 1)  # for one suspect, two, and so on
+    stand_apart = _apart_from_all(ordered, cuts, least_deviation)
+    if groups is not None:
+        are_several = np.logical_or.accumulate(groups[order[cuts]] != groups[order[-1]])
+        stand_apart |= are_several & _apart_from_the_rest(ordered, cuts, least_deviation)
+    return scores >= ordered[cuts][stand_apart].min(initial=np.inf)
