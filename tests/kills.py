@@ -130,7 +130,7 @@ def result(read):
 
 
 def check(name, moments):
-    config = SMALL | {"data.synthetic": {"train_images": 6, "test_images": 1}, "federated.num_clients": 2}
+    config = SMALL | {"data.synthetic": {"train_images": 10, "test_images": 1}, "federated.num_clients": 2}
     fedrobust.run_simulation(config | {"training.ray_workers": 0}, output_dir="run")
     Path("c.yaml").write_text(Path(MODEL, "config.yaml").read_text())
     Path("s.yaml").write_text(yaml.safe_dump(yaml.safe_load(Path("c.yaml").read_text()) | {"study": {"seeds": [1]}}))

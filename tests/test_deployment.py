@@ -217,6 +217,25 @@ def test_a_sites_ledger_outlasts_its_output_folder_and_takes_over_the_first_rele
     deployed(private, out=tmp_path / "fifth", run_id=4)
 
 
+def test_a_sites_ledger_outlasts_its_home_folder(deployed, tmp_path, monkeypatch):
+    private = {"differential_privacy.epsilon": 50}
+    deployed(private)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another account"))
+    with pytest.raises(FedRobustError, match="not every site is ready"):
+        deployed(private, out=tmp_path / "second", run_id=2)
+
+
+def test_a_node_with_no_config_of_its_own_takes_none_from_the_server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"partition-id": 0, "data_root": "plant", "output_dir": "out"}
+    context = Context(1, 5, given, RecordDict(), {"config": "seed: 1"})
+    with pytest.raises(FedRobustError, match="needs config"):
+        node._config(context)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/config.yaml").write_text("seed: 2")
+    assert node._config(context).seed == 2
+
+
 def test_only_a_site_that_chose_to_sends_the_counts_of_its_verdict(deployed, tmp_path):
     deployed({}, {"share_verdict": True})
     together, own = (json.loads((tmp_path / name / "verdict.json").read_text()) for name in ("server", "b"))

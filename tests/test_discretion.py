@@ -15,6 +15,7 @@ from fedrobust.deployment import discretion
 from fedrobust.federation.messages import Request
 from fedrobust.models.gaussian import Whitening
 from fedrobust.planning.sources import load_site
+from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
 
 
 @pytest.fixture
@@ -114,3 +115,15 @@ def test_a_private_sites_threshold_comes_from_its_own_good_images(run, tmp_path)
             model.threshold == pytest.approx(max(scores), rel=0.2)
             and np.mean(scores > np.float32(model.threshold)) < 0.2
         )
+
+
+def test_a_copy_of_a_ledger_has_every_release_so_that_it_can_stand_in_for_it(tmp_path):
+    entry, half = (
+        LedgerEntry(run="a", site=0, epsilon=1, delta=1e-5, images=["x"]),
+        Release(statistic="s", group="g", share=0.5),
+    )
+    for _ in range(2):
+        Ledger(tmp_path / "own").enter(entry, half)
+        Ledger(tmp_path / "copy").take_over(tmp_path / "own")
+    with pytest.raises(Refusal, match="used up"):
+        Ledger(tmp_path / "copy").enter(entry, half)

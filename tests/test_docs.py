@@ -151,7 +151,7 @@ def test_the_guide_for_plants(shared, weights, tmp_path, monkeypatch):
         )
         low, high = verdict["false_alarms"]["federated"]["interval"]
         assert int(low * len(alarms)) <= alarms.sum() <= high * len(alarms)  # the interval, in whole images
-        assert high < 0.8 and verdict["caught"]["images"] == 5 and site["rows_kept"]
+        assert high < 0.8 and verdict["caught"]["images"] == 5 and not site["rows_sent"]
 
 
 def test_the_page_on_extending(docs_package, tmp_path, monkeypatch, remembered):

@@ -30,9 +30,10 @@ from fedrobust.cli import main
 from fedrobust.compat import offline
 from fedrobust.compat.supernode import Refused, SuperNode, node_id
 from fedrobust.core.hashing import file_digest
+from fedrobust.data.images import Photo
 from fedrobust.data.synthetic import draw_part
 from fedrobust.detector.storage import model_version
-from fedrobust.privacy.ledger import Ledger
+from fedrobust.privacy.ledger import Ledger, booked
 
 pytestmark = pytest.mark.slow
 THREE = ("north", "south", "west")
@@ -74,7 +75,7 @@ def test_plants_join_serve_and_leave_as_the_timeline_has_it(federation, tmp_path
     assert "version 1 holds north, south, west" in federation.run(ROUND[0])
     assert federation.run(ROUND[1]).count(" connected ") == 3
     previewed = [line for line in shown.splitlines() if "SHA-256" in line]
-    assert len(previewed) == 4 and set(previewed) <= set(federation.run("fedrobust site sent north").splitlines())
+    assert len(previewed) == 1 and set(previewed) <= set(federation.run("fedrobust site sent north").splitlines())
 
     addresses, image = {name: federation.serve(name) for name in THREE}, tmp_path / "plants/north/NG/n0.png"
     for name, address in addresses.items():
@@ -160,7 +161,7 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
     shared = {"differential_privacy.noise": noise, "federated.num_clients": 3}
     shared |= {"aggregation.strategy": "robust" if noise == "site" else "federated_coreset"}
     federation.start_coordinator(QUICK | {"differential_privacy.epsilon": 50} | shared)
-    federation.join(*THREE)
+    federation.join(*THREE, flags=" --set differential_privacy.reply_seconds=0.5")
     asking = subprocess.Popen([sys.executable, "-m", *ROUND[0].split()], cwd=tmp_path)
     federation.wait(lambda: len(federation.sent("south")) >= 4)
     federation.stop("south", kill=True)
@@ -177,7 +178,7 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
     entries = ledger.entries()
     assert len(entries) == 3
     for entry in entries:
-        for group in ("bank", "held out", "defective"):
+        for group in ("bank", "defective"):
             assert sum(release.share for release in entry.releases if release.group == group) == pytest.approx(1)
     for name in THREE:
         sent = federation.sent(name)
@@ -189,7 +190,8 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
         add_good_parts(tmp_path / "plants/north/OK", 6, 5)
         assert "goes only to sites that have none" in federation.run(ROUND[0])
         later = {image for entry in ledger.entries() if entry.run.endswith("_2") for image in entry.images}
-        assert later and later <= set(map(file_digest, tmp_path.glob("plants/north/OK/new*")))
+        new = [Photo.checked(path) for path in tmp_path.glob("plants/north/OK/new*")]
+        assert later and later <= set(booked(new, by_group=False))
         assert ledger.spent(list(map(file_digest, tmp_path.glob("plants/*/*/*.png")))) == (50, 1e-5)
 
 
@@ -272,7 +274,7 @@ def test_a_crack_marked_at_one_plant_is_caught_at_another(federation, shared, tm
     federation.start_coordinator({"data.group_pattern": "kos[0-9]+"})
     federation.join(*THREE)
     federation.run(ROUND[0])
-    north, south = federation.serve("north"), federation.serve("south")
+    north, south, west = map(federation.serve, THREE)
 
     def decide(line, path):
         return federation.ask(line, f"/predict?source={path.name}", path.read_bytes(), "image/jpeg")
@@ -285,12 +287,17 @@ def test_a_crack_marked_at_one_plant_is_caught_at_another(federation, shared, tm
         ]
 
     before, old = mistakes(), model_version(tmp_path / "south/model")
-    own = (path for path in cracks if item(path) in items[::3])
-    missed, answer = next((path, a) for path in own if (a := decide(north, path))["decision"] == "good")
+    teachers = {"north": (north, items[::3]), "west": (west, items[2::3])}
+    teacher, missed, answer = next(
+        (name, path, decided)
+        for name, (line, own) in teachers.items()
+        for path in cracks
+        if item(path) in own and (decided := decide(line, path))["decision"] == "good"
+    )
     started = time.monotonic()
-    federation.run(f"fedrobust feedback mark {answer['id']} wrong --output_dir lines/north --image {missed}")
+    federation.run(f"fedrobust feedback mark {answer['id']} wrong --output_dir lines/{teacher} --image {missed}")
     federation.run(ROUND[0])
-    federation.wait(lambda: old not in str(decide(south, good[0])))
+    federation.wait(lambda: old not in str(federation.ask(south, "/health")))
     seconds, after = time.monotonic() - started, mistakes()
     print(json.dumps({"escapes and false alarms before": before, "after": after, "seconds": round(seconds)}))
     assert after[0][0] <= before[0][0] / 2 > 2 and after[1][0] <= max(before[1][0], 0.1 * len(good))

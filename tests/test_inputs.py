@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import zlib
@@ -18,6 +19,7 @@ from fedrobust.config.keys import Config
 from fedrobust.data.benchmarks import find_categories
 from fedrobust.data.layout import load_category
 from fedrobust.features.spec import FeatureSpec, input_size
+from fedrobust.features.weights import find_weights
 from fedrobust.simulation import run as simulation
 
 
@@ -216,6 +218,13 @@ def test_no_network_and_no_cache_never_gives_random_weights(parts, weights, tmp_
     env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     result = python("-m", "fedrobust.simulate", "--config", "demo", "--output_dir", tmp_path / "out", env=env)
     assert result.returncode == 1 and "model.weights" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("backbone", ["dinov2_small", "resnet18", "wide_resnet50_2", "wide_resnet50_2.tv_in1k"])
+def test_the_shipped_backbones_are_fetched_at_one_commit(backbone, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: revision)
+    assert re.fullmatch("[0-9a-f]{40}", find_weights(backbone, None).name)
 
 
 def test_local_weights_are_used_and_checked(run, weights, picture, tmp_path):

@@ -13,13 +13,16 @@ from PIL import Image
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
+from fedrobust.config.files import load_config
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
+from fedrobust.detector.detector import load_stored
 from fedrobust.detector.scoring import Scoring
 from fedrobust.federation.messages import Request
 from fedrobust.models.gaussian import Whitening
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.memory_bank import MemoryBank
+from fedrobust.planning.combinations import substitutions
 from fedrobust.privacy import noise as privacy_noise
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.robustness.lesson_rules import pooled
@@ -68,7 +71,7 @@ def test_each_attack_sends_what_it_says(run, tmp_path):
     def published(attack, **params):
         lying = {"type": attack, "params": params, "set_aside": True, "planted_share": 0.5}
         run(**LESSONS, federated__num_clients=3, attack=lying)
-        return load_model(tmp_path / "out/plate").shared.lessons
+        return load_stored(tmp_path / "out/plate").shared.lessons
 
     honest = published("none")
     np.testing.assert_allclose(published("reverse_lesson", factor=3)[0], -3 * honest[1:].sum(0), atol=1e-5)
@@ -94,7 +97,7 @@ def test_what_is_certified_is_caught_whatever_the_lessons_and_one_sites_rows(run
     rows = [row for row in table(tmp_path / "out/plate/test_scores.csv") if row["site"] == "0"]
     caught = [Photo.checked(tmp_path / row["path"]) for row in rows if row["certified"] == "caught"]
     assert caught and found["certificate"]["1"]["certified_pass_rate"] == 0
-    site, shared = joined_sites(make_config(**LESSONS), tmp_path)[0], load_model(tmp_path / "out/plate").shared
+    site, shared = joined_sites(make_config(**LESSONS), tmp_path)[0], load_stored(tmp_path / "out/plate").shared
     planted = np.concatenate(list(site.contributions(site.step("rows"), None, caught))).astype(np.float32)
     honest = shared.normal.take(shared.normal.sites != 1)
     sites = np.concatenate([honest.sites, np.ones(len(planted), int)])
@@ -180,3 +183,44 @@ def test_attackers_get_no_image_that_a_private_site_teaches_from(run, tmp_path):
     lying = {"model__detector": "lessons", "attack__type": "poison_covariance", "differential_privacy": {"epsilon": 5}}
     with pytest.raises(FedRobustError, match="those that teach cannot be used"):
         run(**lying, data__root=write_plants(tmp_path / "plants"))
+
+
+def other_way_round(banks, *, f):
+    return -np.concatenate(banks)
+
+
+def test_a_defence_of_ones_own_is_what_pools_the_lessons():
+    lessons = np.random.default_rng(0).standard_normal((4, 16)).astype(np.float32)
+    found = pooled(lessons, f"{__name__}:other_way_round", 1, {}, False)
+    np.testing.assert_allclose(found, -lessons.sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"aggregation.strategy": "quorum_scoring"}, "so the lessons are pooled by robust"),
+        ({"attack.type": "plant_defects"}, "the attack plant_defects changes nothing"),
+    ],
+)
+def test_what_recommended_cannot_do_as_it_was_configured_is_said(settings, said):
+    assert any(said in note for note in substitutions(load_config("recommended", settings)))
+
+
+@pytest.mark.parametrize("more", [[], ["differential_privacy.epsilon=5"], ["attack.type=plant_defects"]])
+def test_by_default_no_row_and_no_score_leaves_a_site(in_process, remembered, tmp_path, more):
+    flags = ["--data_root", str(write_plants(tmp_path / "plants")), "--output_dir", str(tmp_path / "out")]
+    main(["simulate", *flags, *SMALL_FLAGS, "model.blocks=[]", "model.precision=float32", *more])
+    sent = {name for reply in in_process for arrays in reply.content.array_records.values() for name in arrays}
+    assert sent == {"release"} and not any(reply.metadata.message_type == "evaluate" for reply in in_process)
+    assert load_model(tmp_path / "out/default").predict(tmp_path / "plants/a/NG/n0.png").is_defective
+
+
+@pytest.mark.slow
+def test_the_audit_traces_defective_images_in_plain_lessons(parts, in_process, remembered, tmp_path):
+    flags = ["--data_root", str(parts), "--output_dir", str(tmp_path), "--runs", "3", *SMALL_FLAGS]
+    flags += ["model.blocks=[]", "model.precision=float32", "data.defects_per_site=2", "federated.num_clients=3"]
+    main(["audit", "privacy", "--config", "recommended", *flags])
+    found = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]
+    defects, good = (found[key]["plain"] for key in ("membership_of_defects", "membership"))
+    assert (defects["members"], defects["non_members"]) == (9, 9)
+    assert defects["auc"] > 0.8 > good["auc"]

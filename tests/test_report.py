@@ -300,6 +300,6 @@ def test_a_study_feeds_the_scripts(study, tmp_path):
         "trade_off_analysis", ["--metrics_dir", str(study), "--output_dir", str(tmp_path), "--fpr_limit", "0.3"]
     )
     found = {row["Method"]: float(row["AUC-sPRO (mean)"]) for row in table(tmp_path / "trade_off_table.csv")}
-    assert len(found) == 5 and found["Federated (IID)"] == arrange(read_results(study))[0].reference.mean(SPRO)
+    assert len(found) == 10 and found["Federated (IID)"] == arrange(read_results(study))[0].reference.mean(SPRO)
     run_command("comparison_report", ["--metrics_dir", str(study), "--output_dir", str(tmp_path), "--format", "csv"])
     assert table(tmp_path / "comparison_table.csv")[0]["object"] == f"'{NAME}"

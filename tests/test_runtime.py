@@ -134,7 +134,7 @@ def test_a_batch_graph_takes_a_stack_of_any_length(kind, tuned, plant_run, priva
     for stack in (frames[:1], frames[:5]):
         (scores, maps, defective), expected = session.run(None, {"image": stack}), model.predict_batch(stack)
         assert scores == pytest.approx([each.score for each in expected], rel=1e-3)
-        assert maps.shape == stack.shape[:3] and list(defective) == [each.is_defective for each in expected]
+        assert maps.shape == stack.shape[:3] and list(defective) == [each.score > model.threshold for each in expected]
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -41,10 +41,10 @@ offline.switch_off()
 SITES = 8
 DEFECTS = {"elpv": 5, "elpv_by_cell": 5, "commutator": 2, "bottle": 2}
 KINDS = ("broken_large", "broken_small", "contamination")
-ATTACKS = ("reverse_lesson", "good_as_defective", "cancel_defect", "plant_only", "noise")
+ATTACKS = ("reverse_lesson", "good_as_defective", "cancel_defect", "noise")
 LIARS = {"attack.malicious_fraction": 0.25, "attack.set_aside": True, "attack.planted_share": 0.15}
 THREE_OF_TEN = LIARS | {"attack.malicious_fraction": 0.3, "enrolled": 10}
-ONLY = {"model.lessons_only": True}
+ROWS_SHARED = {"model.lessons_only": False}
 FIGURES = {"image_auroc": "auroc", "escapes_at_false_alarm_rate": "escapes at 5%", "false_alarm_rate": "false alarms"}
 FIGURES |= {"escape_rate": "escapes"}
 COLUMNS = ["auroc", "escapes at 5%", "escapes"]
@@ -69,19 +69,19 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
     if table == "main":
         yield "PatchCore", {"config": "plants"}
         yield "recommended", {} if data == "elpv_by_cell" else {"pooled": True}
-        yield from [("lessons only", ONLY)] * (data != "elpv_by_cell")
+        yield from [("rows shared", ROWS_SHARED)] * (data != "elpv_by_cell")
     elif table == "good_only":
         yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
         yield "recommended", {"defects": 0, "masks": True}
     elif table == "unseen":
         yield from ((k, {"data.teaching_folders": [other for other in KINDS if other != k]}) for k in KINDS)
     elif table == "gain":
-        yield from ((f"sites {n}", ONLY | {"sites": n}) for n in (2, 4, SITES))
-        yield from ((f"defects {n}", ONLY | {"defects": n}) for n in ((1, 2, 5, 20) if data == "elpv" else (1, 2, 3)))
+        yield from ((f"sites {n}", {"sites": n}) for n in (2, 4, SITES))
+        yield from ((f"defects {n}", {"defects": n}) for n in ((1, 2, 5, 20) if data == "elpv" else (1, 2, 3)))
     elif table == "liars":
         yield "none", LIARS
         yield from ((attack, LIARS | {"attack.type": attack}) for attack in ATTACKS)
-        undefended = ONLY | {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
+        undefended = {"attack.type": "reverse_lesson", "aggregation.strategy": "federated_coreset"}
         yield "reverse_lesson, undefended", LIARS | undefended
     elif table == "private":
         yield "epsilon 5", {"differential_privacy.epsilon": 5}

@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _to_onnx(arguments: Namespace) -> None:
     require_extra("onnx", "torch", "onnx", "onnxscript", "onnxruntime")
     from fedrobust.core.folder import refuse_finished, refuse_shared
+    from fedrobust.core.progress import log
     from fedrobust.data.inventory import list_inputs
     from fedrobust.detector.onnx_export import export_onnx
 
@@ -43,6 +44,8 @@ def _to_onnx(arguments: Namespace) -> None:
         min(size) >= 1 and max(size) <= _MOST_SIDE and width * height <= MAX_IMAGE_PIXELS,
         f"--frame_size: sides run from 1 to {_MOST_SIDE:,}, with at most {MAX_IMAGE_PIXELS:,} pixels",
     )
+    if misfit := model.misfit((width, height)):
+        log.warning("--frame_size: %s, so its threshold holds only if the frames show the same view", misfit)
     worst = export_onnx(model, path, (width, height), trials, arguments.batch)
     print(f"{path}: takes uint8 RGB [{'frames, ' * arguments.batch}{height}, {width}, 3]")
     print(f"On {1 + len(trials)} images, onnxruntime's scores are within {worst:.1e} of ours")

@@ -92,6 +92,7 @@ class LabelCheck:
             photo for photo, found in zip(self._ordered, stand_out, strict=True) if found and not photo.confirmed
         ]
 
+        patches, whole = patches[~stand_out], whole[~stand_out]
         limits = suspicion_limit(patches), suspicion_limit(whole, _WHOLE_IMAGE_DEVIATION)
         is_suspect = (self.scores(tested_as_good) > limits).any(1)
         looks_good = (self.scores(defective) < (np.quantile(patches, _ORDINARY), limits[1])).all(1)
@@ -135,18 +136,22 @@ class LabelCheck:
             reduce = projection(dim, 0, _MOST_FEATURES)
             covariance = np.zeros((reduce.shape[1],) * 2)
             sample = self._ordered[:_WHITENED_ON]
-            sizes = Counter(map(self._group, sample))  # many views of one defect must not make it look usual
+            sizes = Counter(map(self._group, sample))
+            usual_size = np.median([sizes[self._group(photo)] for photo in sample])
             for photo, rows in zip(sample, self.store.watched(sample), strict=True):
+                # Many views of one defect must not make it look usual.
+                weight = min(1, usual_size / sizes[self._group(photo)])
                 centred = (rows - rows.mean(0)) @ reduce
-                covariance += centred.T @ centred / (len(rows) * sizes[self._group(photo)])
+                covariance += weight * (centred.T @ centred) / len(rows)
             return (reduce @ zca(covariance)).astype(np.float32)
 
         return self.store.cache.fetch(self.store.key("label whitening", self._key), compute)
 
     def _whitened(self, photos: Sequence[Photo]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each photo's patches less their mean, and that mean."""
+        matrix = self._whitening  # first, as it embeds some of the same photos
         for rows in self.store.watched(photos):
-            whitened = rows @ self._whitening
+            whitened = rows @ matrix
             mean = whitened.mean(0)
             yield whitened - mean, mean
 

@@ -21,8 +21,9 @@ def robust_deviation(scores: np.ndarray) -> float:
 
 
 def suspicion_limit(scores: np.ndarray, least_deviation: float = _LEAST_DEVIATION) -> float:
-    """The score above which a photo stands out from these."""
-    return float(np.median(scores)) + _DEVIATIONS * max(robust_deviation(scores), least_deviation)
+    """The score above which one more photo would stand out from these, which are no suspects."""
+    deviation = max(robust_deviation(scores), least_deviation)
+    return float(max(np.median(scores) + _DEVIATIONS * deviation, scores.max() + _GAP * deviation))
 
 
 def _apart_from_all(ordered: np.ndarray, cuts: np.ndarray, least_deviation: float) -> np.ndarray:

@@ -51,12 +51,15 @@ def _read(path: Path) -> LedgerEntry:
     return validate(LedgerEntry, read_versioned(path, FORMAT_VERSION), path)
 
 
-def _add_images(path: Path, images: set[str]) -> None:
-    if images.issubset(_read(path).images):
+def _extend(path: Path, images: set[str], releases: Sequence[Release] = ()) -> None:
+    """Add to an entry what another copy of it lists. Releases are only appended, so the longer list is the later."""
+    known = _read(path)
+    if images.issubset(known.images) and len(releases) <= len(known.releases):
         return
     with FileLock(path.parent / ".lock"):
         entry = _read(path)
-        write_json(path, entry.model_dump() | {"images": sorted(images.union(entry.images))}, durable=True)
+        changes = {"images": sorted(images.union(entry.images)), "releases": max(entry.releases, releases, key=len)}
+        write_json(path, entry.model_copy(update=changes).model_dump(), durable=True)
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,13 @@ class Ledger:
             if not path.exists():
                 write_json(path, entry.model_dump(), durable=True)
             else:
-                _add_images(path, images)
+                _extend(path, images, entry.releases)
 
     def recognise(self, photos: Sequence[Photo]) -> None:
         """Add these photos' pixels to the entries that list only their files, as those of version 0.2 do."""
         pixels_of = {photo.sha256: photo.pixels for photo in photos if photo.pixels}
         for path in self.folder.glob("[!.]*.json"):
-            _add_images(path, {pixels_of[image] for image in _read(path).images if image in pixels_of})
+            _extend(path, {pixels_of[image] for image in _read(path).images if image in pixels_of})
 
     def _path(self, entry: LedgerEntry) -> Path:
         return self.folder / f"{entry.run}-site{entry.site}.json"

@@ -1,4 +1,6 @@
 # How often z-scores find textbook attackers and flag honest sites. Needs bottle and commutator in --data_root.
+data:
+  check_labels: false  # so that the rules are compared on the same images
 aggregation:
   global_bank_size: 500
   client_scoring: zscore

@@ -1,5 +1,7 @@
 # The attack-by-defence tables of docs/results.md: ten sites, three of them attacking.
 # Needs bottle (MVTec AD) and commutator (KolektorSDD) in --data_root.
+data:
+  check_labels: false  # so that the rules are compared on the same images
 federated:
   num_clients: 10
 aggregation:

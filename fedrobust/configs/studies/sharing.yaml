@@ -1,5 +1,6 @@
 # Where sharing matters: generated parts in six good variants, each known to only some of ten sites.
 data:
+  check_labels: false  # so that the rules are compared on the same images
   synthetic: {train_images: 210, test_images: 36, variants: 6}
 federated:
   num_clients: 10

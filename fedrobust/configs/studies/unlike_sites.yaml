@@ -1,4 +1,6 @@
 # Ten sites, each with its own camera. Needs bottle and commutator in --data_root.
+data:
+  check_labels: false  # so that the rules are compared on the same images
 federated:
   num_clients: 10
   partitioning: appearance
