@@ -20,7 +20,7 @@ from fedrobust.federation.messages import Request
 from fedrobust.federation.opening import site_of
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
-from fedrobust.models.suspects import find_suspects
+from fedrobust.models.suspects import far_below_defects, find_suspects
 from fedrobust.planning.assignment import make_plans
 from fedrobust.planning.labels import with_labels_checked
 
@@ -103,6 +103,17 @@ def test_suspects_are_the_highest_scores_in_any_order(values, random):
     assert found[order].tolist() == find_suspects(scores[order], groups).tolist()
     assert scores[found].min(initial=np.inf) > scores[~found].max(initial=-np.inf)
     assert found.sum() <= round(len(scores) / 5)
+
+
+def test_a_photo_far_below_every_known_defect_is_spared_unless_it_is_extreme():
+    scores = np.concatenate([normal_scores(40), [4.5, 9]])
+    for defects, spared in (
+        ([], [False, False]),
+        ([5, 30], [False, False]),
+        ([12], [True, False]),
+        ([99], [True, False]),
+    ):
+        assert far_below_defects(scores, np.array(defects))[-2:].tolist() == spared
 
 
 def test_stated_false_alarms_count_suspects_as_rejected():

@@ -27,7 +27,7 @@ from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
 from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.sharp_bank import Measured, SharpBank
-from fedrobust.models.suspects import find_suspects, robust_deviation
+from fedrobust.models.suspects import far_below_defects, find_suspects, robust_deviation
 from fedrobust.robustness import lesson_rules
 
 # A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
@@ -37,8 +37,9 @@ _MEASURED = ("good", "defects")
 _NOISE_DEVIATIONS = 3
 
 
-def _robustly_standardised(scores: np.ndarray) -> np.ndarray:
-    return (scores - np.median(scores)) / max(robust_deviation(scores), LEAST_LENGTH)
+def _robustly_standardised(scores: np.ndarray, good: int) -> np.ndarray:
+    """By the first `good` of them."""
+    return (scores - np.median(scores[:good])) / max(robust_deviation(scores[:good]), LEAST_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -99,17 +100,23 @@ class Learner:
         """The learner without the good images that stand out once lessons show what a defect looks like."""
         if self.origins is None or not self.origins.may_be_suspect.any():
             return self
-        model_lessons = self._combined(shared, kept)[0].lessons
-        by_bank = np.log(self.own_scores[:, 0])
-        if len(model_lessons):
-            taught = under(self._weighted_good, model_lessons[:1])[:, 0]
-            stand_out = find_suspects(_robustly_standardised(taught) + BANK_WEIGHT * _robustly_standardised(by_bank))
-        else:
-            stand_out = find_suspects(by_bank)
+        kept = np.ones(len(self.taught), bool) if kept is None else kept
+        good, defects = np.split(self._suspicion(shared, kept), [len(self.groups)])
+        stand_out = find_suspects(good) & ~far_below_defects(good, defects)
         suspects = tuple(np.flatnonzero(stand_out & self.origins.may_be_suspect).tolist())
         if suspects and suspects not in self._by_suspects:
             self._by_suspects[suspects] = self._without(suspects)
         return self._by_suspects.get(suspects, self)
+
+    def _suspicion(self, shared: SharedLessons, kept: np.ndarray) -> np.ndarray:
+        """The scores of the good images and then of the kept defects, by the bank and the pooled lesson."""
+        by_bank = np.log(np.concatenate([self.own_scores[:, 0], self.defects.scores[kept, 0]]))
+        pooled = self._combined(shared, kept)[0].lessons[:1]
+        if not len(pooled):
+            return by_bank
+        taught = under(np.concatenate([self._weighted_good, self._weighted_defects[kept]]), pooled)[:, 0]
+        good = len(self.groups)
+        return _robustly_standardised(taught, good) + BANK_WEIGHT * _robustly_standardised(by_bank, good)
 
     def _without(self, suspects: tuple[int, ...]) -> "Learner":
         assert self.origins

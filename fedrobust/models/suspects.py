@@ -5,8 +5,8 @@ import numpy as np
 LEAST_PHOTOS = 8  # fewer say too little of what is usual
 
 # These were chosen on tuning images, and are the same for all data.
-_DEVIATIONS = 3.75
-_DEVIATIONS_OF_SEVERAL = 3.5
+_DEVIATIONS = 3.5
+_WAY_TO_A_DEFECT = 0.6  # from the median
 _GAP = 0.7  # deviations down to the next photo, so that the long tail of a clean folder is left alone
 _MOST_SHARE = 0.2
 _ENOUGH_FOR_A_DEVIATION = 16  # photos; that of fewer is uncertain, and is taken to be larger
@@ -43,7 +43,7 @@ def _apart_from_the_rest(ordered: np.ndarray, cuts: np.ndarray, least_deviation:
     deviation *= np.sqrt(_ENOUGH_FOR_A_DEVIATION / cuts).clip(1)
     height = (ordered[cuts] - median) / deviation
     gap = (ordered[cuts] - ordered[cuts - 1]) / deviation
-    return (height > _DEVIATIONS_OF_SEVERAL) & (gap >= _GAP)
+    return (height > _DEVIATIONS) & (gap >= _GAP)
 
 
 def find_suspects(
@@ -54,7 +54,7 @@ def find_suspects(
     Args:
         scores: `[n]`, roughly normal, as the logarithms of distances are. Each is from a model that has seen neither
             the photo nor its group.
-        groups: `[n]`. If they are given, photos of several groups that stand out together need not lie as far out.
+        groups: `[n]`. If they are given, photos of several groups are also measured against the rest alone.
         least_deviation: Keeps photos that are all but equal from making a suspect of any that differs.
     """
     if len(scores) < LEAST_PHOTOS:
@@ -67,3 +67,15 @@ def find_suspects(
         are_several = np.logical_or.accumulate(groups[order[cuts]] != groups[order[-1]])
         stand_apart |= are_several & _apart_from_the_rest(ordered, cuts, least_deviation)
     return scores >= ordered[cuts][stand_apart].min(initial=np.inf)
+
+
+def far_below_defects(scores: np.ndarray, defects: np.ndarray) -> np.ndarray:
+    """True for the scores that would do no harm in a threshold, as every known defect scores far higher.
+
+    An extreme score never counts as that, since the next kind of defect may be fainter than the known ones.
+    """
+    if not len(defects):
+        return np.zeros(len(scores), bool)
+    median = np.median(scores)
+    reach = min(_WAY_TO_A_DEFECT * (defects.min() - median), 2 * _DEVIATIONS * robust_deviation(scores))
+    return scores < median + reach
