@@ -54,10 +54,14 @@ def majority_notes(config: Config, schedule: Schedule) -> list[str]:
     """What a defence cannot promise when the sites are too few to outvote one of them."""
     aggregation, notes = config.aggregation, []
     if aggregation.defended and schedule.f == 0:
+        harm = (
+            "a false lesson can undo what the others' lessons add"
+            if config.model.lessons_only
+            else "a defect that one site files as good can pass at all of them"
+        )
         notes.append(
             f"with {schedule.heard} site{'s' * (schedule.heard > 1)} and f = 0, {aggregation.strategy} "
-            "withstands no lying or careless site: "
-            "a defect that one site files as good can pass at all of them"
+            f"withstands no lying or careless site: {harm}"
             + (". Three sites can outvote one, with aggregation.num_byzantine: 1, but only if their parts look alike")
             * (schedule.heard == 3)
         )
