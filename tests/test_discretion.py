@@ -11,6 +11,7 @@ from PIL import Image
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.core.hashing import file_digest
+from fedrobust.data.images import Photo
 from fedrobust.deployment import discretion
 from fedrobust.federation.messages import Request
 from fedrobust.models.gaussian import Whitening
@@ -124,6 +125,6 @@ def test_a_copy_of_a_ledger_has_every_release_so_that_it_can_stand_in_for_it(tmp
     )
     for _ in range(2):
         Ledger(tmp_path / "own").enter(entry, half)
-        Ledger(tmp_path / "copy").take_over(tmp_path / "own")
+        Ledger(tmp_path / "copy").take_over(tmp_path / "own", [Photo(tmp_path, "x", (1, 1))])
     with pytest.raises(Refusal, match="used up"):
         Ledger(tmp_path / "copy").enter(entry, half)

@@ -162,7 +162,9 @@ def test_photos_of_one_group_do_not_vouch_for_each_other(run, tmp_path):
     for view in range(6):
         Image.fromarray(stain ^ (rng.random(stain.shape) < 0.1)).save(folder / f"part99_{view}.png")
     run(data__root=tmp_path / "plants", data__test_share=0, data__group_pattern=r"part\d+")
-    assert left_out(tmp_path) == [f"part99_{view}.png" for view in range(6)]
+    views, named = {f"part99_{view}.png" for view in range(6)}, set(left_out(tmp_path))
+    assert views <= named
+    assert len(named - views) <= 1  # of 30 good photos; the check names a few in a hundred
 
 
 def test_good_looking_defects_and_odd_test_photos_are_named_and_stay_in_the_test(run, tmp_path):

@@ -199,7 +199,8 @@ def test_a_defence_of_ones_own_is_what_pools_the_lessons():
     ("settings", "said"),
     [
         ({"aggregation.strategy": "quorum_scoring"}, "so the lessons are pooled by robust"),
-        ({"attack.type": "plant_defects"}, "the attack plant_defects changes nothing"),
+        ({"attack.type": "plant_only"}, "the attack plant_only changes nothing"),
+        ({"attack.type": "plant_defects"}, "reaches other sites only through their lessons"),
     ],
 )
 def test_what_recommended_cannot_do_as_it_was_configured_is_said(settings, said):

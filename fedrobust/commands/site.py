@@ -79,7 +79,9 @@ def _start(folder: "SiteFolder", arguments: Namespace) -> None:
                 _preview(folder, membership)
                 raise FedRobustError("nothing was sent. To agree to these terms, give the same command with --accept")
         process, old = SiteProcess(folder, membership), (folder.path / MEMBERSHIP_FILE).exists() and folder.membership()
-        if not membership.joined:
+        if config.privacy:
+            process.rounds.warm_up()
+        elif not membership.joined:
             process.rounds.plan(0, config.federated.num_clients)  # names a bad file before the invitation is used up
         if not (old and old.joined and not accepted):  # a member's terms stand until the new invitation has worked
             folder.save(membership)

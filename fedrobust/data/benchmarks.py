@@ -14,6 +14,7 @@ from fedrobust.core.schema import validate
 from fedrobust.data.beside import MASK_FOLDERS, contradicted, masks_of, separate
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.files import by_id, files_below, is_image, list_images, subfolders, visible
+from fedrobust.data.intake import Intake
 from fedrobust.data.listing import TEST, TRAIN, Labels, is_category, own_name
 from fedrobust.data.manifest import read_manifest
 from fedrobust.data.masks import Annotations
@@ -32,7 +33,7 @@ class Split:
     annotations: Annotations = field(default_factory=lambda: Annotations(Path(), None))
     tables: list[Path] = field(default_factory=list)
     groups: dict[Path, str] = field(default_factory=dict)
-    contradicted: dict[Path, Path] = field(default_factory=dict)  # left out of `train`, each with the label that did it
+    contradicted: dict[Path, Path] = field(default_factory=dict)  # each with its label; in `train` only under privacy
 
 
 def _list_tests(
@@ -57,8 +58,9 @@ def _list_tests(
     ]
 
 
-def list_folders(folder: Path, good_labels: Sequence[str] = ()) -> Split:
+def list_folders(folder: Path, good_labels: Sequence[str] = (), intake: Intake | None = None) -> Split:
     """MVTec AD, LOCO, AD 2, AutoVI, MPDD, and BTAD, which says `ok`."""
+    intake = intake or Intake()
     good = {GOOD, "ok", *map(str.casefold, good_labels)}
     public = not (folder / TEST).is_dir() and (folder / "test_public").is_dir()
     test, annotations = folder / ("test_public" if public else TEST), Annotations.of(folder)
@@ -66,12 +68,15 @@ def list_folders(folder: Path, good_labels: Sequence[str] = ()) -> Split:
     train, marked = list[Path](), dict[Path, Path]()
     for each in goods:
         files = list(files_below(each))
-        photos, masks = separate(files, each)
+        photos, masks = separate(files, each, each_alone=intake.is_private)
         unconfirmed = [photo for photo in photos if photo not in Confirmed()]
-        marked |= contradicted(unconfirmed, (), files, masks, lambda name: name.casefold() in good)
-        train += [photo for photo in photos if photo not in marked]
+        with intake.passing_over("no label file is used"):
+            marked |= contradicted(unconfirmed, (), files, masks, lambda name: name.casefold() in good)
+        train += [photo for photo in photos if photo not in marked or intake.is_private]
     require(train, f"{folder / TRAIN / GOOD}: 0 training images; each site needs at least 1")
-    tests = _list_tests(folder, test, annotations, good)
+    tests = []
+    with intake.passing_over("no test image is used"):
+        tests = _list_tests(folder, test, annotations, good)
     # MVTec AD 2 shows each part under several lights, as 000_regular and 000_overexposed.
     groups = {path: f"{kind}/{path.stem.partition('_')[0]}" for path, kind, _ in tests if public}
     return Split(train, tests, annotations, [folder / "defects_config.json"], groups, marked)
@@ -108,9 +113,9 @@ def _list_real_iad(table: Path, folder: Path) -> Split:
     return Split(train, tests, tables=[table], groups=groups)
 
 
-def _lister(folder: Path, good: Sequence[str]) -> Callable[[], Split] | None:
+def _lister(folder: Path, good: Sequence[str], intake: Intake | None) -> Callable[[], Split] | None:
     if is_category(folder):
-        return partial(list_folders, folder, good)
+        return partial(list_folders, folder, good, intake)
     name, above = own_name(folder), Path(os.path.normpath(folder / ".."))
     if (folder / "Data/Images").is_dir() and (above / _VISA_TABLE).is_file():
         return partial(_list_visa, above / _VISA_TABLE, name)
@@ -119,20 +124,22 @@ def _lister(folder: Path, good: Sequence[str]) -> Callable[[], Split] | None:
     return partial(_list_real_iad, Path(os.path.normpath(table)), folder) if table else None
 
 
-def categories_in(root: Path, good: Sequence[str] = ()) -> dict[str, Callable[[], Split]]:
+def categories_in(root: Path, good: Sequence[str] = (), intake: Intake | None = None) -> dict[str, Callable[[], Split]]:
     """By name, with the function that lists each. `root` holds them, or is one."""
-    if found := _lister(root, good):
+    if found := _lister(root, good, intake):
         return {own_name(root): found}
     folders = subfolders(root)
     if sizes := [f for f in folders if f.name.startswith("realiad_") and not f.name.startswith(_REAL_IAD_TABLES[1])]:
         require(len(sizes) == 1, f"data.root: {root} holds Real-IAD in several sizes; give one, such as {sizes[0]}")
         folders = subfolders(sizes[0])
-    return {folder.name: found for folder in folders if (found := _lister(folder, good))}
+    return {folder.name: found for folder in folders if (found := _lister(folder, good, intake))}
 
 
-def find_categories(root: Path, wanted: Sequence[str] = (), good: Sequence[str] = ()) -> dict[str, Split]:
+def find_categories(
+    root: Path, wanted: Sequence[str] = (), good: Sequence[str] = (), intake: Intake | None = None
+) -> dict[str, Split]:
     require(root.is_dir(), f"data.root: {root} is not a folder")
-    found = categories_in(root, good)
+    found = categories_in(root, good, intake)
     require(
         found,
         f"data.root: {root} holds no category; expected <category>/train/good/ with images, "

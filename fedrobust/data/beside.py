@@ -95,8 +95,11 @@ def _holds_masks(images: list[Path], others: _Namesakes) -> bool:
     return 2 * sum(votes) >= len(votes)
 
 
-def separate(files: Collection[Path], root: Path) -> tuple[list[Path], Masks]:
-    """The photos among the files below `root`, and the mask images."""
+def separate(files: Collection[Path], root: Path, each_alone: bool = False) -> tuple[list[Path], Masks]:
+    """The photos among the files below `root`, and the mask images.
+
+    A folder that is named as one of masks is judged as a whole, or with `each_alone` file by file.
+    """
     images = list(filter(is_image, files))
     exports = {p.parent for p in images if p.name == "label.png" and p.parent.name.endswith(_LABELME_EXPORT)}
     masks: Masks = {path: [] for path in images if path.parent in exports}
@@ -106,14 +109,19 @@ def separate(files: Collection[Path], root: Path) -> tuple[list[Path], Masks]:
         if any(name.casefold() in MASK_FOLDERS for name in path.parent.relative_to(root).parts):
             suspected[path.parent].append(path)
     outside = _Namesakes(path for path in images if path.parent not in suspected)
-    mask_folders = {folder for folder, held in suspected.items() if _holds_masks(held, outside)}
+    in_mask_folders = set[Path]()
+    for held in suspected.values():
+        if each_alone:
+            in_mask_folders.update(path for path in held if _looks_like_a_mask(path, has_photo=True))
+        elif _holds_masks(held, outside):
+            in_mask_folders.update(held)
 
-    photos = _Namesakes(path for path in images if path.parent not in mask_folders and path not in masks)
+    photos = _Namesakes(path for path in images if path not in in_mask_folders and path not in masks)
     for path in images:
         if path in masks:
             continue
         name = _photo_name(path)
-        if path.parent in mask_folders:
+        if path in in_mask_folders:
             masks[path] = photos.nearest(name, path)
             continue
         owners = photos.beside(name, path)
@@ -195,20 +203,22 @@ def contradicted(
 ) -> dict[Path, Path]:
     """The photos that are filed as good though a label marks a defect on them, each with that label.
 
-    A label that could also be a defective photo's is taken to be that one's.
+    A label that could also be another photo's contradicts none.
     """
     filed_as_good, by_name = set(good), _Namesakes([*good, *defective])
     claims = dict(images)
+    of_many = set[Path]()  # files that label any number of photos
     for path in _json_files(files):
         labels = _label_file(path, _Namesakes(()))
         if isinstance(labels, LabelMe):
             claims[path] = _owners_of_labelme(path, labels, by_name)
         elif labels:
             claims[path] = labels.photos_apart_from(good, defective)
+            of_many.add(path)
     return {
         photo: label
         for label, owners in claims.items()
-        if filed_as_good.issuperset(owners)
+        if filed_as_good.issuperset(owners) and (len(owners) == 1 or label in of_many)
         for photo in owners
         if marks_a_defect(label, photo, is_good_class)
     }

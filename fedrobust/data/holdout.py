@@ -36,7 +36,7 @@ def draw_clusters(photos: Sequence[Photo], count: int, leave: int, salt: object)
 
 def drawn_by_hash(photo: Photo, share: float, salt: object) -> bool:
     """True for that share of photos. No other photo can change the answer, which privacy needs."""
-    return int(digest("side", salt, photo.group or photo.sha256), 16) < share * 2**256
+    return int(digest("side", salt, photo.group or photo.pixels or photo.sha256), 16) < share * 2**256
 
 
 def held_out_privately(photo: Photo, seed: int) -> bool:

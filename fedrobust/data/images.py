@@ -172,6 +172,7 @@ class Photo:
     peak: int = 0
     pixels: str = ""  # its `photo_digest`
     confirmed: bool = False  # the user has looked at it, and it is good
+    contradicted: bool = False  # it is filed as good, but a label marks a defect; only a private release uses it
 
     @classmethod
     def of(cls, path: Path, image: Image.Image, bit_depth: int = FULL_DEPTH) -> "Photo":

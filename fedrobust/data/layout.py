@@ -13,7 +13,8 @@ from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import log, stage
 from fedrobust.data.benchmarks import Split, categories_in, list_folders
 from fedrobust.data.files import list_images, subfolders
-from fedrobust.data.images import FULL_DEPTH, Photo, read_image
+from fedrobust.data.images import Photo
+from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK, Files
 from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
@@ -60,6 +61,7 @@ class Category:
     notes: list[str] = field(default_factory=list)
     uses: dict[Path, str] = field(default_factory=dict)  # of each file that was read
     inventory: list[Files] = field(default_factory=list)  # of all the run's data
+    copies: list[Photo] = field(default_factory=list)  # those that a real private site left out
 
     @classmethod
     def of_sites(cls, name: str, sites: list["Category"], notes: Sequence[str] = ()) -> "Category":
@@ -107,27 +109,30 @@ def _uses(split: Split) -> dict[Path, str]:
     return {path.absolute(): use for path, use in (uses | dict.fromkeys(split.train, "good, for training")).items()}
 
 
-def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_depth: int = FULL_DEPTH) -> Category:
+def load_category(name: str, source: Path | Split, synthetic: bool = False, intake: Intake | None = None) -> Category:
     """Decodes every image and mask once, so that a bad file is named now and not an hour in."""
+    intake = intake or Intake()
     split = list_folders(source) if isinstance(source, Path) else source
-    train_paths, tests, annotations = split.train, split.tests, split.annotations
-    require(train_paths, f"{name}: 0 training images; each site needs at least 1")
+    require(split.train, f"{name}: 0 training images; each site needs at least 1")
 
-    def check(entry: tuple[Path, str, Path | None]) -> Sample:
+    def check(entry: tuple[Path, str, Path | None]) -> Sample | None:
         path, kind, mask = entry
-        image = read_image(path, None, bit_depth)
-        photo = replace(Photo.of(path, image, bit_depth), group=split.groups.get(path, ""))
-        sketches[photo.path] = sketch(image)
-        warn_if_a_mask(path, image, kind)
-        return with_truth(photo, kind, mask, annotations)
+        with intake.passing_over():
+            photo, image = intake.read(path, split.groups.get(path, ""))
+            sketches[photo.path] = sketch(image)
+            warn_if_a_mask(path, image, kind)
+            return with_truth(replace(photo, contradicted=path in split.contradicted), kind, mask, split.annotations)
+        return None
 
-    entries = [(path, GOOD, None) for path in train_paths] + tests
+    entries = [(path, GOOD, None) for path in split.train] + split.tests
     samples, sketches = [], dict[Path, np.ndarray]()
     with stage(f"{name}: checking images", len(entries)) as advance:
         for sample in read_ahead(check, entries, min(cores(), 8)):
             samples.append(sample)
             advance(1)
-    train, test = [sample.photo for sample in samples[: len(train_paths)]], samples[len(train_paths) :]
+    train = [sample.photo for sample in samples[: len(split.train)] if sample]
+    test = [sample for sample in samples[len(split.train) :] if sample]
+    intake.require_some(train, name)
     marked = train if synthetic else with_repeats(train, train, sketches)
     if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
         train, test = marked, marking_repeats(test, train, sketches)
@@ -135,15 +140,13 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, bit_
     return Category(name, train, test, synthetic, notes=notes, uses=_uses(split))
 
 
-def load_site_folders(
-    root: Path, wanted: Sequence[str] = (), bit_depth: int = FULL_DEPTH, good: Sequence[str] = ()
-) -> list[Category]:
+def load_site_folders(root: Path, wanted: Sequence[str], good: Sequence[str], intake: Intake) -> list[Category]:
     """`<root>/<site>/<category>/train/good`, or `<root>/<site>/train/good` for one category, `default`."""
     require(root.is_dir(), f"data.root: {root} is not a folder")
     require(not is_category(root), f"data.root: with partitioning 'folders', {root} must hold the sites")
     found: dict[str, dict[str, Callable[[], Split]]] = {}
     for site in subfolders(root):
-        listers = categories_in(site, good)
+        listers = categories_in(site, good, intake)
         require(listers, f"data.root: {site} holds no category; expected <category>/train/good/ with images")
         for name, lister in listers.items():
             found.setdefault("default" if is_category(site) else name, {})[site.name] = lister
@@ -152,7 +155,7 @@ def load_site_folders(
     for name in wanted or found:
         require(name in found, f"data.categories: in {root}, {unknown('category', name, found)}")
         sites = [
-            load_category(site.name, found[name][site.name](), False, bit_depth)
+            load_category(site.name, found[name][site.name](), intake=intake)
             if site.name in found[name]
             else Category(site.name, [], [])
             for site in subfolders(root)

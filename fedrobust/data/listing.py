@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedrobust.core.errors import require
+from fedrobust.core.errors import FedRobustError, require
 from fedrobust.data.beside import MASK_FOLDERS, contradicted, masks_of, separate
 from fedrobust.data.files import files_below, images_below, list_images, subfolders, visible
+from fedrobust.data.intake import Intake
 
 DEFAULT_CATEGORY = "default"
 TRAIN, CALIBRATION, TEST = "train", "calibration", "test"
@@ -62,28 +63,31 @@ def own_name(folder: Path) -> str:
     return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
 
 
-def _entries(folder: Path, site: str, category: str, labels: Labels) -> list[Entry]:
+def _entries(folder: Path, site: str, category: str, labels: Labels, intake: Intake) -> list[Entry]:
     verdicts = {child.name: labels.defective(child.name) for child in subfolders(folder)}
     read = [name for name, verdict in verdicts.items() if verdict is not None or name.casefold() in MASK_FOLDERS]
     files = [path for name in read for path in files_below(folder / name)]
-    photos, images = separate(files, folder)
+    photos, images = separate(files, folder, each_alone=intake.is_private)
     label = {photo: photo.relative_to(folder).parts[0] for photo in photos}
     defective, good = ([photo for photo in photos if verdicts[label[photo]] is kind] for kind in (True, False))
-    for below in {photo.parent for photo in good}:
-        require(
-            not any(map(labels.defective, below.relative_to(folder).parts)),
-            f"{below}: is named as a folder of defective parts, but lies in one of good parts; move it out",
-        )
+    misplaced = {photo.parent for photo in good if any(map(labels.defective, photo.parent.relative_to(folder).parts))}
+    for below in sorted(misplaced):
+        with intake.passing_over():
+            raise FedRobustError(
+                f"{below}: is named as a folder of defective parts, but lies in one of good parts; move it out"
+            )
     files += filter(Path.is_file, visible(folder))
-    masks = masks_of(defective, files, images) | contradicted(good, defective, files, images, labels.is_good)
+    masks = dict[Path, Path]()
+    with intake.passing_over("no label file is used"):
+        masks = masks_of(defective, files, images) | contradicted(good, defective, files, images, labels.is_good)
     return [
         Entry(p, site, category, label[p], bad, mask=masks.get(p))
         for p in photos
-        if (bad := verdicts[label[p]]) is not None
+        if (bad := verdicts[label[p]]) is not None and p.parent not in misplaced
     ]
 
 
-def list_camera_folders(root: Path, labels: Labels) -> Listing | None:
+def list_camera_folders(root: Path, labels: Labels, intake: Intake) -> Listing | None:
     """`<site>/OK` or `<site>/<category>/OK`; `root` holds the sites, or is one. None for any other layout."""
 
     def labelled(folder: Path) -> bool:
@@ -97,7 +101,7 @@ def list_camera_folders(root: Path, labels: Labels) -> Listing | None:
             for path in [*list_images(site), *list_images(folder)]:
                 if path.stem.casefold() == "ignore":
                     listing.ignore[name, category] = path
-            listing.entries += _entries(folder, name, category, labels)
+            listing.entries += _entries(folder, name, category, labels, intake)
     if not listing.entries:
         return None
     found = {entry.site for entry in listing.entries}

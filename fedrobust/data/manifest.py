@@ -8,6 +8,7 @@ from pathlib import Path
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.data.beside import marks_a_defect
 from fedrobust.data.decoding import IMAGE_SUFFIXES
+from fedrobust.data.intake import Intake
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
 from fedrobust.data.sheets import Rows, readings
 
@@ -81,8 +82,9 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
     return Entry(file("path"), site, category, cells["label"], bool(defective), group, mask, _SPLITS[split])
 
 
-def read_manifest(path: Path, labels: Labels, category: str = "") -> Listing:
+def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake | None = None) -> Listing:
     """With `category`, only its rows are read."""
+    intake = intake or Intake()
     require(path.is_file(), f"data.manifest: {path} is not a file")
     header, rows, other_sheets = _table(path)
     for line, row in rows:
@@ -110,14 +112,22 @@ def read_manifest(path: Path, labels: Labels, category: str = "") -> Listing:
         )
     needed = (*_REQUIRED, "site")
     used = [(at, c) for at, c in enumerate(header) if c in needed or any(row[at : at + 1] > [""] for _, row in rows)]
-    for line, row in rows:
+
+    def entry_of(line: int, row: list[str]) -> Entry:
         try:
             require(not any(row[len(header) :]), "has more cells than the header; put quotes round a name with a comma")
             entry = _entry({column: "".join(row[at : at + 1]) for at, column in used}, listing.root, labels, names)
-            require(lines.setdefault(entry.path, line) == line, f"lists the image of line {lines[entry.path]} again")
+            first_line = lines.setdefault(entry.path, line)
+            # A site that must not fail treats such a row as it does a copy.
+            require(first_line == line or intake.must_not_fail, f"lists the image of line {first_line} again")
         except (FedRobustError, RuntimeError) as error:  # the latter for a `~name` that is nobody's home
             raise FedRobustError(f"{path}, line {line}: {error}") from None
-        listing.entries.append(entry)
+        return entry
+
+    for line, row in rows:
+        with intake.passing_over():
+            listing.entries.append(entry_of(line, row))
+    intake.require_some(listing.entries, str(path))
     if (
         0
         < (without := sum(not e.group for e in listing.entries if not e.defective))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,8 @@ from fedrobust.core.progress import stage
 from fedrobust.data import holdout
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import FULL_DEPTH, IgnoreFile, Photo, read_image
+from fedrobust.data.images import IgnoreFile, Photo
+from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK
 from fedrobust.data.layout import (
     DEFECTIVE,
@@ -41,9 +42,11 @@ class _Checked:
     sketch: np.ndarray
 
 
-def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, bit_depth: int) -> _Checked:
-    image = read_image(entry.path, None, bit_depth)
-    photo = replace(Photo.of(entry.path, image, bit_depth), ignore_file=ignore, group=entry.group)
+def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, intake: Intake) -> _Checked:
+    photo, image = intake.read(entry.path, entry.group)
+    photo = replace(photo, ignore_file=ignore, contradicted=bool(entry.mask) and not entry.defective)
+    if intake.must_not_fail and intake.by_group:
+        require(entry.group or entry.split == TEST, f"{entry.path}: is in no group, and privacy protects groups")
     if ignore and (mask := photo.ignore) is not None:
         require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
         require(
@@ -52,7 +55,9 @@ def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, bit_depth: int) -
             f"({image.width} x {image.height})",
         )
     warn_if_a_mask(entry.path, image, kind)
-    sample = with_truth(photo, kind, entry.mask if entry.defective else None, Annotations(Path(), None))
+    sample = Sample(photo, kind)
+    with intake.passing_over("its mask is not used"):
+        sample = with_truth(photo, kind, entry.mask if entry.defective else None, Annotations(Path(), None))
     return _Checked(entry, sample, sketch(blanked(image, photo.ignore)))
 
 
@@ -78,7 +83,7 @@ def _private_splits(good: Mapping[Photo, Entry], test_share: float) -> dict[Phot
     return {p: entry.split or TEST * holdout.drawn_by_hash(p, test_share, TEST) for p, entry in good.items()}
 
 
-def _site(name: str, images: list[_Checked], test_share: float, private: bool) -> Category:
+def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) -> Category:
     """Every defective image is tested. Good ones are held out as `split` says, or else by cluster."""
     images = sorted(images, key=lambda image: image.sample.photo.sha256)
     sketches = {image.sample.photo.path: image.sketch for image in images}
@@ -89,11 +94,11 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
     for image in images:
         twin = first.setdefault(image.sample.photo.pixels, image.entry)
         require(
-            twin.defective == image.entry.defective,
+            twin.defective == image.entry.defective or intake.must_not_fail,
             f"{twin.path}: is a copy of {image.entry.path}, with the other label",
         )
     good = {image.sample.photo: image.entry for image in images if not image.entry.defective}
-    split = _private_splits(good, test_share) if private else _splits(name, good, test_share)
+    split = _private_splits(good, test_share) if intake.is_private else _splits(name, good, test_share)
     train = [replace(photo, calibration=split[photo] == CALIBRATION) for photo in good if split[photo] != TEST]
     require(
         not all(photo.calibration for photo in train),
@@ -110,12 +115,13 @@ def _site(name: str, images: list[_Checked], test_share: float, private: bool) -
             f"count as {len({photo.cluster for photo in repeats})}"
         )
     test = [image.sample for image in images if image.entry.defective or split[image.sample.photo] == TEST]
+    test = [sample for sample in test if not sample.photo.contradicted]
     once = list({sample.photo.sha256: sample for sample in test}.values())
     if len(once) < len(test):
         notes.append(f"site {name}: {len(test) - len(once)} test images are copies of others, and are counted once")
     held_back = {image.sample.photo.sha256 for image in images if image.entry.split == TEST}
     teaching = [sample.photo for sample in once if sample.defective and sample.photo.sha256 not in held_back]
-    if private:  # no copy may speak for another, so they are left for the plan to refuse
+    if intake.is_private:  # no copy may speak for another, so they are left for the plan to refuse
         teaching = [image.sample.photo for image in images if image.entry.defective and image.entry.split != TEST]
     if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
@@ -135,14 +141,25 @@ def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry
     return replace(entry, group=group_of(entry.path, root, pattern, not entry.defective))
 
 
-def _each_picture_once(images: list[_Checked], notes: list[str]) -> list[_Checked]:
-    """Of copies, one with the label of a defect is kept before any other."""
-    kept = dict[str, _Checked]()
-    for image in sorted(images, key=lambda image: (not image.entry.defective, image.sample.photo.sha256)):
-        first = kept.setdefault(image.sample.photo.pixels, image)
-        if first is not image:
-            notes.append(f"{image.entry.path}: is a copy of {first.entry.path}, and is left out")
-    return list(kept.values())
+def _without_conflicts(images: list[_Checked], intake: Intake) -> list[_Checked]:
+    """A real private site's images, less those on which it would spend twice: copies, and groups in two splits."""
+    filings = defaultdict[Photo, set[tuple[bool, str]]](set)
+    sides = defaultdict[str, set[bool]](set)
+    for image in images:
+        entry = image.entry
+        filings[image.sample.photo].add((entry.defective, entry.split))
+        if intake.by_group and not entry.defective and entry.split != TEST:
+            sides[entry.group].add(entry.split == CALIBRATION)
+
+    usable = dict[Photo, _Checked]()
+    for image in images:
+        entry, photo = image.entry, image.sample.photo
+        with intake.passing_over():
+            require(len(filings[photo]) == 1, f"{entry.path}: is listed with two labels or splits")
+            require(len(sides[entry.group]) <= 1, f"{entry.path}: its group has two splits")
+            usable[photo] = image
+    kept = intake.each_picture_once(list(usable), lambda photo: frozenset(filings[photo]))
+    return [image for photo, image in usable.items() if photo in kept]
 
 
 def load_plants(
@@ -151,25 +168,16 @@ def load_plants(
     test_share: float,
     group_pattern: re.Pattern[str] | None,
     ignore_masks: Mapping[str, Path],
-    private: bool,
-    bit_depth: int = FULL_DEPTH,
-    confirmed: Confirmed | None = None,
-    must_not_fail: bool = False,
+    confirmed: Confirmed,
+    intake: Intake,
 ) -> list[Category]:
-    """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names.
+    """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
 
-    A private site `must_not_fail` over one image, which would give that image away. It names and leaves out such files.
-    """
-    confirmed = confirmed or Confirmed()
-
-    def checked_or_why_not(job: tuple[Entry, str, IgnoreFile | None]) -> _Checked | str:
+    def check(job: tuple[Entry, str, IgnoreFile | None]) -> _Checked | None:
         entry, kind, ignore = job
-        try:
-            return _check(_grouped(entry, listing.root, group_pattern), kind, ignore, bit_depth)
-        except FedRobustError as error:
-            if not must_not_fail:
-                raise
-            return f"{error}; it is left out"
+        with intake.passing_over():
+            return _check(_grouped(entry, listing.root, group_pattern), kind, ignore, intake)
+        return None
 
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
     require(len(sites) <= MAX_SITES, f"the data has {len(sites):,} sites, which is over the limit of {MAX_SITES:,}")
@@ -179,9 +187,14 @@ def load_plants(
     categories = []
     for name in wanted or names:
         require(name in names, f"data.categories: {unknown('category', name, names)}")
-        entries = [entry for entry in listing.entries if entry.category == name]
-        contradicted = {e.path: e.mask for e in entries if e.mask and not e.defective and e.path not in confirmed}
-        entries = [entry for entry in entries if entry.path not in contradicted]
+        entries = [
+            replace(entry, mask=None) if not entry.defective and entry.path in confirmed else entry
+            for entry in listing.entries
+            if entry.category == name
+        ]
+        contradicted = {entry.path: entry.mask for entry in entries if entry.mask and not entry.defective}
+        if not intake.is_private:  # a release uses every image, as which label is whose can depend on the others
+            entries = [entry for entry in entries if entry.path not in contradicted]
         notes = [*listing.notes, *map(contradiction_note, contradicted, contradicted.values())]
         if contradicted and all(entry.defective for entry in entries):
             raise FedRobustError(
@@ -194,22 +207,21 @@ def load_plants(
         jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:
-            for image in read_ahead(checked_or_why_not, jobs, min(cores(), 8)):
-                if isinstance(image, str):
-                    notes.append(image)
-                else:
+            for image in read_ahead(check, jobs, min(cores(), 8)):
+                if image:
                     checked[image.entry.site].append(image)
                 advance(1)
-        if must_not_fail:
-            checked = {site: _each_picture_once(found, notes) for site, found in checked.items()}
+        if intake.must_not_fail:
+            checked = {site: _without_conflicts(found, intake) for site, found in checked.items()}
+            intake.require_some([i for found in checked.values() for i in found if not i.entry.defective], name)
         shares = [
-            _site(site, found, test_share, private) if found else Category(site, [], [])
+            _site(site, found, test_share, intake) if found else Category(site, [], [])
             for site, found in checked.items()
         ]
         uses = {file.path: "ignore mask" for file in ignore.values()}
         uses |= {entry.mask.absolute(): MASK for entry in entries if entry.mask}
         uses |= {label.absolute(): MASK for label in contradicted.values()}
-        uses |= {path.absolute(): CONTRADICTED for path in contradicted}
         uses |= {entry.path.absolute(): DEFECTIVE if entry.defective else GOOD for entry in entries}
+        uses |= {path.absolute(): CONTRADICTED for path in contradicted}
         categories.append(replace(Category.of_sites(name, shares, notes), uses=uses))
     return categories

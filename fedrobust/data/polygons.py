@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -173,7 +173,7 @@ class Coco:
         return [self._class_names.get(annotation.category_id, "") for annotation in annotations]
 
     def photos_apart_from(self, photos: Collection[Path], others: Collection[Path]) -> list[Path]:
-        """Those of the photos that it lists, under an entry that cannot be one of the others'."""
+        """Those of the photos that it lists, under an entry that fits no second one of them or of the `others`."""
 
         def entry_id(photo: Path) -> str | None:
             with suppress(FedRobustError):
@@ -181,8 +181,8 @@ class Coco:
                 return image.id if image else None
             return None
 
-        taken = {None, *map(entry_id, others)}
-        return [photo for photo in photos if entry_id(photo) not in taken]
+        claims = Counter(map(entry_id, [*photos, *others]))
+        return [photo for photo in photos if entry_id(photo) is not None and claims[entry_id(photo)] == 1]
 
     def entry(self, photo: Path) -> _CocoImage | None:
         """The image of that name whose folders agree best with the photo's."""

@@ -1,8 +1,9 @@
 """What a real private site does beyond adding noise: it keeps its ledger, and answers at times that say nothing."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
@@ -10,8 +11,12 @@ import platformdirs
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.progress import log
+from fedrobust.data.images import Photo
+from fedrobust.features.store import FeatureStore
 from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.site import Site
+from fedrobust.planning.plan import Plan
+from fedrobust.planning.privacy import every_photo
 from fedrobust.privacy.accountant import noise_multiplier
 from fedrobust.privacy.ledger import Ledger
 
@@ -32,26 +37,59 @@ def default_ledger(config: Config) -> Path:
     return folder.absolute() / _LEDGER if folder else _accounts_ledger()
 
 
-def gather_ledgers(config: Config, *others: Path) -> None:
-    """Bring into the site's ledger what its images have spent from any other folder or under any other setting."""
-    if (privacy := config.privacy) and (folder := privacy.ledger_dir):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FedRobustError(
-                f"{folder}: cannot hold the site's ledger: {error.strerror}; set differential_privacy.ledger_dir"
-            ) from error
-        for other in (*others, _accounts_ledger(), default_ledger(config)):
-            Ledger(folder).take_over(other)
+def _gather(config: Config, photos: Sequence[Photo], *others: Path) -> None:
+    """Bring into the site's ledger what these photos have spent from any other folder or under any other setting."""
+    if not (privacy := config.privacy) or not (folder := privacy.ledger_dir):
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FedRobustError(
+            f"{folder}: cannot hold the site's ledger: {error.strerror}; set differential_privacy.ledger_dir"
+        ) from error
+    above = {each / _LEDGER for below in {photo.path.parent for photo in photos} for each in (below, *below.parents)}
+    for other in dict.fromkeys([*others, _accounts_ledger(), default_ledger(config), *sorted(above)]):
+        if other != folder:
+            Ledger(folder).take_over(other, photos)
 
 
-def _copy_ledger(config: Config) -> None:
-    """The account keeps a copy of a ledger that lies beside the images, since those may be copied without it."""
-    if (privacy := config.privacy) and privacy.ledger_dir == default_ledger(config):
+def gather_ledgers(plan: Plan, *others: Path) -> None:
+    _gather(plan.config, every_photo(plan), *others)
+
+
+def _copy_ledger(config: Config, photos: Sequence[Photo]) -> None:
+    """Keep copies with the account and beside the images, since either may be used again without the other."""
+    if not (privacy := config.privacy) or not (folder := privacy.ledger_dir):
+        return
+    for copy in {_accounts_ledger(), default_ledger(config)} - {folder}:
         try:
-            Ledger(_accounts_ledger()).take_over(default_ledger(config))
-        except OSError as error:  # a service may have no home to write in
-            log.warning("%s: keeps no copy of the ledger: %s", _accounts_ledger(), error.strerror)
+            Ledger(copy).take_over(folder, photos)
+        except OSError as error:  # a service may have no home, and images may be read-only
+            log.warning("%s: keeps no copy of the ledger: %s", copy, error.strerror)
+
+
+def with_images_embedded(plan: Plan, store: FeatureStore) -> Plan:
+    """A private site's plan, less the images that changed or vanished between being listed and being embedded."""
+    if not plan.config.privacy:
+        return plan
+    (site,) = plan.sites
+    good = [*site.held_out, *site.photos]
+    lost = set[Photo]()
+    for photo in (*good, *site.teaching, *site.test_photos):
+        try:
+            next(store.patches([photo]))
+        except (FedRobustError, OSError) as error:
+            log.warning("%s; it is left out", error)
+            lost.add(photo)
+    site = replace(
+        site,
+        indices=[index for index, photo in zip(site.indices, good, strict=True) if photo not in lost],
+        photos=[photo for photo in site.photos if photo not in lost],
+        held_out=[photo for photo in site.held_out if photo not in lost],
+        teaching=[photo for photo in site.teaching if photo not in lost],
+        test=[sample for sample in site.test if sample.photo not in lost],
+    )
+    return replace(plan, sites=[site])
 
 
 def reply_seconds(config: Config, is_release: bool) -> float:
@@ -60,6 +98,7 @@ def reply_seconds(config: Config, is_release: bool) -> float:
     if seconds is None:
         width, height = options.size or (0, 0)
         seconds = width * height * options.tiles[0] * options.tiles[1] / _PIXELS_IN_A_SECOND
+        seconds = min(seconds, config.federated.round_timeout / 2)
     return min(seconds, max(_LEAST_RELEASE_SECONDS, _RELEASE_SHARE * seconds)) if is_release else seconds
 
 
@@ -87,6 +126,8 @@ def at_a_fixed_time(config: Config, is_release: bool = False) -> Iterator[None]:
 
 def answer_on_the_record(site: Site, request: Request) -> Update:
     """The site's answer, once every copy of its ledger has it."""
+    photos = [*site.photos, *site.held_out, *site.suspects, *site.defects]
+    _gather(site.config, photos)  # another run may have spent on them since this one got ready
     update = site.answer(request)
-    _copy_ledger(site.config)
+    _copy_ledger(site.config, photos)
     return update

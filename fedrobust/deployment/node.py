@@ -4,8 +4,9 @@ Each message is handled by a new process, so all that must last is kept in the s
 """
 
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +22,13 @@ from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log, show_progress
 from fedrobust.core.schema import validate
 from fedrobust.deployment import terms
-from fedrobust.deployment.discretion import answer_on_the_record, at_a_fixed_time, default_ledger, gather_ledgers
+from fedrobust.deployment.discretion import (
+    answer_on_the_record,
+    at_a_fixed_time,
+    default_ledger,
+    gather_ledgers,
+    with_images_embedded,
+)
 from fedrobust.detector.label_check import Findings
 from fedrobust.detector.scoring import Scoring
 from fedrobust.detector.storage import MODEL_FILE
@@ -34,6 +41,7 @@ from fedrobust.planning.labels import with_labels_checked
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger, within_budget
 from fedrobust.planning.sources import load_categories, load_site
+from fedrobust.privacy.ledger import Refusal
 from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
 from fedrobust.results.table import verdict_lines
@@ -49,7 +57,9 @@ _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, _SHARE_VERDICT, *_PATHS)
 
 def _is_real(context: Context) -> bool:
     """Otherwise the node is one of Flower's simulated ones, and takes its share of the config's data."""
-    return "num-partitions" not in context.node_config or bool(context.node_config.keys() & {*_PATHS, terms.CONFIG})
+    ray = sys.modules.get("ray")  # Flower simulates nodes inside Ray, and a SuperNode never starts it
+    is_simulated = ray and ray.is_initialized() and "num-partitions" in context.node_config
+    return not is_simulated or bool(context.node_config.keys() & {*_PATHS, terms.CONFIG})
 
 
 def _config(context: Context) -> Config:
@@ -113,6 +123,8 @@ def _kept_at_the_site() -> Iterator[None]:
     try:
         yield
         return
+    except Refusal:
+        raise
     except (FedRobustError, OSError) as error:
         log.error("%s", error)
     except Exception:
@@ -120,23 +132,25 @@ def _kept_at_the_site() -> Iterator[None]:
     raise FedRobustError("failed; the cause is in that site's own log")
 
 
-def _timing(context: Context, is_release: bool = False) -> AbstractContextManager[None]:
-    with _kept_at_the_site():
-        return at_a_fixed_time(_config(context), is_release) if _is_real(context) else nullcontext()
+@contextmanager
+def _discreetly(context: Context, is_release: bool = False) -> Iterator[None]:
+    """Spans each reply: errors stay at the site, and a real private one replies at its fixed time."""
+    with _kept_at_the_site(), at_a_fixed_time(_config(context), is_release) if _is_real(context) else nullcontext():
+        yield
 
 
-app = client_app(_site, answer_on_the_record, lambda context: _timing(context, is_release=True))
+app = client_app(_site, answer_on_the_record, lambda context: _discreetly(context, is_release=True))
 
 
 @app.query(protocol.PREPARE)
 def prepare(message: Message, context: Context) -> Message:
-    with _timing(context), _kept_at_the_site():
+    with _discreetly(context):
         home, scratch = _home(context), _scratch(context)
         for name in (MODEL_FILE, _VERDICT):
             require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
         plan, job = _plan(context), terms.job_name(context.run_id)
         if _is_real(context) and plan.config.privacy:
-            gather_ledgers(plan.config, home / "ledger")  # where the first release kept it
+            gather_ledgers(plan, home / "ledger")  # where the first release kept it
             ledger = plan.config.privacy.ledger(default_ledger(plan.config))
             # Joining again could move an image from one budget to another.
             spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
@@ -148,7 +162,7 @@ def prepare(message: Message, context: Context) -> Message:
             log.warning("%s", note)
         store = plan.open_store(ArrayCache(scratch / "cache"))
         if agreed := terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]:
-            plan = with_labels_checked(plan, store)
+            plan = with_labels_checked(with_images_embedded(plan, store), store)
             for finding in plan.sites[0].findings.notes():
                 log.warning("%s", finding)
             site_of(plan, plan.sites[0], store).join(scratch / job).prepare()
@@ -181,7 +195,7 @@ def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidenc
 def finish(message: Message, context: Context) -> Message:
     """The reply is empty, unless the site has chosen to send the counts behind its verdict."""
     reply = RecordDict()
-    with _timing(context), _kept_at_the_site():
+    with _discreetly(context):
         home, site = _home(context), _site(context, terms.job_name(context.run_id))
         try:
             evidence = _install(site, message.content, _plan(context), home)

@@ -74,6 +74,7 @@ class LessonSite(Site):
 
     def install(self, published: Published) -> Detector:
         """The site's own model. With too few good images to use lessons, it is the shared bank or a bare own one."""
+        require(self.kind.could_publish(published.model), "was sent a model that does not fit the method of its config")
         shared = self.received(published.model)
         if not self.learns:
             model = published.model if shared.normal else self.alone(self.config.bank_size)

@@ -17,7 +17,7 @@ from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.messages import Published, Request, Update
 from fedrobust.federation.site import Site, Without
-from fedrobust.models.base import LESSONS, ROWS, SCORES, Model, Step, blank_contribution, check_scores
+from fedrobust.models.base import LESSONS, ROWS, SCORES, Kind, Model, Step, blank_contribution, check_scores
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.kinds import LEAST_SHARE
 from fedrobust.models.threshold import LOG_SCORES, NO_THRESHOLD, Threshold, bump, judged, too_few_photos
@@ -34,11 +34,13 @@ def rows_per_image(config: Config, patches: int, images: int) -> int:
     return max(1, min(math.ceil(config.model.coreset_ratio * patches), config.max_rows // images))
 
 
-def _check_model(model: Model | None) -> None:
+def _check_model(model: Model | None, kind: Kind) -> None:
     """A complex or wider type would carry a sum where the noise does not reach; huge values fail on some images."""
     for array in model.dump().values() if model else ():
         if not (np.can_cast(array.dtype, np.float64) and np.abs(array).max(initial=0) <= _MOST_VALUE):
             raise Refusal(f"refuses a model that holds other than real numbers of up to {_MOST_VALUE:,.0f}")
+    if model and not kind.could_publish(model):
+        raise Refusal("refuses a model that does not fit the method of its config")
 
 
 class PrivateSite(Site):
@@ -70,7 +72,7 @@ class PrivateSite(Site):
             self.with_budget([*self._filed_as_good, *self.defects]),
         )
         ledger, run = privacy.ledger(self.folder / "ledger"), self.folder.parent.name
-        if privacy.unit != "group" and ledger.protects(photos):
+        if privacy.unit != "group" and ledger.protected(photos):
             raise Refusal("refuses to release single images of groups that an earlier run protected whole")
         images = booked(photos, privacy.unit == "group")
         ledger.enter(
@@ -81,7 +83,7 @@ class PrivateSite(Site):
         return [photo for photo in photos if photo.sha256 not in self.spent]
 
     def install(self, published: Published) -> Detector:
-        _check_model(published.model)
+        _check_model(published.model, self.kind)
         return super().install(published)
 
     def threshold(self, model: Model, others: Threshold = NO_THRESHOLD, without: Without | None = None) -> Threshold:
@@ -106,7 +108,7 @@ class PrivateSite(Site):
             return Release(statistic=ROWS, group=f"rows of round {request.round:d}", share=1)
         if not LEAST_SHARE <= share <= 1:
             raise Refusal(f"refuses a share of the budget outside {LEAST_SHARE} to 1")
-        _check_model(model)
+        _check_model(model, self.kind)
         try:  # on a blank image, so that a request that cannot be answered costs nothing
             if statistic == SCORES:
                 assert model

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from fedrobust.core.files import atomic
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.confirmed import FEEDBACK
 from fedrobust.data.files import images_below, subfolders
+from fedrobust.data.intake import Intake
 from fedrobust.line.inspector import Frame
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, KeptImage, Record, Verdict
 from fedrobust.line.samples import LABELS
@@ -53,14 +55,26 @@ def mark(record: Record, number: int, right: bool, content: bytes | None = None)
     return label
 
 
-def mistakes(record: Record) -> list[Mistake]:
+def mistakes(record: Record, intake: Intake | None = None) -> list[Mistake]:
     """Each image once."""
-    labels, found = dict[str, dict[str, Any]](), {}
+    intake = intake or Intake()
+    marks = defaultdict[str, list[dict[str, Any]]](list)
     for row in record.labelled():
-        first = labels.setdefault(row["sha256"], row)
+        marks[row["sha256"]].append(row)
+    found = []
+    for rows in marks.values():
+        with intake.passing_over():
+            found += _mistakes_among(record, rows)[-1:]
+    return found
+
+
+def _mistakes_among(record: Record, rows: Sequence[dict[str, Any]]) -> list[Mistake]:
+    """The wrong ones of the marked decisions on one image."""
+    found = []
+    for row in rows:
         require(
-            first["label"] == row["label"],
-            f"decisions {first['id']} and {row['id']} are of one image, with opposite marks; correct one",
+            rows[0]["label"] == row["label"],
+            f"decisions {rows[0]['id']} and {row['id']} are of one image, with opposite marks; correct one",
         )
         if row["label"] != row["decision"]:
             path = _kept(record, row)
@@ -68,16 +82,16 @@ def mistakes(record: Record) -> list[Mistake]:
                 path, f"the image of decision {row['id']} is gone from {record.folder}; mark it again, with --image"
             )
             assert path
-            found[row["sha256"]] = Mistake(path, row["sha256"], row["label"] == DEFECTIVE, row["source"])
-    return list(found.values())
+            found.append(Mistake(path, row["sha256"], row["label"] == DEFECTIVE, row["source"]))
+    return found
 
 
-def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[int, int]:
+def contribute(record: Record, learned: Collection[str], site: Path, intake: Intake | None = None) -> tuple[int, int]:
     """Copies the mistakes with those hashes into a site's folders, and takes out this record's other images again."""
     folders = {LABELS.defective(folder.name): folder for folder in subfolders(site)}
     require(False in folders, f"{site}: has no folder named {' or '.join(LABELS.good)}, so it is not a site's")
     targets = {label: folders.get(label, site / LABELS.defect[0]) / FEEDBACK for label in (False, True)}
-    wanted = {(m.sha256, targets[m.defective]): m for m in mistakes(record) if m.sha256 in learned}
+    wanted = {(m.sha256, targets[m.defective]): m for m in mistakes(record, intake) if m.sha256 in learned}
     marked = {row["sha256"] for row in record.labelled()}
     files = {path: file_digest(path) for path in images_below(site)}
     ours = (path for path, sha256 in files.items() if sha256 in marked and path.parent in targets.values())
@@ -94,8 +108,9 @@ def contribute(record: Record, learned: Collection[str], site: Path) -> tuple[in
     return len(new), len(withdrawn)
 
 
-def contribute_marked(line: Path, in_bank: Collection[str], site: Path) -> int:
+def contribute_marked(line: Path, in_bank: Collection[str], site: Path, intake: Intake) -> int:
     """Every missed defect, but only the false alarms that a gate has let in: a wrong one would let defects pass."""
     there = [file_digest(path) for path in images_below(site) if path.parent.name == FEEDBACK]
     with closing(Record(line)) as record:
-        return contribute(record, {*in_bank, *there, *(m.sha256 for m in mistakes(record) if m.defective)}, site)[0]
+        missed = [mistake.sha256 for mistake in mistakes(record, intake) if mistake.defective]
+        return contribute(record, {*in_bank, *there, *missed}, site, intake)[0]

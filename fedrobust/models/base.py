@@ -111,6 +111,10 @@ class Kind(ABC):
     def row_width(self, features: int) -> int:
         return features
 
+    def could_publish(self, model: Model) -> bool:
+        """Whether `fit` can give such a model. A private site refuses any other, which might be made to be slow."""
+        return True
+
     @abstractmethod
     def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
         """What one good image adds to the step's sum: an array of one shape for all images.

@@ -20,6 +20,8 @@ COUNT, MOMENTS = "count", "moments"
 LEAST_SIGNAL = 30  # below this, little is learned
 _COUNT_SHARE = 0.03
 _LEAST_STEPS, _MOST_STEPS = 8, 100
+_LEAST_WIDTH, _MOST_WIDTH = 32, 128
+_LEAST_VALUE = 1e-17  # products of smaller ones are subnormal, which processors are very slow at
 _NOISE_FLOOR = 0.25
 _SHRINKAGE = 0.1  # of the mean eigenvalue, where there is no noise to set a floor
 
@@ -91,6 +93,11 @@ class Gaussian(Kind):
         self._dim, self._seed, count = shape[2], seed, max(_LEAST_STEPS, min(rounds, _MOST_STEPS))
         self.steps = [Step(COUNT, _COUNT_SHARE), *[Step(MOMENTS, (1 - _COUNT_SHARE) / count)] * count]
 
+    def could_publish(self, model: Model) -> bool:
+        if not isinstance(model, Whitening) or model.matrix.shape[1] > _MOST_WIDTH:
+            return False
+        return bool(np.abs(model.matrix[model.matrix != 0]).min(initial=1) >= _LEAST_VALUE)
+
     def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
         """Of the second moments only the shape is kept, not the scale, so no bound has to be learned."""
         if step.name == COUNT:
@@ -104,7 +111,7 @@ class Gaussian(Kind):
         """
         if step.name == COUNT:  # more images, or less noise, pay for a larger matrix
             width = 16 * np.round(9 * math.sqrt(max(signal(total[0], noise_std), 0)) / 16)
-            return Whitening(projection(self._dim, self._seed, int(np.clip(width, 32, 128))))
+            return Whitening(projection(self._dim, self._seed, int(np.clip(width, _LEAST_WIDTH, _MOST_WIDTH))))
         dim = model.matrix.shape[1]
         values, vectors = np.linalg.eigh(moment_matrix(total, dim))
         values = values.clip(0)

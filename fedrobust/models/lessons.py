@@ -9,7 +9,7 @@ from fedrobust.bank.search import Search, unit_rows
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.models.bank_with_lessons import BankWithLessons
 from fedrobust.models.base import LESSONS, ROWS, Arrays, Kind, Model, Scorer, Shape, Step
-from fedrobust.models.gaussian import Gaussian, Whitening
+from fedrobust.models.gaussian import COUNT, Gaussian, Whitening
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.sharp_bank import centred_rows
 
@@ -87,6 +87,15 @@ class Lessons(Kind):
 
     def row_width(self, features: int) -> int:
         return 2 * features
+
+    def could_publish(self, model: Model) -> bool:
+        if not isinstance(model, SharedLessons):
+            return False
+        if model.normal is None:
+            return True
+        if isinstance(model.normal, MemoryBank):
+            return self.steps[0].name == ROWS
+        return self.steps[0].name == COUNT and self._gaussian.could_publish(model.normal)
 
     def contribute(self, step: Step, model: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
         """A private lesson takes nothing but the defective image and the Gaussian that was released with noise.

@@ -155,7 +155,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
         )
     numbers = list(shares) if deployed_as is None else list(range(config.federated.num_clients))
     plan = Plan(config, category, sites, Schedule.of(config, numbers), attackers, set_aside, [])
-    check_guarantee(plan)
+    check_guarantee(plan, is_deployed=deployed_as is not None)
     return replace(plan, notes=data_notes(plan))
 
 

@@ -73,6 +73,11 @@ def _lesson_substitutions(config: Config) -> Iterator[str]:
             f"the attack {attack} changes nothing, as it falsifies rows or scores and no site sends those; "
             "model.lessons_only: false measures it where they are shared"
         )
+    elif config.model.lessons_only and not config.privacy and attack in ("plant_defects", "mislabelled"):
+        yield (
+            f"the attack {attack} spoils the attackers' own banks, and reaches other sites only through their lessons; "
+            "model.lessons_only: false measures it where rows are shared"
+        )
 
 
 def substitutions(config: Config) -> Iterator[str]:

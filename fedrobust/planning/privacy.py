@@ -41,6 +41,12 @@ def _photos(plan: Plan) -> list[Photo]:
     return [photo for site in plan.sites for photo in site.spending]
 
 
+def every_photo(plan: Plan) -> list[Photo]:
+    """With those that no release uses, since an earlier run may have spent on their files."""
+    category = plan.category
+    return [*category.train, *(sample.photo for sample in category.test), *category.copies, *_photos(plan)]
+
+
 def _booked(plan: Plan) -> list[str]:
     return booked(_photos(plan), plan.config.differential_privacy.unit == "group")
 
@@ -63,7 +69,7 @@ def check_secure_sum(config: Config) -> None:
     )
 
 
-def check_guarantee(plan: Plan) -> None:
+def check_guarantee(plan: Plan, is_deployed: bool = False) -> None:
     """Refuse a combination under which the guarantee would not hold, or would mean nothing."""
     config, privacy, key = plan.config, plan.config.privacy, "differential_privacy"
     if not privacy:
@@ -82,7 +88,11 @@ def check_guarantee(plan: Plan) -> None:
         attack == "none" or not find_attack(attack).on_scores,
         f"attack.type: {attack} falsifies calibration scores, which a private site does not send",
     )
-    _check_spent_once(plan)
+    if is_deployed:  # its `Intake` has left out whatever it would spend on twice
+        is_grouped = privacy.unit != "group" or all(photo.group for photo in _photos(plan))
+        require(is_grouped, f"{_UNIT}: the site's images have no groups; give a group column or data.group_pattern")
+    else:
+        _check_spent_once(plan)
     taught = {photo.sha256 for site in plan.honest for photo in site.teaching}
     require(
         not any(sample.photo.sha256 in taught for site in plan.sites for sample in site.defects),
@@ -116,9 +126,9 @@ def check_lifetime(plan: Plan) -> None:
     if privacy and privacy.ledger_dir:
         images = _booked(plan)
         ledger = privacy.ledger(privacy.ledger_dir)
-        ledger.recognise(_photos(plan))
+        ledger.recognise(every_photo(plan))
         require(
-            privacy.unit == "group" or not ledger.protects(_photos(plan)),
+            privacy.unit == "group" or not ledger.protected(_photos(plan)),
             f"{_UNIT}: a run in {privacy.ledger_dir} protected groups of {plan.category.name} whole; use 'group'",
         )
         epsilon, delta = ledger.spent(images)
@@ -145,10 +155,12 @@ def within_budget(plan: Plan) -> Plan:
     if not (privacy := plan.config.privacy) or not privacy.ledger_dir:
         return plan
     ledger = privacy.ledger(privacy.ledger_dir)
-    ledger.recognise(_photos(plan))
+    ledger.recognise(every_photo(plan))
     used_up = ledger.used_up(privacy.epsilon, privacy.delta)
     spent = [p for p in _photos(plan) if used_up.intersection(booked([p], privacy.unit == "group"))]
     if privacy.unit == "group":  # a group is protected whole, so it is left out whole
         groups = {photo.group for photo in spent}
         spent = [photo for photo in _photos(plan) if photo.group in groups]
+    else:
+        spent += ledger.protected(_photos(plan))
     return replace(plan, sites=[replace(site, spent=frozenset(p.sha256 for p in spent)) for site in plan.sites])

@@ -12,9 +12,10 @@ from fedrobust.data.benchmarks import categories_in, find_categories
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.files import files_below, list_images, subfolders, visible
 from fedrobust.data.images import Photo
+from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import take_inventory
 from fedrobust.data.layout import Category, load_category, load_site_folders
-from fedrobust.data.listing import DEFAULT_CATEGORY, Labels, is_category, list_camera_folders
+from fedrobust.data.listing import DEFAULT_CATEGORY, TRAIN, Labels, is_category, list_camera_folders
 from fedrobust.data.manifest import read_manifest
 from fedrobust.data.plants import group_of, load_plants
 
@@ -35,17 +36,27 @@ def _generated(config: Config, scratch: Path) -> Category:
     return load_category(synthetic.NAME, folder, synthetic=True)
 
 
-def _with_groups(category: Category, root: Path, pattern: re.Pattern[str] | None) -> Category:
+def _with_groups(category: Category, root: Path, pattern: re.Pattern[str] | None, intake: Intake) -> Category:
     if not pattern:
         return category
     if category.sites:
-        return Category.of_sites(category.name, [_with_groups(site, root, pattern) for site in category.sites])
+        return Category.of_sites(category.name, [_with_groups(site, root, pattern, intake) for site in category.sites])
 
     def grouped(photo: Photo, required: bool) -> Photo:
         return replace(photo, group=group_of(photo.path, root, pattern, required))
 
+    train = []
+    for photo in category.train:
+        with intake.passing_over():
+            train.append(grouped(photo, True))
     test = [replace(sample, photo=grouped(sample.photo, False)) for sample in category.test]
-    return replace(category, train=[grouped(photo, True) for photo in category.train], test=test)
+    return replace(category, train=train, test=test)
+
+
+def _without_copies(category: Category, intake: Intake) -> Category:
+    kept = intake.each_picture_once(category.train, filing=lambda _: TRAIN)
+    intake.require_some(list(kept), category.name)
+    return replace(category, train=[photo for photo in category.train if photo in kept])
 
 
 def _with_inventory(categories: list[Category], config: Config, unused_image: str) -> list[Category]:
@@ -67,38 +78,53 @@ def _with_inventory(categories: list[Category], config: Config, unused_image: st
     return [replace(category, inventory=inventory) for category in categories]
 
 
-def load_categories(config: Config, scratch: Path, is_deployed: bool = False) -> list[Category]:
-    """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
-    data, partitioning, depth = config.data, config.federated.partitioning, config.preprocessing.bit_depth
+def _intake(config: Config, is_deployed: bool) -> Intake:
+    return Intake(
+        bit_depth=config.preprocessing.bit_depth,
+        depth_is_chosen="bit_depth" in config.preprocessing.model_fields_set,
+        is_private=bool(config.privacy),
+        must_not_fail=is_deployed and bool(config.privacy),
+        by_group=bool(config.privacy) and config.differential_privacy.unit == "group",
+    )
+
+
+def _categories(config: Config, scratch: Path, intake: Intake) -> list[Category]:
+    data, partitioning = config.data, config.federated.partitioning
     labels, listing = Labels(data.good_labels, data.defect_labels), None
     if data.manifest:
-        listing = read_manifest(data.manifest, labels)
+        listing = read_manifest(data.manifest, labels, intake=intake)
     elif data.root and not categories_in(data.root):
-        listing = list_camera_folders(data.root, labels)
+        listing = list_camera_folders(data.root, labels, intake)
     if listing:
         require(
             partitioning in ("iid", "folders"),
             f"federated.partitioning: {partitioning!r} deals images to simulated sites, and these are real ones",
         )
-        options = data.test_share, data.group_pattern, data.ignore_masks, bool(config.privacy), depth
         unnamed = "a mask of no defective image, or in no folder that data.good_labels or data.defect_labels names"
         why = "not in the manifest" if data.manifest else unnamed
-        must_not_fail = is_deployed and bool(config.privacy)
-        plants = load_plants(listing, data.categories, *options, Confirmed(data.confirmed_good), must_not_fail)
+        confirmed = Confirmed(data.confirmed_good)
+        plants = load_plants(
+            listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks, confirmed, intake
+        )
         return _with_inventory(plants, config, why)
     require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
         return [_generated(config, scratch)]
     if partitioning == "folders":
-        found = load_site_folders(data.root, data.categories, depth, data.good_labels)
+        found = load_site_folders(data.root, data.categories, data.good_labels, intake)
     else:
-        found = [
-            load_category(name, split, False, depth)
-            for name, split in find_categories(data.root, data.categories, data.good_labels).items()
-        ]
-    found = [_with_groups(category, data.root, data.group_pattern) for category in found]
+        splits = find_categories(data.root, data.categories, data.good_labels, intake)
+        found = [load_category(name, split, intake=intake) for name, split in splits.items()]
+    found = [_with_groups(category, data.root, data.group_pattern, intake) for category in found]
+    if intake.must_not_fail:
+        found = [_without_copies(category, intake) for category in found]
     return _with_inventory(found, config, "outside the training and test images and their masks")
+
+
+def load_categories(config: Config, scratch: Path) -> list[Category]:
+    """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
+    return _categories(config, scratch, _intake(config, is_deployed=False))
 
 
 def load_site(config: Config, scratch: Path) -> list[Category]:
@@ -106,13 +132,14 @@ def load_site(config: Config, scratch: Path) -> list[Category]:
     data, federated = config.data, config.federated
     by_folder = federated.partitioning == "folders"
     alone = config.model_copy(update={"federated": federated.model_copy(update={"partitioning": "iid"})})
+    intake = _intake(config, is_deployed=True)
     found = []
-    for category in load_categories(alone if by_folder else config, scratch, is_deployed=True):
+    for category in _categories(alone if by_folder else config, scratch, intake):
         require(len(category.sites) <= 1, "the node's data must be that of one site")
         if data.root and not category.sites:
             unnamed = by_folder and is_category(data.root) and not data.categories
             site = replace(category, name=data.root.absolute().name)
             category = Category.of_sites(DEFAULT_CATEGORY if unnamed else category.name, [site])
             category = replace(category, inventory=site.inventory)
-        found.append(category)
+        found.append(replace(category, notes=[*category.notes, *intake.notes], copies=intake.copies))
     return found

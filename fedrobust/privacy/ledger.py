@@ -44,7 +44,7 @@ class LedgerEntry(Record):
 def booked(photos: Sequence[Photo], by_group: bool) -> list[str]:
     """What an entry lists. A protected group is listed too, so that its later photos find its budget spent."""
     names = {name for photo in photos for name in (photo.sha256, photo.pixels) if name}
-    return sorted(names | {digest(photo.group) for photo in photos if by_group})
+    return sorted(names | {digest(photo.group) for photo in photos if by_group and photo.group})
 
 
 def _read(path: Path) -> LedgerEntry:
@@ -74,10 +74,13 @@ class Ledger:
         """Of all runs, or of that one."""
         return [_read(path) for path in sorted(self.folder.glob(f"{run}-site*.json" if run else "[!.]*.json"))]
 
-    def take_over(self, other: Path) -> None:
-        """Copy the entries of another ledger, so that they count here from now on."""
+    def take_over(self, other: Path, photos: Sequence[Photo]) -> None:
+        """Copy another ledger's entries on these photos or their groups, so that they count here from now on."""
+        names = set(booked(photos, by_group=True))
         for entry in Ledger(other).entries():
             path, images = self._path(entry), set(entry.images)
+            if images.isdisjoint(names):
+                continue
             if path.exists() and images.isdisjoint(_read(path).images):  # another federation's run of the same number
                 path = path.with_stem(f"{path.stem}-{digest(entry.images)[:16]}")
             if not path.exists():
@@ -114,10 +117,10 @@ class Ledger:
         """The images and groups that cannot afford one more run of that budget."""
         return {image for image, spent in self._spending().items() if not self._affords(spent, (epsilon, delta))}
 
-    def protects(self, photos: Sequence[Photo]) -> bool:
-        """One of them is of a group that a run has protected whole. Releasing it by itself would undo that."""
-        groups = {digest(photo.group) for photo in photos if photo.group}
-        return bool(groups) and any(not groups.isdisjoint(entry.images) for entry in self.entries())
+    def protected(self, photos: Sequence[Photo]) -> list[Photo]:
+        """Those of a group that a run has protected whole. Releasing one by itself would undo that."""
+        listed = {name for entry in self.entries() for name in entry.images}
+        return [photo for photo in photos if photo.group and digest(photo.group) in listed]
 
     def allows(self, entry: LedgerEntry) -> bool:
         return self._affords(self.spent(entry.images, other_than=entry.run), (entry.epsilon, entry.delta))

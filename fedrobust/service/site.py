@@ -1,6 +1,7 @@
 """A site's process. It answers with the fedrobust that is installed here, under the terms that were accepted here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
@@ -42,6 +43,7 @@ class SiteProcess:
         self._app.query(FINISH)(self._finish)
         self._context = Context(0, 0, {protocol.SITE: 0}, RecordDict(), {})
         self._last_reply: Message | None = None
+        self._open_version: int | None = None  # kept here, as reading it takes longer the more defects a site has
 
     def _record(self, kind: str, fields: dict[str, bytes]) -> None:
         described = [message_record.MessageField.of(*field) for field in fields.items()]
@@ -59,18 +61,25 @@ class SiteProcess:
 
     def serve(self) -> None:
         self._approved = approved_app(self._invitation.settings, self.rounds.config, self.rounds.store.spec)
-        if self.rounds.config.privacy:
-            self.rounds.warm_up()
+        self._open_version = self.rounds.open_version()
         self._node.serve(self._handle)
 
-    def _prepare(self, message: Message, _: Context) -> Message:
+    @contextmanager
+    def _changing_the_round(self) -> Iterator[None]:
         with at_a_fixed_time(self.rounds.config):
+            try:
+                yield
+            finally:
+                self._open_version = self.rounds.open_version()
+
+    def _prepare(self, message: Message, _: Context) -> Message:
+        with self._changing_the_round():
             self.rounds.prepare(About.within(message.content))
         return Message(RecordDict(), reply_to=message)
 
     def _finish(self, message: Message, _: Context) -> Message:
         """Under privacy the reply is the same whatever happened."""
-        with at_a_fixed_time(self.rounds.config):
+        with self._changing_the_round():
             version = self.rounds.finish(message.content)
         content = RecordDict()
         if not self.rounds.config.privacy:
@@ -98,10 +107,9 @@ class SiteProcess:
 
     def _handle(self, header: Message, app: str, fetch: Callable[[], Message]) -> Message:
         """Every reply passes here, and is in the record before it leaves. A message that comes again gets the same."""
-        reply, before = self._last_reply, self.rounds.open_round()
+        reply, before = self._last_reply, self._open_version
         if not reply or reply.metadata.reply_to_message_id != header.metadata.message_id:
             reply = self._last_reply = self._answer(header, app, fetch)
-        opened = self.rounds.open_round() or before
-        kind = message_record.kind_of(header.metadata.message_type, opened.about.version if opened else None)
+        kind = message_record.kind_of(header.metadata.message_type, self._open_version or before)
         message_record.append_reply(self._folder.path / SENT_FILE, self._invitation.address, kind, reply)
         return reply

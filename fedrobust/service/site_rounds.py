@@ -12,8 +12,9 @@ from fedrobust.core.errors import require
 from fedrobust.core.notes import NoteType
 from fedrobust.core.progress import log
 from fedrobust.data.images import Photo
+from fedrobust.data.intake import Intake
 from fedrobust.data.listing import DEFAULT_CATEGORY
-from fedrobust.deployment.discretion import gather_ledgers
+from fedrobust.deployment.discretion import gather_ledgers, with_images_embedded
 from fedrobust.detector.label_check import Findings
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
@@ -73,6 +74,10 @@ class SiteRounds:
     def open_round(self) -> _OpenRound | None:
         return _OpenRound.read(path) if (path := self._work / "round.json").exists() else None
 
+    def open_version(self) -> int | None:
+        opened = self.open_round()
+        return opened.about.version if opened else None
+
     def abandon_round(self) -> None:
         (self._work / "round.json").unlink(missing_ok=True)
         shutil.rmtree(self._work, ignore_errors=True)
@@ -82,8 +87,9 @@ class SiteRounds:
         config = config.model_copy(update={"federated": config.federated.model_copy(update={"num_clients": enrolled})})
         category, *others = load_site(config, self._work)
         require(not others, "data.categories: the site has several categories, and a federation takes one")
-        gather_ledgers(config)
-        return with_labels_checked(within_budget(make_plan(config, category, number)), self.store)
+        plan = make_plan(config, category, number)
+        gather_ledgers(plan)
+        return with_labels_checked(with_images_embedded(within_budget(plan), self.store), self.store)
 
     def warm_up(self) -> None:
         """Embed the images that the site has now, before any coordinator can time that."""
@@ -95,7 +101,11 @@ class SiteRounds:
             log.warning("%s", note)
         elif self.membership.record and self.config.data.root:
             line = self.folder.line_model()
-            copied = contribute_marked(self.membership.record, line.trained_on if line else (), self.config.data.root)
+            intake = Intake(must_not_fail=bool(self.config.privacy))
+            in_bank = line.trained_on if line else ()
+            copied = contribute_marked(self.membership.record, in_bank, self.config.data.root, intake)
+            for note in dict.fromkeys(intake.notes):
+                log.warning("%s", note)
             log.info("%d more images that operators marked are now among the site's", copied)
 
     def _run(self, version: int) -> str:
@@ -113,7 +123,6 @@ class SiteRounds:
             raise Refusal("refuses a number that is not one of the round's")
         if privacy and privacy.noise == "shared" and about.enrolled > self.config.federated.num_clients:
             raise Refusal("refuses to share its noise among more sites than the federated.num_clients of its terms")
-        gather_ledgers(self.config)
         if privacy and privacy.ledger(self._work).entries(self._run(about.version)):
             raise Refusal(f"has already spent on round {about.version}")
         self.abandon_round()
