@@ -20,7 +20,7 @@ from fedrobust.federation.messages import Request
 from fedrobust.federation.opening import site_of
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.gaussian import Whitening
-from fedrobust.models.suspects import far_below_defects, find_suspects
+from fedrobust.models.suspects import far_below_defects, find_foreign, find_suspects
 from fedrobust.planning.assignment import make_plans
 from fedrobust.planning.labels import with_labels_checked
 
@@ -147,6 +147,51 @@ def test_a_study_can_switch_the_check_off_and_the_site_then_goes_blind(run, plan
     run(data__root=plants, data__test_share=0, data__check_labels=False)
     assert not (tmp_path / "out/default/doubtful_labels.csv").exists()
     assert caught(tmp_path / "out/default/sites/north", stains) <= 5
+
+
+def write_dark(folder, count, seed=0):
+    """Frames with the light off. Their noise keeps them from counting as repeats."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        noise = rng.normal(4, 2, (SIDE, SIDE, 3)).clip(0, 255)
+        Image.fromarray(noise.astype(np.uint8)).save(folder / f"dark{number}.png")
+    return folder
+
+
+def test_dark_frames_do_not_vouch_for_each_other(run, tmp_path, stains):
+    write_dark(write(tmp_path / "plants/north/OK", "good", 30, seed=2), 6)
+    run(data__root=tmp_path / "plants", data__test_share=0)
+    assert {f"dark{number}.png" for number in range(6)} <= set(left_out(tmp_path))
+    assert caught(tmp_path / "out/default/sites/north", stains) >= 8
+
+
+def test_too_many_dark_frames_are_named_and_the_line_still_calls_one_blank(run, tmp_path, caplog, capsys):
+    write_dark(write(tmp_path / "plants/north/OK", "good", 30, seed=2), 10)
+    run(data__root=tmp_path / "plants", data__test_share=0)
+    assert "took 10 photos as a second kind" in (tmp_path / "out/summary.json").read_text()
+    model, frames = tmp_path / "out/default/sites/north", write_dark(tmp_path / "camera", 1, seed=1)
+    with pytest.raises(SystemExit, match="gave an error"):
+        main(["watch", "--model", str(model), "--output_dir", str(tmp_path / "line"), "--once", str(frames)])
+    assert "is blank" in caplog.text + capsys.readouterr().err
+
+
+def test_calibrate_leaves_out_dark_frames_however_many(run, tmp_path, stains):
+    write(tmp_path / "plants/north/OK", "good", 30, seed=2)
+    run(data__root=tmp_path / "plants", data__test_share=0, model__detector="lessons")
+    samples, model = write_dark(write(tmp_path / "samples", "new", 20, seed=5), 7), tmp_path / "out/default/sites/north"
+    main(["calibrate", "--model", str(model), "--output_dir", str(tmp_path / "new"), str(samples)])
+    assert caught(tmp_path / "new", stains) >= 8
+
+
+def test_foreign_photos_are_found_unless_one_like_them_is_confirmed_or_the_rest_repeat_one_part():
+    means = np.random.default_rng(0).normal(size=(40, 16))
+    means[:6] += 10
+    parts, confirmed = np.arange(40), np.zeros(40, bool)
+    assert np.flatnonzero(find_foreign(means, parts, confirmed)).tolist() == list(range(6))
+    assert not find_foreign(means, parts, parts == 0).any()
+    burst = np.vstack([means[6:14], np.tile(means[14], (32, 1))])
+    assert not find_foreign(burst, parts.clip(max=8), confirmed).any()
 
 
 def test_a_confirmed_photo_stays(run, plants, tmp_path):

@@ -133,3 +133,8 @@ def test_every_source_is_one_cell_of_the_export(line, good, tmp_path):
     with closing(sqlite3.connect(tmp_path / "line/decisions.sqlite")) as database:
         assert exported == [source for (source,) in database.execute("SELECT source FROM decisions")]
     assert len(exported) == len(sources)
+
+
+def test_a_picture_from_before_a_restart_is_stale_under_another_name():
+    assert FrozenCamera([("picture", "part1.jpg")]).is_stale(frozenset(["picture"]), "part2.jpg")
+    assert not FrozenCamera([("picture", "part1.jpg")]).is_stale(frozenset(["picture"]), "part1.jpg")

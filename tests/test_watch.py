@@ -40,7 +40,7 @@ def test_the_command_scores_a_folder_once_and_not_its_own_images(line_model, les
     for name in ("notes.txt", ".hidden.png", "broken.png"):
         (camera / name).write_text("no image")
     flags = ["--model", str(line_model), "--output_dir", str(camera / "line"), "--settle=0", "--patience=0", "--once"]
-    with pytest.raises(SystemExit, match="1 files gave an error"):
+    with pytest.raises(SystemExit, match="1 of the files gave an error"):
         main(["watch", *flags, str(camera)])
     main(["watch", *flags, str(camera)])
     rows, printed = (

@@ -41,4 +41,4 @@ def run(arguments: Namespace) -> None:
             name = " ".join(decision.source.splitlines())
             say(f"{shown(found.number, 'd')} {decision.decision} {shown(decision.score, '.4g')} {name}")
             sys.stdout.flush()
-    require(not errors, f"{errors} files gave an error; they are named above")
+    require(not errors, f"{errors} of the files gave an error, as named above")

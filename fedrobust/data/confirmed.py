@@ -7,7 +7,7 @@ from fedrobust.core.errors import require
 
 FEEDBACK = "feedback"  # where operators' marks are copied to
 _FOLDERS = ("confirmed", FEEDBACK)
-HOW_TO_CONFIRM = "If one is good, move it into a folder named 'confirmed' beside it"
+HOW_TO_CONFIRM = "Move a defective one to NG, and a good one into a folder named 'confirmed' beside it"
 
 
 class Confirmed:

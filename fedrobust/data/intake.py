@@ -62,7 +62,7 @@ class Intake:
                 kept.add(first)
                 outcome = "and is left out"
             else:
-                outcome = "which is filed otherwise, so both are left out"
+                outcome = "but its label, split, group or depth differs, so no copy is used"
             self.notes.extend(f"{photo.path}: is a copy of {first.path}, {outcome}" for photo in others)
         self.copies.extend(photo for photo in photos if photo not in kept)
         return kept

@@ -26,7 +26,7 @@ _RELEASE_SHARE = 1 / 40  # of that time, as a release reads no file and runs no 
 _LEAST_RELEASE_SECONDS = 1.0
 
 
-def _accounts_ledger() -> Path:
+def _user_ledger() -> Path:
     return platformdirs.user_state_path("fedrobust") / "ledger"
 
 
@@ -34,7 +34,7 @@ def default_ledger(config: Config) -> Path:
     """Beside the site's images, where every account that can use them finds it."""
     data = config.data
     folder = data.manifest.parent if data.manifest else data.root
-    return folder.absolute() / _LEDGER if folder else _accounts_ledger()
+    return folder.absolute() / _LEDGER if folder else _user_ledger()
 
 
 def _gather(config: Config, photos: Sequence[Photo], *others: Path) -> None:
@@ -48,7 +48,7 @@ def _gather(config: Config, photos: Sequence[Photo], *others: Path) -> None:
             f"{folder}: cannot hold the site's ledger: {error.strerror}; set differential_privacy.ledger_dir"
         ) from error
     above = {each / _LEDGER for below in {photo.path.parent for photo in photos} for each in (below, *below.parents)}
-    for other in dict.fromkeys([*others, _accounts_ledger(), default_ledger(config), *sorted(above)]):
+    for other in dict.fromkeys([*others, _user_ledger(), default_ledger(config), *sorted(above)]):
         if other != folder:
             Ledger(folder).take_over(other, photos)
 
@@ -61,11 +61,11 @@ def _copy_ledger(config: Config, photos: Sequence[Photo]) -> None:
     """Keep copies with the account and beside the images, since either may be used again without the other."""
     if not (privacy := config.privacy) or not (folder := privacy.ledger_dir):
         return
-    for copy in {_accounts_ledger(), default_ledger(config)} - {folder}:
+    for copy in {_user_ledger(), default_ledger(config)} - {folder}:
         try:
             Ledger(copy).take_over(folder, photos)
-        except OSError as error:  # a service may have no home, and images may be read-only
-            log.warning("%s: keeps no copy of the ledger: %s", copy, error.strerror)
+        except (OSError, FedRobustError) as error:  # a service may have no home, and images may be read-only
+            log.warning("%s: keeps no copy of the ledger: %s", copy, error)
 
 
 def with_images_embedded(plan: Plan, store: FeatureStore) -> Plan:

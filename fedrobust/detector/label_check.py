@@ -16,7 +16,7 @@ from fedrobust.data.images import Photo
 from fedrobust.features.store import FeatureStore
 from fedrobust.models.lesson_scale import LEAST_DISTANCE, TOP_SHARE
 from fedrobust.models.sharp_bank import zca
-from fedrobust.models.suspects import LEAST_PHOTOS, find_suspects, suspicion_limit
+from fedrobust.models.suspects import LEAST_PHOTOS, are_few, find_foreign, find_suspects, suspicion_limit
 
 _FOLDS, _LEAST_GROUPS = 8, 3
 _ROWS_OF_A_FOLD = 400
@@ -47,11 +47,13 @@ class Findings:
         suspects: Filed as good, and left out of the model and its threshold.
         suspects_in_test: The same among the test images. They stay there, or the test would flatter the model.
         look_good: Filed as defective. They are still used, as a faint defect looks good too.
+        second_kind: Filed as good and unlike the rest, but too many to be left out.
     """
 
     suspects: tuple[Photo, ...] = ()
     suspects_in_test: tuple[Photo, ...] = ()
     look_good: tuple[Photo, ...] = ()
+    second_kind: tuple[Photo, ...] = ()
 
     def notes(self) -> Iterator[str]:
         if self.suspects:
@@ -68,6 +70,11 @@ class Findings:
             yield (
                 f"found nothing unusual in {_photos(len(self.look_good))} filed as defective, so either the label is "
                 f"wrong or the defect is faint: {_named(self.look_good)}"
+            )
+        if self.second_kind:
+            yield (
+                f"took {_photos(len(self.second_kind))} as a second kind of good part, so frames like them will pass: "
+                f"{_named(self.second_kind)}. If they are not good parts, move them out"
             )
 
 
@@ -88,6 +95,9 @@ class LabelCheck:
         patches, whole = self.scores(self._ordered).T
         groups = np.array([self._group(photo) for photo in self._ordered])
         stand_out = find_suspects(patches, groups) | find_suspects(whole, least_deviation=_WHOLE_IMAGE_DEVIATION)
+        is_foreign = self._foreign()
+        is_second_kind = np.zeros_like(is_foreign) if are_few(is_foreign, groups) else is_foreign & ~stand_out
+        stand_out |= is_foreign & ~is_second_kind
         suspects = [
             photo for photo, found in zip(self._ordered, stand_out, strict=True) if found and not photo.confirmed
         ]
@@ -100,6 +110,7 @@ class LabelCheck:
             suspects=tuple(suspects),
             suspects_in_test=tuple(tested_as_good[at] for at in np.flatnonzero(is_suspect).tolist()),
             look_good=tuple(defective[at] for at in np.flatnonzero(looks_good).tolist()),
+            second_kind=tuple(self._ordered[at] for at in np.flatnonzero(is_second_kind).tolist()),
         )
 
     def scores(self, photos: Sequence[Photo]) -> np.ndarray:
@@ -108,6 +119,20 @@ class LabelCheck:
             return np.empty((0, 2))
         key = self.store.key("label scores", self._key, [(photo.key, self._group(photo)) for photo in photos])
         return self.store.cache.fetch(key, lambda: self._scores(photos))
+
+    def _foreign(self) -> np.ndarray:
+        parts = np.array([photo.repeat_of or photo.sha256 for photo in self._ordered])
+        return find_foreign(self._means, parts, np.array([photo.confirmed for photo in self._ordered]))
+
+    @cached_property
+    def _means(self) -> np.ndarray:
+        """`[n, d]`: each good photo's whitened mean patch."""
+
+        def compute() -> np.ndarray:
+            matrix = self._whitening  # first, as it embeds some of the same photos
+            return np.array([rows.mean(0) for rows in self.store.watched(self._ordered)]) @ matrix
+
+        return self.store.cache.fetch(self.store.key("label means", self._key), compute)
 
     @cached_property
     def _ordered(self) -> list[Photo]:
@@ -174,7 +199,7 @@ class LabelCheck:
         indexes = {fold: self.store.search.index(self._bank(fold)) for fold in set(self._fold_of.values())}
         known = self._ordered[:_MOST_MEANS]
         known_groups = np.array([self._group(photo) for photo in known])
-        known_means = np.array([rows.mean(0) for rows in self.store.watched(known)]) @ self._whitening
+        known_means = self._means[:_MOST_MEANS]
 
         scores = []
         for photo, (patches, mean) in zip(photos, self._whitened(photos), strict=True):

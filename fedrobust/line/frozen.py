@@ -17,11 +17,11 @@ class Sighting(NamedTuple):
 class FrozenCamera:
     """A sensor's noise makes any two exposures differ, so equal pixels are one exposure."""
 
-    def __init__(self, earlier: Iterable[str] = ()) -> None:
-        """`earlier` are the hashes of the files that came before this process started, the oldest first."""
+    def __init__(self, earlier: Iterable[tuple[str, str]] = ()) -> None:
+        """`earlier` has the hash and the source of each file that came before this process, the oldest first."""
         self._latest = deque[Sighting](maxlen=REMEMBERED)
-        for each in earlier:
-            self.is_stale(frozenset([each]), "")
+        for sha256, source in earlier:
+            self.is_stale(frozenset([sha256]), source)
 
     def is_stale(self, digests: frozenset[str], serial: str) -> bool:
         """Takes note of a frame. True if its picture was just sent for another part, or more often than a retry."""

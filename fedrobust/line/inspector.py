@@ -64,16 +64,23 @@ class Inspection:
     prediction: Prediction | None = None
 
 
+def _least_structure(model: Detector) -> float:
+    """Less than this is a blank frame. A plain product has little structure when all is well."""
+    if not model.reference or not len(model.reference.pictures):
+        return _BLANK
+    structures = np.exp(model.reference.pictures[:, picture.STRUCTURE])
+    of_parts = structures[structures > np.median(structures) / 10]  # blank frames may have been filed as good
+    return min(_BLANK, float(of_parts.min()) / 2)
+
+
 def _measures(frame: Frame, model: Detector) -> np.ndarray:
     """Of a frame that is fit to be scored."""
     require(frame.picture, frame.error)
     assert frame.picture
-    reference, misfit = model.reference, model.misfit(frame.picture.size)
+    misfit = model.misfit(frame.picture.size)
     require(not misfit, f"{frame.source}: {misfit}")
     measures = picture.measure(frame.picture, model.ignore)
-    # A plain product has little structure when all is well.
-    least = np.min(np.exp(reference.pictures[:, picture.STRUCTURE]) / 2 if reference else [], initial=_BLANK)
-    require(math.exp(measures[picture.STRUCTURE]) >= least, f"{frame.source}: is blank")
+    require(math.exp(measures[picture.STRUCTURE]) >= _least_structure(model), f"{frame.source}: is blank")
     return measures
 
 
@@ -86,7 +93,7 @@ class Inspector:
         self._unrecorded = ""  # why the last decision could not be recorded
         self._errors, self._last_error = 0, ""  # in a row
         self._is_frozen = False
-        earlier = [row["sha256"] for row in reversed(record.latest(REMEMBERED)) if row["sha256"]]
+        earlier = [(row["sha256"], row["source"]) for row in reversed(record.latest(REMEMBERED)) if row["sha256"]]
         self._camera = FrozenCamera(earlier)
 
     @property

@@ -29,7 +29,7 @@ from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
 from fedrobust.line.operating_point import Scores
 from fedrobust.models.false_alarms import GoodScores
-from fedrobust.models.suspects import find_suspects
+from fedrobust.models.suspects import FOREIGN, find_suspects
 
 _LEAST_SCORE = 1e-30
 LABELS = Labels(Data().good_labels, Data().defect_labels)
@@ -119,6 +119,8 @@ class Samples:
         scores = scores_on(self.scoring, model, samples)
         good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
         is_odd = find_suspects(good, scores.good.groups) & (scores.good.values > (model.threshold or 0))
+        if len(good):  # however many there are, or they would lift the threshold above every defect
+            is_odd |= scores.good.values > max(FOREIGN * np.median(scores.good.values), 2 * (model.threshold or 0))
         suspects = [photo for photo, odd in zip(samples.good, is_odd, strict=True) if odd and not photo.confirmed]
         look_good = compress(samples.defective, defective < np.median(good)) if len(good) else ()
         for note in Findings(tuple(suspects), look_good=tuple(look_good)).notes():

@@ -12,6 +12,7 @@ _MOST_SHARE = 0.2
 _ENOUGH_FOR_A_DEVIATION = 16  # photos; that of fewer is uncertain, and is taken to be larger
 _NORMAL_SPAN = 1.683  # from the 20th percentile of a normal distribution to its 80th
 _LEAST_DEVIATION = 0.02
+FOREIGN = 5  # times the median distance or score, beyond which a photo shows something else altogether
 
 
 def robust_deviation(scores: np.ndarray) -> float:
@@ -79,3 +80,25 @@ def far_below_defects(scores: np.ndarray, defects: np.ndarray) -> np.ndarray:
     median = np.median(scores)
     reach = min(_WAY_TO_A_DEFECT * (defects.min() - median), 2 * _DEVIATIONS * robust_deviation(scores))
     return scores < median + reach
+
+
+def find_foreign(means: np.ndarray, parts: np.ndarray, is_confirmed: np.ndarray) -> np.ndarray:
+    """True for the photos that are of something else than most, however many of them resemble each other.
+
+    Args:
+        means: `[n, d]`, each photo's mean patch.
+        parts: `[n]`, equal for photos that repeat each other. Those count once, or any other part would look foreign.
+        is_confirmed: `[n]`. Photos like a confirmed one are a second kind of good part.
+    """
+    _, once = np.unique(parts, return_index=True)
+    distances = np.linalg.norm(means - np.median(means, 0), axis=1)
+    limit = FOREIGN * np.median(distances[once])
+    for confirmed in means[is_confirmed & (distances > limit)]:
+        distances = np.minimum(distances, np.linalg.norm(means - confirmed, axis=1))
+    return np.asarray(distances > limit)
+
+
+def are_few(is_chosen: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether the chosen are at most a fifth of the photos, or lie in at most a fifth of the groups."""
+    share_of_groups = len(set(groups[is_chosen])) / len(set(groups))
+    return bool(min(is_chosen.mean(), share_of_groups) <= _MOST_SHARE)
