@@ -95,12 +95,13 @@ def test_names_stay_text_and_a_private_page_says_that_it_is_not_covered(run, tmp
     plants = write_plants(tmp_path / "plants", "ab")
     (plants / "a").rename(plants / "=1+1")
     (plants / "b").rename(plants / "<b>x' y")
-    found = run(data__root=plants, differential_privacy={"epsilon": 1})
+    run(data__root=plants, differential_privacy={"epsilon": 1})
     main(["report", str(tmp_path / "out")])
     with opened(tmp_path / "out/report.html", 380) as page:
         assert page.locator("option").all_inner_texts() == ["all together", "<b>x' y", "=1+1"]
         assert page.locator("b").count() == 0 and "does not cover this page" in page.inner_text(".caution")
-        passed = found["verdict"]["caught"]["images"] - found["verdict"]["caught"]["federated"]["count"]
+        rows = table(tmp_path / "out/default/test_scores.csv")
+        passed = sum(row["folder"] == "defective" and row["is_defective"] == "False" for row in rows)
         assert page.inner_text("[name=escapes]").startswith(f"{passed} of 8")
         assert page.locator(".answer").nth(1).inner_text() == f"{passed / 8:.1%}"
         page.select_option("select", index=1)

@@ -69,7 +69,9 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
     if table == "main":
         yield "PatchCore", {"config": "plants"}
         yield "recommended", {} if data == "elpv_by_cell" else {"pooled": True}
-        yield from [("rows shared", ROWS_SHARED)] * (data != "elpv_by_cell")
+        if data != "elpv_by_cell":
+            yield "rows shared", ROWS_SHARED
+            yield "labels unchecked", {"data.check_labels": False}
     elif table == "good_only":
         yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
         yield "recommended", {"defects": 0, "masks": True}

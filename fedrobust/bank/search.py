@@ -54,7 +54,8 @@ class _FaissIndex:
     @_searching
     def nearest(self, queries: np.ndarray, k: int) -> np.ndarray:
         with self._lock:
-            return self._index.search(queries, k)[1]
+            found = self._index.search(queries, k)[1]
+        return found.clip(0, len(self._rows) - 1)  # for a query that is not finite, faiss finds no row
 
     def distances(self, queries: np.ndarray, k: int) -> np.ndarray:
         return np.mean([row_distances(queries, self._rows[found]) for found in self.nearest(queries, k).T], 0)

@@ -25,6 +25,7 @@ from fedrobust.privacy import DPConfig, EmbeddingSanitizer, statistics
 from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release, booked
 
 _MOST_VALUE = 1e6
+_NONE_HELD_OUT = "chance held out no good image, so its false alarms are not known; run 'fedrobust calibrate'"
 _PAID = np.ones(1, bool)  # in place of an answer that is in the ledger, but was cut off before it could leave
 _GROUPS = {SCORES: "held out", LESSONS: "defective"}  # the images behind a release, where they are not the bank's
 
@@ -95,6 +96,8 @@ class PrivateSite(Site):
         good = [*self.photos, *self.held_out]
         scores = GoodScores(Scoring(self.store, keep=True).image_scores(model, good), cluster_numbers(good))
         value = max(found.value or 0, scores.quantile(inference.false_alarm_rate))
+        if not self.held_out:
+            return Threshold(value, _NONE_HELD_OUT)
         return judged(value, self.good_scores(model), inference.false_alarm_rate)
 
     def _release_of(self, request: Request) -> Release:

@@ -186,7 +186,7 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
                 name, content = "", None
                 gone.set()
             caller = request.client.host if request.client else ""
-            frame = Frame((source or name or caller)[:_LONGEST_SOURCE], content, serial=source or name)
+            frame = Frame((source or name or caller)[:_LONGEST_SOURCE], content, serial=source)
             listening = None if gone.is_set() else asyncio.create_task(_hang_up(request, gone))
             try:
                 return await asyncio.wrap_future(
