@@ -92,6 +92,7 @@ def test_a_study_returns_its_table_and_finishes_the_rest_before_it_raises(parts,
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_it_runs_again_in_an_event_loop_and_leaves_the_callers_settings_alone(weights, tmp_path, workers):
     config = SMALL | {"training.ray_workers": workers, "data.synthetic": {"train_images": 15, "test_images": 2}}
     result = python("-c", f"CONFIG = {config}\n{GUEST}", cwd=tmp_path)

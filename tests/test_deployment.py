@@ -154,6 +154,7 @@ def deployed(weights, remembered, tmp_path):
         ("mvtec", {"model.detector": "lessons", "model.lessons_only": True, "data.defects_per_site": 2}),
     ],
 )
+@pytest.mark.slow
 def test_each_site_gets_what_the_simulation_measured(deployed, run, docs_package, tmp_path, layout, settings):
     deployed(settings, layout=layout)
     simulated = run(data__root=tmp_path / "plants", **settings | write_sites(tmp_path / "plants", layout, "ab"))
@@ -244,6 +245,7 @@ def test_only_a_site_that_chose_to_sends_the_counts_of_its_verdict(deployed, tmp
         deployed({"differential_privacy.epsilon": 5}, {"share_verdict": True}, out=tmp_path / "private")
 
 
+@pytest.mark.slow
 def test_a_site_keeps_its_own_privacy_and_its_errors(deployed, tmp_path, capsys):
     mine = overridden({}, SMALL | {"federated.num_clients": 2, "differential_privacy.epsilon": 1})
     (tmp_path / "mine.yaml").write_text(json.dumps(mine))

@@ -132,6 +132,7 @@ def test_stated_false_alarms_count_suspects_as_rejected():
         {"model__detector": "gaussian"},
     ],
 )
+@pytest.mark.slow
 def test_misfiled_photos_blind_no_site_under_any_method(run, plants, stains, tmp_path, method):
     found = run(data__root=plants, data__test_share=0, **method)
     named = left_out(tmp_path)
@@ -143,6 +144,7 @@ def test_misfiled_photos_blind_no_site_under_any_method(run, plants, stains, tmp
     assert min(caught(tmp_path / "out/default/sites" / site, stains) for site in ("north", "south")) >= 9
 
 
+@pytest.mark.slow
 def test_a_study_can_switch_the_check_off_and_the_site_then_goes_blind(run, plants, stains, tmp_path):
     run(data__root=plants, data__test_share=0, data__check_labels=False)
     assert not (tmp_path / "out/default/doubtful_labels.csv").exists()
@@ -166,6 +168,7 @@ def test_dark_frames_do_not_vouch_for_each_other(run, tmp_path, stains):
     assert caught(tmp_path / "out/default/sites/north", stains) >= 8
 
 
+@pytest.mark.slow
 def test_too_many_dark_frames_are_named_and_the_line_still_calls_one_blank(run, tmp_path, caplog, capsys):
     write_dark(write(tmp_path / "plants/north/OK", "good", 30, seed=2), 10)
     run(data__root=tmp_path / "plants", data__test_share=0)
@@ -176,6 +179,7 @@ def test_too_many_dark_frames_are_named_and_the_line_still_calls_one_blank(run, 
     assert "is blank" in caplog.text + capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_calibrate_leaves_out_dark_frames_however_many(run, tmp_path, stains):
     write(tmp_path / "plants/north/OK", "good", 30, seed=2)
     run(data__root=tmp_path / "plants", data__test_share=0, model__detector="lessons")

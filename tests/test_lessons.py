@@ -99,6 +99,7 @@ def test_a_box_lies_on_the_defect_whichever_score_rejects(run, parts, tmp_path):
 @pytest.mark.parametrize(
     "strategy", ["robust", *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("fedavg", "coordinate_median"))]
 )
+@pytest.mark.slow
 def test_an_estimate_is_the_score_of_a_run_in_which_that_part_taught_nobody(run, tmp_path, strategy):
     plants = write_plants(tmp_path / "plants")
     for site, name in (("a", "n0"), ("a", "n1"), ("b", "n0")):  # one part, photographed at two plants

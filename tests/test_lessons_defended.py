@@ -145,6 +145,7 @@ def test_a_private_lesson_has_the_full_noise_even_with_no_defect_and_is_paid_for
 
 
 @pytest.mark.parametrize("noise", ["site", "shared"])
+@pytest.mark.slow
 def test_a_private_run_books_the_defects_and_shares_nothing_of_a_sites_own(run, tmp_path, noise):
     privacy = {"epsilon": 100, "noise": noise, "ledger_dir": tmp_path / "ledger", "lifetime_epsilon": 150}
     plants = write_plants(tmp_path / "plants")
@@ -208,6 +209,7 @@ def test_what_recommended_cannot_do_as_it_was_configured_is_said(settings, said)
 
 
 @pytest.mark.parametrize("more", [[], ["differential_privacy.epsilon=5"], ["attack.type=plant_defects"]])
+@pytest.mark.slow
 def test_by_default_no_row_and_no_score_leaves_a_site(in_process, remembered, tmp_path, more):
     flags = ["--data_root", str(write_plants(tmp_path / "plants")), "--output_dir", str(tmp_path / "out")]
     main(["simulate", *flags, *SMALL_FLAGS, "model.blocks=[]", "model.precision=float32", *more])

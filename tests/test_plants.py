@@ -172,6 +172,7 @@ def test_an_ignore_mask_keeps_the_background_out_of_bank_and_score(run, plants, 
         run(data__root=plants / "a")
 
 
+@pytest.mark.slow
 def test_tiles_keep_a_speck_that_shrinking_loses(run, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(14):

@@ -386,6 +386,7 @@ def test_the_lower_bound_is_sound_and_tight_on_a_known_gaussian():
     assert lower_bounds(*rng.normal(0, 1, (2, 2000)), 1e-5)["epsilon"] == 0
 
 
+@pytest.mark.slow
 def test_the_audit_sees_plain_banks_leak_and_notices_too_little_noise(
     in_process, parts, weights, tmp_path, monkeypatch
 ):

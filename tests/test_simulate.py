@@ -112,6 +112,7 @@ def test_a_users_own_files_are_never_replaced(run, tmp_path):
         run()
 
 
+@pytest.mark.slow
 def test_a_site_that_falls_silent_cannot_overturn_a_certified_verdict(run, tmp_path):
     run(aggregation__strategy="robust")
     run(aggregation__strategy="robust", attack__type="non_finite", output__dir=tmp_path / "silent")
@@ -187,6 +188,7 @@ def test_every_attack_changes_what_its_site_sends_and_no_other(make_config, tmp_
 
 
 @pytest.mark.parametrize("strategy", ["federated_coreset", "coordinate_median", "robust"])
+@pytest.mark.slow
 def test_excluding_a_site_gives_the_run_in_which_it_never_answered(run, tmp_path, monkeypatch, strategy):
     run(aggregation__strategy=strategy, attack__type="non_finite", output__dir=tmp_path / "without")
     run(aggregation__strategy=strategy, attack__type="plant_defects")

@@ -54,6 +54,7 @@ def test_a_step_is_a_run_of_the_sites_that_are_in_and_holds_nothing_of_one_that_
     assert "site c leaves" in (tmp_path / "t/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_kind_of_defect_teaches_only_where_and_when_it_appears(timeline, tmp_path):
     steps = timeline([{}, {"defects": {"a": "defective"}}])
     assert [[site["gate"]["defects"] for site in step["sites"].values()] for step in steps] == [[0, 0, 0], [4, 0, 0]]
@@ -69,6 +70,7 @@ def test_gates_keep_a_hostile_sites_model_off_the_lines(timeline):
 
 
 @pytest.mark.parametrize(("lifetime", "rounds"), [(None, 1), (200, 2)])
+@pytest.mark.slow
 def test_private_rounds_stop_spending_on_an_image_at_its_lifetime_budget(timeline, tmp_path, lifetime, rounds):
     privacy = {"epsilon": 100, "ledger_dir": str(tmp_path / "ledger"), "lifetime_epsilon": lifetime}
     steps = timeline([{}, {}, {}], {"differential_privacy": privacy})
