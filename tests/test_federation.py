@@ -88,7 +88,7 @@ def test_plants_join_serve_and_leave_as_the_timeline_has_it(federation, tmp_path
     assert "invitation has been used" in federation.run(used, 1)
     assert_only_members_are_answered(federation, tmp_path)
 
-    add_good_parts(tmp_path / "plants/east/OK", 10, 9)
+    add_good_parts(tmp_path / "plants/east/OK", 20, 9)
     federation.run("fedrobust coordinator invite coordinator east")
     federation.join("east")
     federation.stop("west")

@@ -70,6 +70,6 @@ def test_the_gpu_command_needs_only_torch_torchvision_and_timm():
     code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent.split()})); "
     code += "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     result = python("-c", code, REPOSITORY / "experiments/benchmarks/gpu.py", "--images", 2)
-    assert result.returncode == 0 and "10% coreset: CPU" in result.stdout and "Ran 10 tests" in result.stderr, (
+    assert result.returncode == 0 and "10% coreset: CPU" in result.stdout and "Ran 16 tests" in result.stderr, (
         result.stderr
     )

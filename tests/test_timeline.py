@@ -170,3 +170,12 @@ def test_the_gate_allows_the_lines_false_alarms_or_those_of_chance_and_not_their
     for before, after in itertools.product(range(count), repeat=2):
         found = try_at_gate(site, rejecting[before], rejecting[after], [])
         assert found.rejected == (before, after) and bool(found.objection) == (after > before and after > by_chance)
+
+
+def test_a_site_with_no_threshold_is_not_shown_as_free_of_false_alarms(timeline, tmp_path):
+    for path in sorted(tmp_path.glob("plants/c/OK/*"))[7:]:
+        path.unlink()
+    (step,) = timeline([{}], LESSONS | {"model.lessons_only": True})
+    assert load_model(tmp_path / "t/sites/c").threshold is None
+    assert step["sites"]["c"]["federated"]["false_alarms"] == [0, 0]
+    assert step["sites"]["a"]["federated"]["false_alarms"][1] > 0

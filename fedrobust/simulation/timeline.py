@@ -54,14 +54,14 @@ class _BesideGoingAlone(Assessment):
         return {n: {arm: arms[arm] for arm in ("federated", "local")} for n, arms in found.items()}
 
     def counts(self, site: SitePlan, arm: str) -> Figures:
-        """Mistakes and images, as pairs. With no threshold, nothing is rejected."""
+        """Mistakes and images, as pairs. A model with no threshold decides on no image."""
         figures, kinds = self.measured[site.number][arm], np.array([sample.folder for sample in site.test], str)
         threshold = np.inf if figures["threshold"] is None else figures["threshold"]
         defective = np.array([sample.defective for sample in site.test], bool)
         wrong = (np.array(figures["image_scores"]) > threshold) != defective
 
         def among(chosen: np.ndarray) -> list[int]:
-            return [int(wrong[chosen].sum()), int(chosen.sum())]
+            return [0, 0] if figures["threshold"] is None else [int(wrong[chosen].sum()), int(chosen.sum())]
 
         by_kind = {str(kind): among(kinds == kind) for kind in np.unique(kinds[defective])}
         return {"escapes": among(defective), "false_alarms": among(~defective), "escapes_by_kind": by_kind}
