@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from fedrobust.api import Run, run_simulation, run_study
     from fedrobust.detector.detector import Detector
     from fedrobust.detector.loading import load_model
-    from fedrobust.detector.prediction import Prediction
+    from fedrobust.scoring.prediction import Prediction
 
 __all__ = ["Detector", "FedRobustError", "Prediction", "Run", "load_model", "run_simulation", "run_study"]
 _MODULES = {
     "Detector": "detector.detector",
-    "Prediction": "detector.prediction",
+    "Prediction": "scoring.prediction",
     "load_model": "detector.loading",
     **dict.fromkeys(("Run", "run_simulation", "run_study"), "api"),
 }

@@ -15,7 +15,7 @@ from fedrobust.compat import offline
 from fedrobust.data.synthetic import write_parts
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import find_weights
-from fedrobust.models.kinds import find_kind
+from fedrobust.methods.registry import find_method
 from fedrobust.simulation.run import simulate
 
 settings.register_profile(
@@ -118,7 +118,7 @@ def docs_package(_docs_package, monkeypatch):
     """The package of docs/extending.md, installed."""
     monkeypatch.syspath_prepend(_docs_package)
     yield _docs_package
-    find_kind.cache_clear()
+    find_method.cache_clear()
 
 
 @pytest.fixture

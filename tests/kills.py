@@ -19,7 +19,6 @@ import fedrobust
 import fedrobust.simulation.run
 from fedrobust.cli import main
 from fedrobust.core.folder import settle
-from fedrobust.line.promotion import promote
 
 OUT, MODEL = Path("out").absolute(), "run/synthetic_plate"
 IMAGES = f"{MODEL}/generated_parts/test/good"
@@ -140,9 +139,8 @@ def check(name, moments):
     words = [*command.split(), after]
     if name == "rollback":  # two steps that could be taken back, of which one must be
         fedrobust.load_model(MODEL).save(OUT)
-        main(["calibrate", "--model", MODEL, "--threshold", "5", "--output_dir", "third"])
-        for folder in ("other", "third"):
-            promote(fedrobust.load_model(folder), OUT, Path("scratch"))
+        for threshold in ("4", "5"):
+            main(["calibrate", "--model", str(OUT), "--threshold", threshold, "--output_dir", str(OUT), "--overwrite"])
     else:
         perform([*command.split(), before])
     old = read()

@@ -21,11 +21,11 @@ from fedrobust.config.files import overridden
 from fedrobust.data.synthetic import write_parts
 from fedrobust.deployment import node, server, terms
 from fedrobust.features.cache import ArrayCache
-from fedrobust.federation.messages import Published
-from fedrobust.models.gaussian import Whitening
+from fedrobust.methods.gaussian.model import Whitening
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.transport import protocol
+from fedrobust.updates.messages import Published
 
 ROUND = {"max-rows": 50, "server-round": 1}
 

@@ -13,10 +13,10 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.images import Photo
 from fedrobust.deployment import discretion
-from fedrobust.federation.messages import Request
-from fedrobust.models.gaussian import Whitening
+from fedrobust.methods.gaussian.model import Whitening
 from fedrobust.planning.sources import load_site
 from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
+from fedrobust.updates.messages import Request
 
 
 @pytest.fixture

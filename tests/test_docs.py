@@ -18,8 +18,8 @@ from fedrobust.audit.shifts import SHIFTS
 from fedrobust.cli import COMMANDS, main
 from fedrobust.config.files import load_config
 from fedrobust.config.keys import Config
+from fedrobust.methods.registry import ATTACKS
 from fedrobust.planning.timeline import load_timeline
-from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.study.grid import load_study
 

@@ -49,7 +49,7 @@ def model(plant_run):
 def test_a_score_that_is_no_number_never_passes(model):
     with pytest.raises(FedRobustError, match="NaN"):
         _ = Prediction(np.full((2, 2), np.nan), 1.0).is_defective
-    huge = replace(model, own=None, shared=replace(model.shared, rows=model.shared.rows * np.float32(1e30)))
+    huge = replace(model, model=replace(model.shared, rows=model.shared.rows * np.float32(1e30)))
     with np.errstate(all="ignore"), pytest.raises(FedRobustError, match="NaN or infinite"):
         huge.predict(np.zeros((64, 64, 3), np.uint8))
 

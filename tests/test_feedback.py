@@ -13,10 +13,12 @@ from fedrobust import load_model
 from fedrobust.cli import main
 from fedrobust.data.images import CameraProfile
 from fedrobust.data.synthetic import draw_part
-from fedrobust.line.learning import EQUAL_COSTS, Candidate, next_model
 from fedrobust.line.operating_point import Costs, Scores
 from fedrobust.line.samples import Labelled, Samples
 from fedrobust.models.false_alarms import GoodScores
+from fedrobust.plant.bench import as_it_stands
+from fedrobust.plant.inputs import Inputs, Label
+from fedrobust.plant.learning import EQUAL_COSTS, Judged, Trial, candidate
 
 pytestmark = pytest.mark.usefixtures("remembered")
 
@@ -90,10 +92,11 @@ def test_the_gate_scores_good_samples_by_a_lesson_that_was_not_fitted_to_them(li
     )
     labelled = samples.grouped(Labelled(good, defective), [tmp_path], [tmp_path])
     model = replace(model, threshold=1.2 * float(samples.scoring.image_scores(model.model, [*missed, *good]).max()))
-    found = next_model(model, samples.scoring, Labelled([], missed), labelled)
+    labels = [Label(sha256=photo.sha256, defective=True, photo=photo) for photo in missed]
+    found = candidate(model, as_it_stands(model, Inputs(), samples), labels, labelled)
     # The lesson is placed just above the highest of the samples, so that one must exceed a lesson placed without it.
     fitted = samples.scoring.image_scores(found.model.model, labelled.good)
-    assert fitted.max() <= model.threshold < found.after.good.values.max()
+    assert fitted.max() <= model.threshold < found.trial.after.scores.good.values.max()
 
 
 def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_means(
@@ -116,7 +119,7 @@ def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line
     assert mark_wrong(fedrobust, tmp_path, "defective") == count
     with pytest.raises(SystemExit, match=r"stays, as the new one is worse.*Check the marks"):
         fedrobust(LEARN)
-    assert (line_model / "model.json").read_bytes() == before and not (line_model / "previous").exists()
+    assert (line_model / "model.json").read_bytes() == before and not (line_model / "versions").exists()
     with pytest.raises(SystemExit, match="NG: every one of these images has taught the model"):
         fedrobust(f"{LEARN} --samples {lesson_run}/plants/a")
     shutil.copy(next(tmp_path.glob("line/kept/*")), tmp_path / "samples/NG")
@@ -147,10 +150,10 @@ def test_a_model_without_lessons_says_that_it_cannot_learn_a_defect(fedrobust, l
         fedrobust(LEARN)
 
 
-def test_the_gate_weighs_both_mistakes_by_their_costs_and_tests_the_order(line_model):
+def test_the_gate_weighs_both_mistakes_by_their_costs_and_tests_the_order():
     def objection(before, after, costs=EQUAL_COSTS):
         both = (Scores(*(GoodScores.of(np.array(values)) for values in each)) for each in (before, after))
-        return Candidate(load_model(line_model), *both).objection(costs)
+        return Trial(*(Judged(scores, 1.0) for scores in both)).objection(costs)
 
     before, fewer_escapes = ([0.5, 0.6, 0.7], [0.8, 2]), ([0.5, 0.6, 1.1], [1.2, 2])
     assert not objection(before, before) and not objection(before, fewer_escapes)

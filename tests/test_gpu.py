@@ -24,11 +24,11 @@ from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.probes import probe_images
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.models.bank_with_lessons import BankWithLessons
+from fedrobust.methods.lessons.bank import WhitenedBank
+from fedrobust.methods.lessons.model import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.merge import merge_aligned, simple_concatenate
 from fedrobust.models.own_bank import WithOwnBank
-from fedrobust.models.sharp_bank import SharpBank
 
 SPEC = FeatureSpec("resnet18", "", ("layer2", "layer3"), 3, (96, 64), (0.45,) * 3, (0.25,) * 3)
 DINO_SPEC = replace(SPEC, backbone="dinov2_small", layers=("2", "3"), size=(84, 56))
@@ -115,7 +115,7 @@ class TorchOnTheCpu(unittest.TestCase):
     def test_lessons(self):
         dim, rng = 24, self.rng
         matrix, axes, directions = (rng.standard_normal((n, dim)).astype(np.float32) / 5 for n in (dim, dim, 2))
-        bank = SharpBank(self.rows[:300] - 3, self.rows[300:320], matrix, self.rows[0], axes, np.ones((8, 8), bool))
+        bank = WhitenedBank(self.rows[:300] - 3, self.rows[300:320], matrix, self.rows[0], axes, np.ones((8, 8), bool))
         small = [np.float32(values) for values in ([1.5, 1.5], [0.3, 0.3], [0.4, 0.4], [0, 0.2])]
         location, spread, weights, offsets = small
         nobody = np.empty(0, int)

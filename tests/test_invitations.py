@@ -8,9 +8,9 @@ import pytest
 
 from fedrobust import FedRobustError
 from fedrobust.core.hashing import digest
+from fedrobust.core.stored import now
 from fedrobust.service.coordinator_folder import CoordinatorFolder, Setup
 from fedrobust.service.invitation import Invitation
-from fedrobust.service.stored import now
 
 SIZE = {"preprocessing": {"size": [96, 96]}}
 

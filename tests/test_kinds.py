@@ -11,9 +11,9 @@ from PIL import Image
 from fedrobust import FedRobustError, load_model, run_study
 from fedrobust.cli import main
 from fedrobust.evaluation.heatmap import heat_map
-from fedrobust.federation.messages import Request
+from fedrobust.methods.registry import find_method
 from fedrobust.models import Step
-from fedrobust.models.kinds import find_kind
+from fedrobust.updates.messages import Request
 
 PADIM = {"model__detector": "padim", "model__params": {"features": 8}}
 pytestmark = pytest.mark.usefixtures("docs_package")
@@ -114,8 +114,8 @@ def test_a_study_compares_kinds_and_its_report_needs_no_package(in_process, reme
     grid = {"detector": ["patchcore", "padim"], "epsilon": ["none", 50]}
     rows = run_study(SMALL | {"study": {"grids": [grid]}}, data_root=parts, output_dir=tmp_path, report=False)
     assert rows.groupby("detector").size().to_dict() == {"gaussian": 5, "padim": 10, "patchcore": 5}
-    find_kind.cache_clear()
-    monkeypatch.setattr("fedrobust.models.kinds.entry_points", None)
+    find_method.cache_clear()
+    monkeypatch.setattr("fedrobust.methods.registry.entry_points", None)
     main(["report", str(tmp_path)])
     assert "| padim, ε=50 site noise |" in (tmp_path / "report.md").read_text()
 
@@ -130,7 +130,10 @@ def test_a_study_compares_kinds_and_its_report_needs_no_package(in_process, reme
         ({"attack__type": "flood"}, "flood needs a bank"),
         ({"differential_privacy__unit": "patch"}, "unit.*sends sums"),
         ({"model__params": {"feature": 3}}, "did you mean 'features'"),
-        ({"model__detector": "padim:PaDiM"}, "valid choices: patchcore, gaussian, lessons, padim.*entry point"),
+        (
+            {"model__detector": "padim:PaDiM"},
+            "valid choices: patchcore, gaussian, lessons, .*padim.*entry point",
+        ),
     ],
 )
 def test_a_pair_that_cannot_work_is_refused_with_the_reason(run, changes, reason):
@@ -143,9 +146,9 @@ def test_a_pair_that_cannot_work_is_refused_with_the_reason(run, changes, reason
     [[], ["a"], [Step("a"), Step("b")], [Step("scores")], [Step("a", bound=0)], [Step("a", 0.5), Step("a", 0.5, 2)]],
 )
 def test_steps_that_would_overspend_or_mislead_are_refused(make_config, monkeypatch, steps):
-    monkeypatch.setattr(find_kind("padim"), "steps", steps)
+    monkeypatch.setattr(find_method("padim").kind_class, "steps", steps)
     with pytest.raises(FedRobustError, match="padim needs steps"):
-        make_config(**PADIM).kind((2, 2, 16))
+        make_config(**PADIM).method_for((2, 2, 16))
 
 
 def test_opening_a_model_imports_nothing_that_its_file_names(run, tmp_path, monkeypatch):
@@ -161,10 +164,11 @@ def test_opening_a_model_imports_nothing_that_its_file_names(run, tmp_path, monk
 
 
 def test_what_is_measured_is_what_comes_back_from_saving(run, monkeypatch):
-    kind = find_kind("padim")
+    kind = find_method("padim").kind_class
     monkeypatch.setattr(
         kind, "load", staticmethod(lambda a, load=kind.load: load(a | {"whitening": 0 * a["whitening"]}))
     )
+    find_method.cache_clear()
     assert {run(**PADIM)[arm]["image_auroc"] for arm in ("federated", "local")} == {0.5}
 
 
@@ -172,7 +176,6 @@ def test_what_is_measured_is_what_comes_back_from_saving(run, monkeypatch):
     ("member", "value", "message"),
     [
         ("fit", lambda *_: {}, "PaDiM.fit must return"),
-        ("sends_rows", True, "must send sums"),
         (
             "load",
             staticmethod(lambda a: sys.modules["padim"].Gaussians(a | {"mean": a["mean"][0, 0, :3]})),
@@ -181,14 +184,14 @@ def test_what_is_measured_is_what_comes_back_from_saving(run, monkeypatch):
     ],
 )
 def test_a_mistake_in_a_kind_is_named(run, monkeypatch, member, value, message):
-    monkeypatch.setattr(find_kind("padim"), member, value)
-    find_kind.cache_clear()
+    monkeypatch.setattr(find_method("padim").kind_class, member, value)
+    find_method.cache_clear()
     with pytest.raises(FedRobustError, match=message):
         run(**PADIM)
 
 
 def test_cached_scores_do_not_outlive_an_edit_of_the_model(docs_package):
-    model, source = find_kind("padim").load, docs_package / "padim.py"
+    model, source = find_method("padim").load, docs_package / "padim.py"
     text, before = source.read_text(), model({}).key
     source.write_text(text + "\n")
     assert model({}).key != before

@@ -16,13 +16,13 @@ from fedrobust.cli import main
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.synthetic import draw_part
 from fedrobust.features.cache import ArrayCache
-from fedrobust.federation.messages import Request
 from fedrobust.federation.opening import site_of
+from fedrobust.methods.gaussian.model import Whitening
 from fedrobust.models.false_alarms import GoodScores
-from fedrobust.models.gaussian import Whitening
 from fedrobust.models.suspects import far_below_defects, find_foreign, find_suspects
 from fedrobust.planning.assignment import make_plans
 from fedrobust.planning.labels import with_labels_checked
+from fedrobust.updates.messages import Request
 
 STRAYS = ("black.png", "stain0.png", "stain1.png")
 SIDE = 192

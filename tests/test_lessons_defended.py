@@ -17,15 +17,17 @@ from fedrobust.config.files import load_config
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import load_stored
-from fedrobust.detector.scoring import Scoring
-from fedrobust.federation.messages import Request
-from fedrobust.models.gaussian import Whitening
-from fedrobust.models.lessons import SharedLessons
+from fedrobust.methods.gaussian.model import Whitening
+from fedrobust.methods.lessons.pooling import pooled
+from fedrobust.methods.lessons.shared import SharedLessons
+from fedrobust.methods.lessons.site import MeasuredSite
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.planning.combinations import substitutions
 from fedrobust.privacy import noise as privacy_noise
 from fedrobust.privacy.ledger import Refusal
-from fedrobust.robustness.lesson_rules import pooled
+from fedrobust.robustness.defences import Rule
+from fedrobust.scoring.cached import Scoring
+from fedrobust.updates.messages import Request
 
 LESSONS = {"model__detector": "lessons", "aggregation__strategy": "robust", "data__defects_per_site": 1}
 RELEASED = SharedLessons(Whitening(np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)))
@@ -47,8 +49,8 @@ def test_a_defence_keeps_the_honest_direction_and_a_sum_does_not(strategy):
     honest = true + rng.standard_normal((6, 384))
     for lie in (-honest.sum(0), rng.standard_normal(384)):
         lessons = np.vstack([honest, 100 * lie, 100 * lie])
-        assert cosine(pooled(lessons, strategy, 2, {}, False), true) > 0.7
-        assert cosine(pooled(lessons, "fedavg", 2, {}, False), true) < 0.2
+        assert cosine(pooled(lessons, Rule(strategy), 2), true) > 0.7
+        assert cosine(pooled(lessons, Rule("fedavg"), 2), true) < 0.2
 
 
 @pytest.mark.slow
@@ -98,14 +100,17 @@ def test_what_is_certified_is_caught_whatever_the_lessons_and_one_sites_rows(run
     caught = [Photo.checked(tmp_path / row["path"]) for row in rows if row["certified"] == "caught"]
     assert caught and found["certificate"]["1"]["certified_pass_rate"] == 0
     site, shared = joined_sites(make_config(**LESSONS), tmp_path)[0], load_stored(tmp_path / "out/plate").shared
-    planted = np.concatenate(list(site.contributions(site.step("rows"), None, caught))).astype(np.float32)
+    planted = np.concatenate(list(site.method.contributions(site.round("rows"), None, site.images, caught))).astype(
+        np.float32
+    )
     honest = shared.normal.take(shared.normal.sites != 1)
     sites = np.concatenate([honest.sites, np.ones(len(planted), int)])
     bank = MemoryBank(np.vstack([honest.rows, planted]), sites, honest.quorum)
-    learner, good = site.learner(replace(shared, normal=bank)), site.taught(site.held_out)
+    measured = MeasuredSite(site.images, site.method.settings)
+    learner, good = measured.learner(replace(shared, normal=bank)), measured.directions(site.held_out)
     lies = [-shared.lessons, good[rng.integers(len(good), size=5)], *(1e3 * rng.standard_normal((10, 5, 384)))]
     for lessons in lies:
-        model = learner.model(replace(shared, lessons=lessons))
+        model = learner.learn(replace(shared, lessons=lessons)).model
         assert (Scoring(site.store, keep=True).image_scores(model, caught) > 1).all()
 
 
@@ -192,7 +197,7 @@ def other_way_round(banks, *, f):
 
 def test_a_defence_of_ones_own_is_what_pools_the_lessons():
     lessons = np.random.default_rng(0).standard_normal((4, 16)).astype(np.float32)
-    found = pooled(lessons, f"{__name__}:other_way_round", 1, {}, False)
+    found = pooled(lessons, Rule(f"{__name__}:other_way_round"), 1)
     np.testing.assert_allclose(found, -lessons.sum(0), atol=1e-5)
 
 

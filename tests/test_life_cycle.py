@@ -9,13 +9,13 @@ from helpers import joined_sites
 from fedrobust import FedRobustError, load_model
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.opening import open_site
-from fedrobust.models.gaussian import Whitening
+from fedrobust.methods.gaussian.model import Whitening
 
 
 def federate(sites, config):
-    coordinator = Coordinator(config, sites[0].store.shape, sites[0].store.search)
+    coordinator = Coordinator.of(config, sites[0].store.shape, sites[0].store.search)
     coordinator.admit(site.number for site in sites)
-    for n in range(1, len(coordinator.kind.steps) + 1):
+    for n in range(1, len(coordinator.method.rounds) + 1):
         coordinator.combine(n, {number: sites[number].answer(asked) for number, asked in coordinator.ask(n).items()})
     coordinator.calibrate({number: sites[number].answer(asked) for number, asked in coordinator.ask_scores().items()})
     return coordinator
@@ -59,8 +59,8 @@ def test_a_site_is_tested_on_the_model_that_it_installed(run, monkeypatch):
 
 def test_a_false_count_behind_a_sum_changes_nothing(make_config, remembered, tmp_path):
     sites = joined_sites(config := make_config(model__detector="gaussian"), tmp_path)
-    coordinator = Coordinator(config, sites[0].store.shape, sites[0].store.search)
+    coordinator = Coordinator.of(config, sites[0].store.shape, sites[0].store.search)
     coordinator.admit(range(5))
     replies = {number: sites[number].answer(asked) for number, asked in coordinator.ask(1).items()}
     coordinator.combine(1, replies | {0: replace(replies[0], images=10**6)})
-    assert not coordinator.roster.dropped and coordinator.transcript[0].total == 40
+    assert not coordinator.roster.dropped and coordinator.aggregator.transcript[0].total == 40

@@ -66,7 +66,8 @@ def test_calibrate_sets_the_threshold_from_unseen_images_only(model, plant_run, 
     in_bank = {split["images"][i] for i in split["partition"]["0"] if i not in split["held_out"]["0"]}
     scores = sorted(model.predict(path).score for path in good.iterdir() if str(path) not in in_bank)
     new = load_model(tmp_path / "new")
-    assert len(scores) == 10 and new.threshold == scores[8] and "from 10 images" in capsys.readouterr().out
+    assert len(scores) in range(9, 13) and f"from {len(scores)} images" in capsys.readouterr().out
+    assert new.threshold == scores[-2]  # of so few, one may lie above it at a rate of 0.2
     assert "too few" in model.threshold_note and not new.threshold_note
     with pytest.raises(SystemExit, match="every one of these images is in the bank"):
         command("calibrate", "--model", source, "--output_dir", tmp_path / "no", *in_bank)

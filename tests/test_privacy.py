@@ -20,10 +20,12 @@ from fedrobust.compat import secagg
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.messages import Request
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.models import Step, threshold
-from fedrobust.models.gaussian import Gaussian, Whitening, moment_matrix
+from fedrobust.methods import PerImageVectors, Settings
+from fedrobust.methods.gaussian import Gaussian
+from fedrobust.methods.gaussian.model import Whitening
+from fedrobust.methods.gaussian.moments import moment_matrix
+from fedrobust.models import threshold
 from fedrobust.privacy import guarantee, noise, statistics
 from fedrobust.privacy.accountant import noise_multiplier
 from fedrobust.privacy.gaussian import exact_delta, exact_epsilon, exact_multiplier
@@ -31,13 +33,14 @@ from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
 from fedrobust.simulation.launch import simulated_sites
 from fedrobust.strategies.adapter import SecureSumStrategy
 from fedrobust.transport import protocol
+from fedrobust.updates.messages import Request
 
 MATRIX = np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)
-GAUSSIAN = Gaussian((1, 1, 384), seed=0, rounds=1)
+GAUSSIAN = Gaussian(Settings())
 
 
 def moments(patches, matrix):
-    return GAUSSIAN.contribute(Step("moments"), Whitening(matrix), patches, np.ones(len(patches), bool))
+    return GAUSSIAN.contribute(PerImageVectors("moments"), Whitening(matrix), patches, np.ones(len(patches), bool))
 
 
 @pytest.fixture(autouse=True)
@@ -119,7 +122,7 @@ def test_a_site_adds_the_noise_that_its_share_calls_for(sites):
 
 def test_the_steps_spend_one_budget_on_each_image():
     for rounds in (1, 50, 1000):
-        assert sum(step.share for step in Gaussian((1, 1, 384), seed=0, rounds=rounds).steps) == pytest.approx(1)
+        assert sum(step.share for step in Gaussian(Settings(rounds=rounds)).rounds) == pytest.approx(1)
 
 
 def test_a_site_refuses_to_overspend_whatever_it_is_asked(sites):
@@ -236,11 +239,11 @@ def secure_round(made, grid, **privacy):
     """The count and one round of moments. Returns the coordinator, and its sum less the exact one of these sites."""
     config = made[0].config
     config = config.model_copy(update={"differential_privacy": config.privacy.model_copy(update=privacy)})
-    coordinator = Coordinator(config, made[0].store.shape, made[0].store.search)
-    SecureSumStrategy(coordinator, grid.nodes, 9).start(
+    coordinator = Coordinator.of(config, made[0].store.shape, made[0].store.search)
+    SecureSumStrategy(coordinator, grid.nodes, 9, timeout=60).start(
         grid, ArrayRecord(), 2, train_config=ConfigRecord({"job": "job"})
     )
-    seen = coordinator.transcript[-1]
+    seen = coordinator.aggregator.transcript[-1]
     return coordinator, seen.total - sum(site.exact(seen.request) for site in made)
 
 

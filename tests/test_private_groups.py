@@ -9,10 +9,10 @@ from helpers import joined_sites, write_plants
 from PIL import Image
 
 from fedrobust import FedRobustError
-from fedrobust.federation.messages import Request
-from fedrobust.models.gaussian import Whitening
-from fedrobust.models.lessons import SharedLessons
+from fedrobust.methods.gaussian.model import Whitening
+from fedrobust.methods.lessons.shared import SharedLessons
 from fedrobust.planning.assignment import make_plans
+from fedrobust.updates.messages import Request
 
 RELEASED = Whitening(np.random.default_rng(0).standard_normal((384, 8)).astype(np.float32))
 

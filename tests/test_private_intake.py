@@ -14,11 +14,11 @@ from fedrobust.config.files import overridden
 from fedrobust.data.synthetic import draw_part, write_parts
 from fedrobust.deployment import node, terms
 from fedrobust.features.cache import ArrayCache
-from fedrobust.federation.messages import Request
-from fedrobust.models.gaussian import Whitening
-from fedrobust.models.lessons import SharedLessons
+from fedrobust.methods.gaussian.model import Whitening
+from fedrobust.methods.lessons.shared import SharedLessons
 from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.transport import protocol
+from fedrobust.updates.messages import Request
 
 PRIVATE = {
     "model.detector": "lessons",

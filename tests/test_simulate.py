@@ -14,12 +14,12 @@ from fedrobust.data import partition
 from fedrobust.data.synthetic import write_parts
 from fedrobust.detector.detector import load_stored
 from fedrobust.evaluation.folders import evaluate_folder
-from fedrobust.federation.messages import Request
+from fedrobust.methods.registry import ATTACKS
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.sources import load_categories
-from fedrobust.robustness.attacks import ATTACKS
 from fedrobust.simulation import attacker
 from fedrobust.simulation.run import simulate
+from fedrobust.updates.messages import Request
 
 
 def read(path):

@@ -112,7 +112,7 @@ def test_a_stored_federation_its_invitation_and_its_timeline_open(tmp_path, caps
     assert all(said in printed for said in ("south offline 1 taken", "on the line is version 1", "float32 [80, 128]"))
     coordinator, invitation = CoordinatorFolder(tmp_path / "coordinator"), Invitation.read(tmp_path / "invitation.json")
     assert coordinator.uploads(coordinator.latest_version().terms).of("north")["rows"].values.shape == (80, 128)
-    assert invitation.config({}).lessons and coordinator.sites()["west"].token == digest(invitation.token)
+    assert invitation.config({}).detector == "lessons" and coordinator.sites()["west"].token == digest(invitation.token)
     model = load_model(tmp_path / "north/model", weights=FIXTURES / "bundle/backbone.safetensors")
     assert model.predict(FIXTURES / "part.png").score == pytest.approx(0.80671, rel=1e-3)
     write_timeline_page(json.loads((tmp_path / "timeline.json").read_text()), tmp_path)

@@ -12,7 +12,7 @@ from helpers import REPOSITORY, SCRIPTS, python
 from fedrobust.audit.settings import load_audit_config
 from fedrobust.cli import COMMANDS, main
 from fedrobust.config.keys import Config
-from fedrobust.robustness.attacks import ATTACKS
+from fedrobust.methods.registry import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
 
 API = (REPOSITORY / "docs/api.md").read_text()
@@ -49,7 +49,7 @@ def surface():
         assert set(module.__all__) == set(re.findall(r"`(\w+)`", listed)), path
         for name in module.__all__:
             thing = getattr(module, name)
-            made_by_us = name in ("Detector", "Prediction", "Run", "FedRobustError")
+            made_by_us = name in ("Detector", "Prediction", "Run", "FedRobustError", "Settings", "SiteImages", "Sums")
             yield f"python {path}.{name}{'' if made_by_us else signature(thing)}"
             for member in re.findall(r"`(\w+)", MEMBERS.get(name, "")):
                 found = getattr(thing, member, None)
@@ -87,12 +87,14 @@ print({"torch", "flwr", "ray", "pandas", "matplotlib", "scipy"} & set(sys.module
         ("serve --model m --output_dir o", "prometheus_client", "serve"),
         ("dashboard", "streamlit", "dashboard"),
         ("audit detector --model m --output_dir o", "captum", "audit"),
-        ("export --format onnx --model m --output_dir o", "onnxruntime", "onnx"),
+        ("export --format onnx --model m --output_dir o", "onnxruntime", ""),
     ],
 )
 def test_a_missing_extra_names_what_to_install(monkeypatch, words, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SystemExit, match=rf'needs {module}.*pip install "\.\[{extra}\]"'):
+    with pytest.raises(
+        SystemExit, match=f"needs {module}.*pip install " + re.escape(f'".[{extra}]"' if extra else '"."')
+    ):
         main(words.split())
 
 

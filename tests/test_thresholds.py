@@ -15,10 +15,11 @@ from scipy.stats import norm
 from fedrobust import load_model
 from fedrobust.cli import main
 from fedrobust.data.images import Photo
-from fedrobust.detector.scoring import Scoring
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.own_bank import WithOwnBank
-from fedrobust.models.threshold import calibrate
+from fedrobust.models.threshold import NO_THRESHOLD, calibrate
+from fedrobust.scoring.cached import Scoring
+from fedrobust.updates.messages import Published
 
 
 def by_site(scores, f=0):
@@ -108,8 +109,10 @@ def test_each_of_a_small_sites_images_is_scored_by_banks_that_lack_it(run, make_
     )
     store, site = sites[0].store, sites[0]
     banks = [np.concatenate(list(store.patches(other.photos))) for other in sites[1:]]
-    assert sorted(p.path for fold in site.folds for p in fold) == sorted(p.path for p in (*site.photos, *site.held_out))
-    for fold in site.folds:
+    assert sorted(p.path for fold in site.images.folds for p in fold) == sorted(
+        p.path for p in (*site.photos, *site.held_out)
+    )
+    for fold in site.images.folds:
         own = np.concatenate(list(store.patches([photo for photo in site.photos if photo not in fold])))
         for photo, patches in zip(fold, store.patches(fold), strict=True):
             near = np.array([cdist(patches, bank).min(1) for bank in (own, *banks)])
@@ -141,7 +144,7 @@ def test_a_certified_decision_stands_with_the_threshold_that_a_liars_rows_would_
     for lie in (tested, calibrating, tested[:1] + 100):
         shared = model.shared.with_rows(lie, 1)
         scores = Scoring(site.store).image_scores(WithOwnBank(shared, model.own), photos)
-        assert (scores > site.threshold_under(shared).value).tolist() == caught
+        assert (scores > site.install(Published(shared, NO_THRESHOLD)).threshold).tolist() == caught
 
 
 def test_a_certificate_moves_the_other_sites_ranks_and_never_the_sites_own_bank(run, make_config, tmp_path):
@@ -150,7 +153,7 @@ def test_a_certificate_moves_the_other_sites_ranks_and_never_the_sites_own_bank(
     site = joined_sites(make_config(aggregation__strategy="robust"), tmp_path)[0]
     shared, (patches,) = load_model(tmp_path / "out/plate/sites/0").shared, site.store.patches(site.held_out[:1])
     for places in (-1, 1):
-        own = site.own_bank(shared.shifted(places))
+        own = site.method.own_bank(shared.shifted(places), site.images)
         assert own.scorer(site.store.search)(patches) == pytest.approx(cdist(patches, own.rows).min(1), abs=1e-4)
 
 

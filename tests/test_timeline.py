@@ -12,12 +12,13 @@ from helpers import SMALL, joined_sites, small_config, write_plants
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.config.files import overridden
-from fedrobust.detector.scoring import Scoring
-from fedrobust.federation.gate import going_alone, try_at_gate
-from fedrobust.federation.lasting import LastingCoordinator, Uploads
-from fedrobust.federation.messages import Request
+from fedrobust.federation.lasting import LastingCoordinator
 from fedrobust.federation.private_site import PrivateSite
+from fedrobust.federation.stored_updates import Journal, Uploads
+from fedrobust.plant.gate import try_at_gate
 from fedrobust.privacy.ledger import Ledger
+from fedrobust.scoring.cached import Scoring
+from fedrobust.updates.messages import Request
 
 LESSONS = {"model.detector": "lessons", "aggregation.strategy": "robust"}
 
@@ -102,31 +103,30 @@ def sites(remembered, weights, tmp_path):
 
 def play_round(sites, folder, journal, answer):
     first = sites[0]
-    places = {"kept": Uploads(folder, "terms"), "journal": folder / journal}
-    coordinator = LastingCoordinator(first.config, first.store.shape, first.store.search, names="abc", **places)
+    places = {"uploads": Uploads(folder, "terms"), "journal": Journal(folder / journal)}
+    coordinator = LastingCoordinator.of(first.config, first.store.shape, first.store.search, names="abc", **places)
     coordinator.admit(range(3))
-    for number in range(1, len(coordinator.kind.steps) + 1):
+    for number in range(1, len(coordinator.method.rounds) + 1):
         coordinator.combine(number, {n: answer(sites[n], asked) for n, asked in coordinator.ask(number).items()})
     coordinator.calibrate({n: answer(sites[n], asked) for n, asked in coordinator.ask_scores().items()})
-    coordinator.keep_uploads()
-    return coordinator
+    return coordinator.release()
 
 
 def test_a_round_that_is_started_again_asks_nobody_and_a_failed_site_is_stood_in_for(sites, tmp_path):
     sites = sites(**LESSONS)
     whole = play_round(sites, tmp_path, "1", lambda site, asked: site.answer(asked))
     again = play_round(sites, tmp_path, "1", None)
-    assert (again.model.key, again.threshold) == (whole.model.key, whole.threshold)
-    without_b = play_round(
-        sites, tmp_path, "2", lambda site, asked: "failed" if site.number == 1 else site.answer(asked)
-    )
-    assert without_b.model.key == whole.model.key and without_b.present == [0, 2]
+    assert again.published.model.key == whole.published.model.key
+    assert again.published.threshold == whole.published.threshold
+
+    def b_fails(site, asked):
+        return "failed" if site.number == 1 else site.answer(asked)
+
+    without_b = play_round(sites, tmp_path, "2", b_fails)
+    assert without_b.published.model.key == whole.published.model.key and without_b.recipients == [0, 2]
     assert Uploads(tmp_path, "terms").of("b") and not Uploads(tmp_path, "other terms").of("b")
     Uploads(tmp_path, "terms").forget("b")
-    assert play_round(sites, tmp_path, "3", lambda s, asked: "failed" if s.number == 1 else s.answer(asked)).held == [
-        "a",
-        "c",
-    ]
+    assert play_round(sites, tmp_path, "3", b_fails).holds == [0, 2]
 
 
 def test_a_private_site_that_dies_after_paying_does_not_pay_again(sites, monkeypatch):
@@ -149,7 +149,7 @@ def test_a_spent_image_enters_no_release(sites):
 
 def test_the_gate_refuses_what_passes_defects_or_rejects_good_parts(sites):
     site = sites(model__detector="lessons")[0]
-    line = going_alone(site)
+    line = site.personalize(None)
     same, blind, strict = (
         try_at_gate(site, line, replace(line, threshold=value), site.defects) for value in (line.threshold, 1e9, 0)
     )
@@ -161,7 +161,7 @@ def test_the_gate_refuses_what_passes_defects_or_rejects_good_parts(sites):
 
 def test_the_gate_allows_the_lines_false_alarms_or_those_of_chance_and_not_their_sum(sites):
     site = sites(model__detector="lessons")[0]
-    line, count = going_alone(site), len(site.held_out)
+    line, count = site.personalize(None), len(site.held_out)
     scores = np.sort(Scoring(site.store).image_scores(line.model, site.held_out))[::-1]
     rejecting = [replace(line, threshold=float(score)) for score in scores]  # none, one, two and so on
     tail = [sum(math.comb(count, k) * 0.05**k * 0.95 ** (count - k) for k in range(n + 1, count + 1)) for n in range(9)]

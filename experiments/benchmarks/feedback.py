@@ -13,9 +13,12 @@ from line_site import Line, add_arguments, elpv_photos
 from scipy import stats
 
 from fedrobust.data.images import Photo
-from fedrobust.line.learning import EQUAL_COSTS, next_model
 from fedrobust.line.operating_point import Aim, Costs, Scores
 from fedrobust.line.samples import Labelled, scores_on
+from fedrobust.plant.bench import Bench
+from fedrobust.plant.inputs import Inputs, Label
+from fedrobust.plant.learning import EQUAL_COSTS, candidate
+from fedrobust.plant.model import FromStoredModel
 
 MARKS, FALSE_ALARM_RATE = 10, 0.1
 COSTS = Costs(escape=20, false_alarm=1, defect_rate=0.05)
@@ -53,10 +56,12 @@ def trial(line: Line, good: list[Photo], bad: list[Photo], seed: int) -> list[di
             "good parts marked defective": Labelled([], first(frames.good, ~alarms)),
         }
         for name, marked in marks.items():
-            found = next_model(model, line.scoring, marked, samples)
+            labels = [Label(sha256=photo.sha256, defective=False, photo=photo) for photo in marked.good]
+            labels += [Label(sha256=photo.sha256, defective=True, photo=photo) for photo in marked.defective]
+            found = candidate(model, Bench(Inputs(), FromStoredModel(model, line.scoring, None)), labels, samples)
             after = scores(found.model, tested).at(model.threshold)
             row = {"dealt": dealt, "marks": name, "count": len(marked.good) + len(marked.defective)}
-            row |= {"promoted": not found.objection(EQUAL_COSTS), "cost before": before.cost(COSTS)}
+            row |= {"promoted": not found.trial.objection(EQUAL_COSTS), "cost before": before.cost(COSTS)}
             row |= {"cost after": after.cost(COSTS), "cost change": after.cost(COSTS) - before.cost(COSTS)}
             for when, outcome in (("before", before), ("after", after)):
                 row |= {f"false alarms {when}": outcome.false_alarms.rate, f"escapes {when}": outcome.escapes.rate}

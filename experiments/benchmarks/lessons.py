@@ -26,7 +26,6 @@ from fedrobust.core.hashing import digest
 from fedrobust.core.progress import silently
 from fedrobust.data import elpv
 from fedrobust.data.images import Photo
-from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plan
@@ -34,7 +33,8 @@ from fedrobust.planning.plan import Plan, Schedule
 from fedrobust.planning.sources import load_categories
 from fedrobust.results.assess import Assessment
 from fedrobust.results.baselines import Arm
-from fedrobust.results.left_out import lesson_arms
+from fedrobust.results.personal_arms import personal_arms
+from fedrobust.scoring.cached import Scoring
 
 offline.switch_off()
 
@@ -59,8 +59,8 @@ class Unpooled(Assessment):
 
     @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
-        if self.plan.config.lessons:
-            return lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
+        if self.plan.method.is_personal:
+            return personal_arms(self.plan, self.installed, self.published, self.scoring.store)
         return {site: {"federated": Arm.installed(detector)} for site, detector in self.installed.items()}
 
 

@@ -9,13 +9,10 @@ from fedrobust.config.files import load_config
 from fedrobust.data import elpv
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
-from fedrobust.federation.lesson_site import LessonSite
-from fedrobust.federation.messages import Published
-from fedrobust.models.lessons import SharedLessons
-from fedrobust.models.threshold import NO_THRESHOLD
+from fedrobust.federation.site import Site
 from fedrobust.planning.backbone import feature_spec, open_store
+from fedrobust.scoring.cached import Scoring
 
 CONFIG = load_config("recommended", {})
 
@@ -45,5 +42,5 @@ class Line:
     def model(self, good: list[Photo], defective: list[Photo]) -> Detector:
         """A fifth of the good images is held out."""
         images = [photo for at, photo in enumerate(good) if at % 5], good[::5], defective
-        site = LessonSite(0, 1, "line", *images, self.scoring.store, CONFIG, True, [])
-        return site.for_the_line(site.install(Published(SharedLessons(), NO_THRESHOLD)))
+        site = Site(0, 1, "line", *images, self.scoring.store, CONFIG, True, [])
+        return site.for_the_line(site.personalize(None))

@@ -24,10 +24,10 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import silently
 from fedrobust.data import elpv
 from fedrobust.data.images import Photo
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.sources import load_categories
+from fedrobust.scoring.cached import Scoring
 
 offline.switch_off()
 

@@ -1,4 +1,4 @@
-"""Record what the shipped configs give, or compare a run with such a record. It guards a change that must move no figure.
+"""Compare what the shipped configs give with a record of it, for a change that must move no figure.
 
 DATA holds `bottle` and `commutator` in the MVTec layout. Runs under privacy draw fresh noise, so none is pinned.
 """
@@ -79,7 +79,9 @@ def main() -> None:
             continue
         moved = differences(record[name], found)
         any_moved |= bool(moved)
-        print(f"{name}: {len(found) - len(moved)} of {len(found)} figures are unchanged", *moved, sep="\n  ", flush=True)
+        print(
+            f"{name}: {len(found) - len(moved)} of {len(found)} figures are unchanged", *moved, sep="\n  ", flush=True
+        )
     sys.exit(any_moved)
 
 

@@ -7,23 +7,35 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 
 from fedrobust.compat import secagg
+from fedrobust.core.errors import require
 from fedrobust.core.progress import log
-from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.site import Site
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.transport import protocol
+from fedrobust.updates.messages import Request, Update
 
 Answer = Callable[[Site, Request], Update]
 
 
+def site_number(context: Context) -> int:
+    number = context.node_config.get(protocol.SITE)
+    require(
+        str(number).isdecimal(),
+        f"--node-config: needs {protocol.SITE}, a whole number from 0 up that no other node has",
+    )
+    return int(str(number))
+
+
 def _reply(site: Site, answer: Answer, arrays: ArrayRecord, config: ConfigRecord, secure: Context | None) -> RecordDict:
-    """`secure` is the context of the secure sum that the request came in, if it did."""
+    """The site's reply to a request. `secure` is the context of the secure sum that the request came in, if it did."""
     guarantee = site.guarantee
-    if (shared := bool(guarantee and guarantee.shared)) != bool(secure):
-        raise Refusal(f"answers {'only' if shared else 'not'} under a secure sum")
-    if guarantee and secure and (term := secagg.broken_term(secure, guarantee.secure_sum)):
-        raise Refusal(f"refuses a secure sum whose {term}")
-    request = protocol.read_request(arrays, config, site.kind)
+    shares_noise = bool(guarantee and guarantee.shared)
+    if shares_noise != bool(secure):
+        raise Refusal(f"answers {'only' if shares_noise else 'not'} under a secure sum")
+    broken_term = secagg.broken_term(secure, guarantee.secure_sum) if guarantee and secure else None
+    if broken_term:
+        raise Refusal(f"refuses a secure sum whose {broken_term}")
+    request = protocol.read_request(arrays, config, site.method)
     update = answer(site, request)
     if secure:
         return secagg.write_reply(update.values)
@@ -35,12 +47,17 @@ def client_app(
     answer: Answer = lambda site, request: site.answer(request),
     timing: Callable[[Context], AbstractContextManager[object]] = nullcontext,
 ) -> ClientApp:
-    """`open_site` finds a node's site in a job, which a message names in place of a file. `timing` spans each reply."""
+    """The app of a site's node.
+
+    Args:
+        open_site: Finds the node's site in a job, which a message names in place of a file.
+        timing: Spans each reply.
+    """
     app = ClientApp(mods=[secagg.secure_sum_mod])
 
     @app.query()
     def roll_call(message: Message, context: Context) -> Message:
-        number = MetricRecord({protocol.SITE: int(context.node_config[protocol.SITE])})
+        number = MetricRecord({protocol.SITE: site_number(context)})
         return Message(RecordDict({protocol.METRICS: number}), reply_to=message)
 
     @app.train()

@@ -2,7 +2,6 @@
 
 import math
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fedrobust.commands import add_model_arguments, add_output_arguments, open_model, user_path
@@ -17,7 +16,8 @@ from fedrobust.core.errors import require
 
 if TYPE_CHECKING:
     from fedrobust.detector.detector import Detector
-    from fedrobust.line.operating_point import Aim, Costs, Scores
+    from fedrobust.line.operating_point import Aim, Costs
+    from fedrobust.plant.calibration import Calibrated
 
 _FALSE_ALARM_RATE = 0.05
 
@@ -43,10 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _aim(arguments: Namespace, costs: "Costs | None") -> "Aim | None":
-    """None if the threshold stays. Costs set it only where nothing else is asked for."""
+    """What the flags ask of the threshold, or None if it stays. Costs set it only where nothing else is asked for."""
     from fedrobust.line.operating_point import Aim
 
-    rate, threshold, escape_rate = arguments.false_alarm_rate, arguments.threshold, arguments.escape_rate
+    rate = arguments.false_alarm_rate
+    threshold = arguments.threshold
+    escape_rate = arguments.escape_rate
     require(0 < rate < 1, "--false_alarm_rate: must lie between 0 and 1")
     require(escape_rate is None or 0 < escape_rate < 1, "--escape_rate: must lie between 0 and 1")
     require(threshold is None or 0 < threshold < math.inf, "--threshold: must be above 0")
@@ -59,79 +61,60 @@ def _aim(arguments: Namespace, costs: "Costs | None") -> "Aim | None":
     return Aim(rate, threshold, escape_rate, costs if rate is _FALSE_ALARM_RATE else None)
 
 
-def _report(
-    old: "Detector", new: "Detector", before: "Scores", after: "Scores", aim: "Aim | None", costs: "Costs | None"
-) -> None:
+def _report(old: "Detector", found: "Calibrated", aim: "Aim | None", costs: "Costs | None") -> None:
     from fedrobust.core.text import say, shown
 
-    used = len(after.good.values) + len(after.defective.values)
-    source = f", from {used} images" if aim and not aim.threshold else ""
-    pairs = {"before": (old.threshold, before), "after": (new.threshold, after)}
-    outcomes = {name: scores.at(threshold) for name, (threshold, scores) in pairs.items() if threshold is not None}
-    rejects = f", rejects {outcomes['before'].false_alarms.count} of the good ones" if used and old.threshold else ""
+    new = found.model
+    if found.added:
+        say(f"{found.added} images were added to the model's own bank")
+    if found.tuned:
+        say(f"note: {found.tuned} of the good images set up a lesson in 'feedback learn', so they flatter the model")
+    outcomes = {}
+    if old.threshold is not None:
+        outcomes["before"] = found.before.at(old.threshold)
+    if new.threshold is not None:
+        outcomes["after"] = found.after.at(new.threshold)
+    is_from_samples = aim and not aim.threshold
+    cross_validated = aim.left_out(found.after) if aim and is_from_samples else None
+    if cross_validated:
+        outcomes["after, cross-validated"] = cross_validated
+
+    defective_count = len(found.after.defective.values)
+    count = len(found.after.good.values) + defective_count
+    source = f", from {count} images" if is_from_samples else ""
+    rejects = f", rejects {outcomes['before'].false_alarms.count} of the good ones" if count and old.threshold else ""
     say(f"threshold {shown(new.threshold, '.4g')}{source}; the old one, {shown(old.threshold, '.4g')}{rejects}")
-    if aim and not aim.threshold and (left_out := aim.left_out(after)):
-        outcomes["after, cross-validated"] = left_out
-    if used and outcomes:
+    if count and outcomes:
         print_outcomes(outcomes, costs)
-    if (now := outcomes.get("after")) and now.false_alarms.rate == 1:
+
+    now = outcomes.get("after")
+    if now and now.false_alarms.rate == 1:
         say("note: this threshold rejects every good sample")
     if now and now.escapes.rate == 1:
         say("note: this threshold passes every defective sample")
-    higher = old.threshold and new.threshold and new.threshold > old.threshold
-    if not len(after.defective.values) and (higher or new.model.key != old.model.key):
+    is_higher = old.threshold and new.threshold and new.threshold > old.threshold
+    if not defective_count and (is_higher or found.added):
         say("note: a higher threshold or a larger bank passes more defects; count them with --defective")
-    if aim and (said := new.threshold_note or new.false_alarms):
-        say(f"note: {said}")
+    promise = new.threshold_note or new.false_alarms
+    if promise and (aim or len(found.after.good.values)):
+        say(f"note: {promise}")
 
 
 def run(arguments: Namespace) -> None:
+    from fedrobust.core.folder import refuse_finished
     from fedrobust.core.text import say
-    from fedrobust.data.holdout import count_different
-    from fedrobust.detector.probes import check_decides, with_probes
-    from fedrobust.detector.storage import WEIGHTS_FILE, new_model_folder
-    from fedrobust.line.calibration import with_good_images, with_reference
-    from fedrobust.line.operating_point import Aim
-    from fedrobust.line.samples import Labelled, Samples, listed, scores_on, unseen
+    from fedrobust.detector.storage import FILES
+    from fedrobust.plant.calibration import Wish, calibrate
+    from fedrobust.plant.folder import ModelFolder
 
     costs = costs_of(arguments)
-    aim, pattern = _aim(arguments, costs), group_pattern_of(arguments)
-    paths = listed(arguments.inputs, False), listed(arguments.defective, True), listed(arguments.add, False)
-    with new_model_folder(arguments.model, arguments.output_dir, arguments.overwrite) as staged:
+    aim = _aim(arguments, costs)
+    wish = Wish(aim, arguments.inputs, arguments.defective, arguments.add, group_pattern_of(arguments))
+    origin = ModelFolder(arguments.model)
+    target = ModelFolder(arguments.output_dir)
+    refuse_finished([target.path / name for name in FILES], arguments.overwrite)
+    with target.changing() as scratch:
         is_set_anew = aim and aim.threshold is None
-        old = model = open_model(arguments, check_threshold=not is_set_anew).on_this_machine()
-        samples = Samples(model, staged.parent, bool(arguments.add), pattern)
-        all_good, defective, added = map(samples.photos, paths)
-        known_good, scoring = {photo.pixels for photo in (*all_good, *added)}, samples.scoring
-        for photo in defective:
-            require(photo.pixels not in known_good, f"{photo.path}: is given as defective, and as good")
-        added = unseen(added, model.has_learned, "is in the bank")
-        if added := list(samples.checked(Labelled(added, []), model).good):
-            model = with_good_images(model, scoring.store, added)
-            say(f"{len(added)} images were added to the model's own bank")
-        only_pictures = not aim and all(map(model.has_learned, all_good))
-        good = [] if only_pictures else unseen(all_good, model.has_learned, "is in the bank")
-        defective = unseen(defective, model.has_learned, "has taught the model")
-        both = samples.grouped(Labelled(good, defective), arguments.inputs, arguments.defective)
-        both = samples.checked(both, model)
-        if aim:
-            aim.check_enough(count_different(both.good))
-        left_out = {photo.sha256 for photo in both.suspects}
-        all_good = [photo for photo in all_good if photo.sha256 not in left_out]
-        before, after = (scores_on(scoring, each, both) for each in (old, model))
-        if tuned := len({photo.sha256 for photo in good}.intersection(model.tuned_on)):
-            say(f"note: {tuned} of the good images set up a lesson in 'feedback learn', so they flatter the model")
-        if not aim and good and model.threshold:  # its false alarms are stated anew
-            aim = Aim(arguments.false_alarm_rate, model.threshold)
-        if aim:
-            model = (model if aim.threshold and not good else model.holding_site_data()).with_threshold(
-                aim.choose(after)
-            )
-        model = with_reference(model, scoring, all_good, both.good) if all_good else model
-        model = with_probes(model, scoring.store)
-        if aim and not arguments.keep_threshold:
-            check_decides(model, arguments.model, after.good.values, after.defective.values)
-        _report(old, model, before, after, aim, costs)
-        model = replace(model, group_pattern=pattern or model.group_pattern)
-        model.save(staged, bundle=(arguments.model / WEIGHTS_FILE).exists())
-    say(f"The model is in {arguments.output_dir}")
+        model = open_model(arguments, check_threshold=not is_set_anew).on_this_machine()
+        _report(model, calibrate(origin, target, scratch, model, wish), aim, costs)
+    say(f"The model is in {target.path}")

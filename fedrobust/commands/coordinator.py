@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fedrobust.commands import add_actions, add_set_argument
 from fedrobust.core.errors import require
 from fedrobust.core.sockets import bound
-from fedrobust.core.text import print_table, say
+from fedrobust.core.text import one_line, print_table, say
 
 if TYPE_CHECKING:
     from fedrobust.service.coordinator_folder import CoordinatorFolder, Round
@@ -17,25 +17,27 @@ def _start(folder: "CoordinatorFolder", arguments: Namespace) -> None:
     """Serve the sites until Ctrl-C. The first start needs --config and --address, and makes the keys."""
     from fedrobust.config.files import overridden, parse_overrides, read_settings
     from fedrobust.config.keys import AGREED
-    from fedrobust.service import invitation, stored
+    from fedrobust.deployment.full_terms import as_stored, in_full
+    from fedrobust.service import invitation, process_folder
     from fedrobust.service.coordinator import CoordinatorProcess
     from fedrobust.service.coordinator_folder import SETUP_FILE, Setup
 
     old = folder.setup() if (folder.path / SETUP_FILE).exists() else None
     require(old or (arguments.config and arguments.address), f"{folder.path}: a new one needs --config and --address")
-    settings = read_settings(arguments.config) if arguments.config or not old else old.settings
-    settings, address = (
-        overridden(settings, parse_overrides(arguments.set)),
-        arguments.address or (old.address if old else ""),
-    )
-    is_unchanged = old and old.settings == settings
-    invitation.config_of(settings, arguments.config or folder.path, AGREED if is_unchanged else None)
-    (host, port), names = invitation.host_and_port(address), list(map(invitation.site_name, arguments.invite))
-    stored.make_private(folder.path, SETUP_FILE)
-    with stored.running(folder.path), bound(arguments.listen or host, port) as listener:
-        process = CoordinatorProcess(folder, setup := Setup(address=address, settings=settings))
+    stored = as_stored(old.settings) if old else {}
+    given = read_settings(arguments.config) if arguments.config else stored
+    settings = in_full(overridden(given, parse_overrides(arguments.set)))
+    setup = Setup(address=arguments.address or (old.address if old else ""), settings=settings)
+    invitation.config_of(settings, arguments.config or folder.path, AGREED if settings == stored else None)
+    host, port = invitation.host_and_port(setup.address)
+    names = list(map(invitation.site_name, arguments.invite))
+    process_folder.make_private(folder.path, SETUP_FILE)
+    with process_folder.running(folder.path), bound(arguments.listen or host, port) as listener:
+        process = CoordinatorProcess(folder, setup)
+        if old:
+            process.take_over(old.settings)
         folder.set_up(setup)
-        if old and invitation.shared_settings(old.settings) != invitation.shared_settings(settings):
+        if old and invitation.shared_settings(stored) != invitation.shared_settings(settings):
             say("note: the terms have changed, so each site refuses rounds until it accepts a new invitation")
         _write_invitations(folder, [name for name in names if name not in folder.sites()])
         process.serve(listener)
@@ -71,16 +73,17 @@ def _show(record: "Round") -> None:
 def _round(folder: "CoordinatorFolder", _: Namespace) -> None:
     """Make the next version of the model with the sites that are connected, and wait for it."""
     from fedrobust.service.coordinator_folder import Round
-    from fedrobust.service.stored import is_running
+    from fedrobust.service.process_folder import is_running
 
     folder.setup()
     require(is_running(folder.path), f"{folder.path}: its coordinator is not running; 'coordinator start' starts it")
     record = folder.ask_for_round()
-    while (record := Round.read(folder.round_file(record.number))).state == "open":
+    while record.state == "open" or record.continued_as:
         require(
             is_running(folder.path), f"the coordinator has stopped; round {record.number} goes on at its next start"
         )
         time.sleep(0.2)
+        record = Round.read(folder.round_file(record.continued_as or record.number))
     require(record.state == "done", f"round {record.number} failed: {record.error}")
     _show(record)
     failures = "; ".join(f"{name} {why}" for name, why in record.failures.items())
@@ -90,23 +93,34 @@ def _round(folder: "CoordinatorFolder", _: Namespace) -> None:
 def _status(folder: "CoordinatorFolder", _: Namespace) -> None:
     """Show who is connected, and which version each was sent."""
     from fedrobust.service.coordinator_folder import Connected
-    from fedrobust.service.stored import is_running
+    from fedrobust.service.process_folder import is_running
 
-    address, alive, rounds, rows = folder.setup().address, is_running(folder.path), folder.rounds(), []
-    connected = Connected.read(path).sites if alive and (path := folder.path / "connected.json").exists() else []
+    address = folder.setup().address
+    is_alive = is_running(folder.path)
+    rounds = folder.rounds()
+    path = folder.path / "connected.json"
+    connected = Connected.read(path).sites if is_alive and path.exists() else []
+    rows = []
     for name, site in sorted(folder.sites().items()):
-        state = site.state if not site.key else "connected" if name in connected else "offline"
-        sent = [
-            (str(each.number), each.sent[name].partition(":")[0] or "private") for each in rounds if name in each.sent
-        ]
-        rows.append([name, state, *(sent[-1] if sent else "--")])
-    title = f"the coordinator at {address} is {'' if alive else 'not '}running"
+        presence = "connected" if name in connected else "offline"
+        state = presence if site.key else site.state
+        last_sent = next((each for each in reversed(rounds) if name in each.sent), None)
+        if last_sent:
+            at_its_gate = one_line(last_sent.sent[name].partition(":")[0], 100) or "private"
+            rows.append([name, state, str(last_sent.number), at_its_gate])
+        else:
+            rows.append([name, state, "-", "-"])
+    title = f"the coordinator at {address} is {'' if is_alive else 'not '}running"
     print_table(title, ["site", "state", "version sent", "at its gate"], rows)
-    if rounds and rounds[-1].state != "done":
-        say(f"round {rounds[-1].number} {f'failed: {rounds[-1].error}' if rounds[-1].error else 'is open'}")
-    for name, why in rounds[-1].failures.items() if rounds else ():
-        say(f"in round {rounds[-1].number}, {name} {why}")
-    if (latest := folder.latest_version()) and (former := latest.gone(folder.members(), latest.holds)):
+    if rounds:
+        last = rounds[-1]
+        if last.state != "done":
+            say(f"round {last.number} {f'failed: {last.error}' if last.error else 'is open'}")
+        for name, why in last.failures.items():
+            say(f"in round {last.number}, {name} {why}")
+    latest = folder.latest_version()
+    former = latest.gone(folder.members(), latest.holds) if latest else []
+    if latest and former:
         say(f"version {latest.number} still holds {', '.join(former)}; the next round makes one that does not")
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _to_onnx(arguments: Namespace) -> None:
-    require_extra("onnx", "torch", "onnx", "onnxscript", "onnxruntime")
+    require_extra("", "torch", "onnx", "onnxscript", "onnxruntime")
     from fedrobust.core.folder import refuse_finished, refuse_shared
     from fedrobust.core.progress import log
     from fedrobust.data.inventory import list_inputs

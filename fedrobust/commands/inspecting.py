@@ -32,5 +32,7 @@ def inspector(arguments: Namespace) -> Iterator["Inspector"]:
     require(arguments.keep_megabytes >= 0, "--keep_megabytes: must be 0 or more")
     require(arguments.model.resolve() != arguments.output_dir.resolve(), "--output_dir: must differ from --model")
     model = LiveModel(arguments.model, lambda: open_model(arguments))
-    with claim(arguments.output_dir), closing(Record(arguments.output_dir, create=True)) as record, model.followed():
-        yield Inspector(model, record, arguments.keep_megabytes * MEGABYTE)
+    with claim(arguments.output_dir), closing(Record(arguments.output_dir, create=True)) as record:
+        ready = Inspector(model, record, arguments.keep_megabytes * MEGABYTE)
+        with model.followed():
+            yield ready

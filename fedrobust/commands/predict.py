@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.progress import log, stage
     from fedrobust.data.images import Photo
     from fedrobust.data.inventory import sort_inputs
-    from fedrobust.detector.prediction import Box
+    from fedrobust.scoring.prediction import Box
 
     out = arguments.output_dir
     refuse_finished([out / "predictions.csv"], arguments.overwrite)

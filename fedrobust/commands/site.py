@@ -1,6 +1,7 @@
 """Run a plant's side of a federation that keeps running. docs/federation.md has the steps."""
 
 from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ def _own_keys(arguments: Namespace, before: dict[str, Any]) -> dict[str, Any]:
 
 
 def _membership(folder: "SiteFolder", arguments: Namespace) -> tuple["Membership", bool]:
-    """As the arguments would have it, and whether its invitation is one that was accepted before."""
+    """The membership as the arguments would have it, and whether its invitation is one that was accepted before."""
     from fedrobust.service.invitation import Invitation
     from fedrobust.service.site_folder import MEMBERSHIP_FILE, Membership
 
@@ -61,24 +62,21 @@ def _preview(folder: "SiteFolder", membership: "Membership") -> None:
 def _start(folder: "SiteFolder", arguments: Namespace) -> None:
     """Join with an invitation, and answer the coordinator until Ctrl-C. Later starts need only the folder."""
     from fedrobust.compat.supernode import Refused
-    from fedrobust.service import stored
+    from fedrobust.service import process_folder
     from fedrobust.service.site import SiteProcess
     from fedrobust.service.site_folder import MEMBERSHIP_FILE
 
     membership, accepted = _membership(folder, arguments)
     config = membership.config
-    require(
-        not membership.record or config.data.root,
-        "--record: marked images are copied into --data_root, so it needs one",
-    )
-    stored.make_private(folder.path, MEMBERSHIP_FILE)
-    with stored.running(folder.path):
+    process_folder.make_private(folder.path, MEMBERSHIP_FILE)
+    with process_folder.running(folder.path):
         if not accepted:
             say("\n".join(membership.invitation.in_words(config)))
             if not arguments.accept:
                 _preview(folder, membership)
                 raise FedRobustError("nothing was sent. To agree to these terms, give the same command with --accept")
-        process, old = SiteProcess(folder, membership), (folder.path / MEMBERSHIP_FILE).exists() and folder.membership()
+        process = SiteProcess(folder, membership)
+        old = folder.membership() if (folder.path / MEMBERSHIP_FILE).exists() else None
         if config.privacy:
             process.rounds.warm_up()
         elif not membership.joined:
@@ -99,26 +97,38 @@ def _start(folder: "SiteFolder", arguments: Namespace) -> None:
 
 def _status(folder: "SiteFolder", _: Namespace) -> None:
     """Show the versions that the site was sent, what its gate decided, and which one is on the line."""
-    from fedrobust.service.stored import is_running
+    from fedrobust.service.process_folder import is_running
 
-    membership, line = folder.membership(), folder.on_the_line()
+    membership = folder.membership()
     state = "has left" if membership.left else "is a member of" if membership.joined else "has not yet joined"
     running = "running" if is_running(folder.path) else "not running"
     say(f"{membership.invitation.site} {state} the federation at {membership.invitation.address}, and is {running}")
-    if note := membership.missing_record:
-        say(f"note: {note}")
-    for version in (version for version in folder.versions() if version.number):
-        outcome = version.gate or f"could not be installed: {version.error}"
-        say(f"version {version.number}, {version.time:%Y-%m-%d %H:%M} UTC, {outcome}")
-    if line:
-        held = ", ".join(line.holds) if line.number else "this site alone"
-        say(f"on the line is version {line.number} (model {line.model}), which holds {held}: {folder.model}")
+    if membership.missing_record:
+        say(f"note: {membership.missing_record}")
+    for version in folder.versions():
+        if version.number:
+            say(f"version {version.number}, {version.time:%Y-%m-%d %H:%M} UTC, {version.outcome}")
+    _say_what_is_on_the_line(folder)
+
+
+def _say_what_is_on_the_line(folder: "SiteFolder") -> None:
+    model = folder.model.current()
+    version = folder.on_the_line()
+    if not model:
+        say("it has no model yet")
+        return
+    if version:
+        held = ", ".join(version.holds) if version.number else "this site alone"
+        say(f"on the line is version {version.number} (model {model}), which holds {held}: {folder.model.path}")
     else:
-        say(
-            f"on the line is a model that was changed here: {folder.model}"
-            if folder.line_model()
-            else "it has no model yet"
-        )
+        say(f"on the line is a model that was changed here: {folder.model.path}")
+    inputs = folder.model.present_inputs()
+    if inputs.label_photos:
+        say(f"it has learned from {len(inputs.label_photos)} images that were marked or added here")
+    if inputs.aim:
+        say(f"its operating point is {inputs.aim}, which 'calibrate' chose and every version keeps")
+    if folder.model.history().is_pinned:
+        say("it is pinned, so new versions wait for 'site take' or 'site unpin'")
 
 
 def _sent(folder: "SiteFolder", arguments: Namespace) -> None:
@@ -136,26 +146,51 @@ def _sent(folder: "SiteFolder", arguments: Namespace) -> None:
 
 
 def _rollback(folder: "SiteFolder", arguments: Namespace) -> None:
-    """Put back the model that was on the line before this one."""
-    from fedrobust.core.folder import claim, was_cut_off
-    from fedrobust.line.promotion import roll_back
+    """Put back the model that was on the line before this one. No round brings the same version back."""
+    from fedrobust.core.folder import was_cut_off
 
-    folder.membership()
-    require(folder.line_model(), f"{folder.path}: has no model yet")
-    with claim(folder.model) as scratch:
-        if not was_cut_off(folder.model):
-            roll_back(folder.model, scratch)
+    with _changing_the_model(folder) as scratch:
+        if not was_cut_off(folder.model.path):
+            folder.model.roll_back(scratch)
     _status(folder, arguments)
 
 
-def _take(folder: "SiteFolder", arguments: Namespace) -> None:
-    """Put the latest version on the line, though the gate refused it."""
-    from fedrobust.detector.loading import load_model
+def _pin(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Keep the model that is on the line. The site still teaches the others, and new versions wait."""
+    with _changing_the_model(folder) as scratch:
+        folder.model.set_pin(scratch, True)
+    _status(folder, arguments)
 
+
+def _unpin(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Let rounds replace the model again."""
+    with _changing_the_model(folder) as scratch:
+        folder.model.set_pin(scratch, False)
+    _status(folder, arguments)
+
+
+def _changing_the_model(folder: "SiteFolder") -> AbstractContextManager[Path]:
     folder.membership()
-    require(folder.refused.is_dir(), f"{folder.path}: its gate did not refuse the latest version")
-    name = folder.put_on_the_line(load_model(folder.refused))
-    folder.note(next(v for v in reversed(folder.versions()) if v.gate).model_copy(update={"model": name}))
+    require(folder.model.current(), f"{folder.path}: has no model yet")
+    return folder.model.changing()
+
+
+def _take(folder: "SiteFolder", arguments: Namespace) -> None:
+    """Put the latest version on the line, though the gate refused it or a choice of the plant holds it back."""
+    from fedrobust.detector.loading import load_model
+    from fedrobust.plant.inputs import Inputs
+    from fedrobust.service.site_rounds import SiteRounds
+
+    rounds = SiteRounds(folder, folder.membership(), "")
+    kept = [version for version in folder.versions() if folder.offer_of(version.number).is_dir()]
+    if kept:
+        rounds.take(kept[-1], overrule=True)
+    else:  # version 0.2 kept only the model that was refused
+        require(folder.refused.is_dir(), f"{folder.path}: its gate did not refuse the latest version")
+        with folder.model.changing() as scratch:
+            model = folder.model.install(scratch, load_model(folder.refused), Inputs(), "round")
+        refused = next(version for version in reversed(folder.versions()) if version.gate)
+        folder.note(refused.model_copy(update={"model": model}))
     _status(folder, arguments)
 
 
@@ -163,12 +198,22 @@ def _leave(folder: "SiteFolder", _: Namespace) -> None:
     """Leave the federation. The coordinator deletes the site's uploads, and the line keeps its model."""
     from fedrobust.service.site import SiteProcess
 
-    if not (membership := folder.membership()).left:
+    membership = folder.membership()
+    if not membership.left:
         SiteProcess(folder, membership).leave()
     say("this site has left. The next version holds nothing of it, but another line does until it takes that up")
 
 
-_ACTIONS = {"start": _start, "status": _status, "sent": _sent, "rollback": _rollback, "take": _take, "leave": _leave}
+_ACTIONS = {
+    "start": _start,
+    "status": _status,
+    "sent": _sent,
+    "rollback": _rollback,
+    "pin": _pin,
+    "unpin": _unpin,
+    "take": _take,
+    "leave": _leave,
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:

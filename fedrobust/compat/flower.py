@@ -1,7 +1,6 @@
 """Flower's error codes and texts, a grid with no Ray, and the start of a simulation."""
 
 import copy
-import re
 import uuid
 from collections import deque
 from collections.abc import Iterable
@@ -18,15 +17,17 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedrobust.compat.names import replaced
 from fedrobust.core.progress import Cancelled
+from fedrobust.core.text import one_line
 
 QUEUE_MESSAGES = "flwr.server.superlink.fleet.vce.vce_api:add_messages_to_queue"
+_MOST_ERROR_TEXT = 500
 _POLL_SECONDS = 0.1  # as Flower's
 
 
 def error_text(reply: Message) -> str:
     """The last word of a client's traceback, as one printable line."""
     reason = (reply.error.reason or "no reason given").rsplit("Message: ", 1)[-1].removesuffix("'>")
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", reason)[-500:].strip()
+    return one_line(reason[-_MOST_ERROR_TEXT:], _MOST_ERROR_TEXT)
 
 
 def worker_died(reply: Message) -> bool:

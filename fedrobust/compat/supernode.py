@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,10 +28,17 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.progress import log
+from fedrobust.core.text import one_line
 
 INVITATION_HEADER = "x-invitation"
 HEARTBEAT_SECONDS = 30  # a node is offline after twice as long without one
-_SECONDS_BETWEEN_BEATS, _SECONDS_BETWEEN_PULLS, _SECONDS_BETWEEN_TRIES = 5, 0.5, 1
+_SECONDS_BETWEEN_BEATS = 5
+_SECONDS_BETWEEN_PULLS = 0.5
+_SECONDS_BETWEEN_TRIES = 1
+_SIGNED_AT_HEADER = "flwr-timestamp"
+# How far a signature's time may lie from the SuperLink's. Its Date header can be two seconds old.
+_MOST_SECONDS_AHEAD = 5
+_MOST_SECONDS_BEHIND = 300
 
 # Takes a message with no content yet, the hash of its run's app, and a function that fetches the whole message.
 Handler = Callable[[Message, str, Callable[[], Message]], Message]
@@ -37,6 +46,18 @@ Handler = Callable[[Message, str, Callable[[], Message]], Message]
 
 class Refused(FedRobustError):
     """Trying again would not help."""
+
+
+def _clock_fault(refusal: httpx.Response) -> str:
+    """How this machine's clock is off, if that is why the SuperLink has refused a signature."""
+    try:
+        signed_at = datetime.fromisoformat(refusal.request.headers[_SIGNED_AT_HEADER])
+        seconds_ahead = (signed_at - parsedate_to_datetime(refusal.headers["date"])).total_seconds()
+    except (KeyError, TypeError, ValueError):
+        return ""
+    if seconds_ahead >= _MOST_SECONDS_AHEAD:
+        return f"over {_MOST_SECONDS_AHEAD} seconds ahead of"
+    return f"over {_MOST_SECONDS_BEHIND} seconds behind" if seconds_ahead <= -_MOST_SECONDS_BEHIND else ""
 
 
 def node_id(public_key: bytes) -> int:
@@ -63,15 +84,16 @@ class SuperNode:
         try:
             yield
         except httpx.HTTPStatusError as error:
-            status, cause = error.response.status_code, unknown_key
+            status = error.response.status_code
             if not error.response.is_client_error:
                 raise FedRobustError(f"{about} answers with the status {status}") from None
+            clock_fault = _clock_fault(error.response) if status == httpx.codes.UNAUTHORIZED else ""
+            if clock_fault:
+                raise FedRobustError(f"this machine's clock is {clock_fault} that of {about}; set it right") from None
+            cause = unknown_key
             with suppress(ValueError, LookupError, TypeError):
                 cause = error.response.json()["detail"] if status == httpx.codes.FORBIDDEN else cause
-            cause += "; or this machine's clock is over 5 seconds ahead of its own" * (
-                status == httpx.codes.UNAUTHORIZED
-            )
-            raise Refused(f"{about} refuses: {cause!s:.300}") from None
+            raise Refused(f"{about} refuses: {one_line(str(cause), 300)}") from None
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error) or isinstance(error.__cause__, ssl.SSLCertVerificationError):
                 raise Refused(f"{about} does not have the certificate of the invitation") from None
@@ -125,23 +147,28 @@ class SuperNode:
         push = calls.make_push_object_fn_protobuf(client.PushObject, node, run_id, pushed.session_id)
         transfer.push_objects(get_all_nested_objects(reply), push, object_ids_to_push=set(pushed.objects_to_push))
 
-    def serve(self, handle: Handler) -> None:
-        """Until it is interrupted or refused. After any other failure it connects anew."""
-        stop, failure = threading.Event(), ""
+    def serve(self, handle: Handler, between_messages: Callable[[], None] = lambda: None) -> None:
+        """Answer messages until it is interrupted or refused. After any other failure it connects anew."""
+        stop = threading.Event()
+        failure = ""
         threading.Thread(target=self._beat, args=(stop,), name="heartbeat", daemon=True).start()
         try:
             while True:
                 try:
+                    between_messages()
                     if not self._node:
-                        self._node, failure = self._activate(), ""
+                        self._node = self._activate()
+                        failure = ""
                         log.info("connected to the coordinator at %s", self._address)
                     self._answer_next(self._node, handle)
                 except Refused:
                     raise
                 except Exception as error:  # of the network, or of bytes that are a stranger's
-                    if not failure:
-                        log.warning("trying again: %s", str(error).partition("\n")[0] or type(error).__name__)
-                    self._node, failure = None, "failed"
+                    cause = str(error).partition("\n")[0] or type(error).__name__
+                    if cause != failure:
+                        log.warning("trying again: %s", cause)
+                    self._node = None
+                    failure = cause
                     time.sleep(_SECONDS_BETWEEN_TRIES)
         finally:
             stop.set()

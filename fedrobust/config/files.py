@@ -6,12 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedrobust.config.keys import Config
+from fedrobust.config.keys import LESSONS, Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import parse_yaml, read_limited
 from fedrobust.core.limits import MAX_BANK_ROWS, MAX_SETTINGS_BYTES
 from fedrobust.core.schema import validate
-from fedrobust.models.base import LESSONS
 
 _SHIPPED = Path(__file__).parents[1] / "configs"
 Settings = dict[str, Any]

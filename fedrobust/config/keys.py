@@ -23,14 +23,14 @@ from fedrobust.core.schema import Record
 from fedrobust.data.synthetic import MAX_VARIANTS
 from fedrobust.fairness import FairnessConfig
 from fedrobust.features.spec import DINO, DINO_BLOCKS, LEAST_SIDE, Precision
-from fedrobust.models.base import LESSONS, Kind, Shape
-from fedrobust.models.kinds import GAUSSIAN, PATCHCORE, KindInputs, find_kind, make_kind
-from fedrobust.models.merge import max_rows
+from fedrobust.methods import Method, Settings, registry
+from fedrobust.models.base import Shape
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 from fedrobust.privacy.ledger import Ledger
-from fedrobust.robustness.attacks import Knowledge, find_attack
-from fedrobust.robustness.defences import RuleInputs, find_defence
+from fedrobust.robustness.attacks import Knowledge
+from fedrobust.robustness.defences import Rule, RuleInputs, find_defence
 
+LESSONS = "lessons"  # the method that the key `model.lessons_only` belongs to
 STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
 AGREED = "agreed"  # and that of terms which a federation has stored
 
@@ -130,7 +130,7 @@ class Federated(Record):
 
 
 class Model(Record):
-    detector: str = PATCHCORE
+    detector: str = registry.DEFAULT_METHOD
     params: Params = Field(default_factory=dict)
     lessons_only: bool = False
     backbone: str = DINO
@@ -153,7 +153,7 @@ class Model(Record):
     def _check_kind(self, info: ValidationInfo) -> Self:
         require(self.detector == LESSONS or not self.lessons_only, f"lessons_only needs the detector {LESSONS}")
         if info.context != STORED:
-            plugins.check_params(find_kind(self.detector), self.params, plugins.offered_by(KindInputs))
+            registry.check_params(self.detector, self.params)
         return self
 
 
@@ -181,10 +181,6 @@ class Aggregation(Record):
         )
         return self
 
-    @property
-    def defended(self) -> bool:
-        return self.client_scoring != "none" or find_defence(self.strategy).sites_needed is not None
-
 
 class Attack(Record):
     type: str = "none"
@@ -199,7 +195,7 @@ class Attack(Record):
         if self.type == "none":
             require(not self.params, "params are given, but the attack's type is none")
         elif info.context != STORED:
-            plugins.check_params(find_attack(self.type).function, self.params, plugins.offered_by(Knowledge))
+            plugins.check_params(registry.find_attack(self.type).function, self.params, plugins.offered_by(Knowledge))
         return self
 
 
@@ -299,52 +295,74 @@ class Config(Record):
         return self.differential_privacy if self.differential_privacy.enabled else None
 
     def guarantee(self, sites: int) -> PrivacyGuarantee | None:
-        """The sensitivity is sqrt(2) where an image is changed, and where a group adds to a lesson as well."""
-        if not (privacy := self.privacy):
+        """The guarantee of a run of that many sites, or None without privacy."""
+        privacy = self.privacy
+        if not privacy:
             return None
-        twice = privacy.unit == "patch" or (privacy.unit == "group" and self.lessons)
-        sizing = privacy.noise == "shared", privacy.dropouts, privacy.colluders, math.sqrt(2) if twice else 1
-        return PrivacyGuarantee(privacy.epsilon, privacy.delta, sites, *sizing)
+        # A changed image moves a row twice as far as a missing one, and a group can add to two releases.
+        counts_twice = privacy.unit == "patch" or (privacy.unit == "group" and self.method.learns_from_defects)
+        return PrivacyGuarantee(
+            epsilon=privacy.epsilon,
+            delta=privacy.delta,
+            sites=sites,
+            shared=privacy.noise == "shared",
+            dropouts=privacy.dropouts,
+            colluders=privacy.colluders,
+            sensitivity=math.sqrt(2) if counts_twice else 1,
+        )
 
     def without(self, section: str) -> Self:
-        """With the section's defaults, which for `attack` and `differential_privacy` mean none."""
+        """The config with the section's defaults, which for `attack` and `differential_privacy` mean none."""
         return self.model_copy(update={section: getattr(Config(), section)})
 
     @property
     def detector(self) -> str:
-        """The kind in effect. No bank protects whole images, so a private run makes a Gaussian in its place."""
-        private = self.privacy and self.privacy.unit != "patch"
-        return GAUSSIAN if private and self.model.detector == PATCHCORE else self.model.detector
-
-    def kind(self, shape: Shape) -> Kind:
-        clip = self.privacy.clipping_norm if self.privacy else None
-        rounds, neighbors = self.federated.num_rounds, self.inference.num_neighbors
-        inputs = KindInputs(self.seed, rounds, neighbors, clip, bool(self.privacy), self.model.lessons_only)
-        return make_kind(self.detector, shape, inputs, self.model.params)
-
-    @property
-    def lessons(self) -> bool:
-        return self.detector == LESSONS
-
-    @property
-    def sends_rows(self) -> bool:
-        if self.lessons:
-            return not (self.privacy or self.model.lessons_only)
-        return find_kind(self.detector).sends_rows
-
-    @property
-    def own_bank(self) -> bool:
-        wanted = self.aggregation.keep_own_bank or find_defence(self.aggregation.strategy).own_bank
-        return wanted and find_kind(self.detector).has_own_bank
+        """The name of the method in effect, which differs where the one asked for cannot protect whole images."""
+        protects_images = self.privacy and self.privacy.unit != "patch"
+        return registry.in_private_runs(self.model.detector) if protects_images else self.model.detector
 
     @property
     def bank_size(self) -> int:
         return min(self.aggregation.global_bank_size, self.model.max_memory_samples or MAX_BANK_ROWS)
 
     @property
-    def max_rows(self) -> int:
-        return max_rows(self.bank_size, self.aggregation.oversample_factor)
+    def rule(self) -> Rule:
+        aggregation = self.aggregation
+        return Rule(
+            strategy=aggregation.strategy,
+            params=aggregation.params,
+            bank_size=self.bank_size,
+            num_byzantine=aggregation.num_byzantine,
+            zscore_threshold=aggregation.zscore_threshold if aggregation.client_scoring == "zscore" else None,
+            nearest_neighbor_mixing=aggregation.nearest_neighbor_mixing,
+            weighted_by_samples=aggregation.weighted_by_samples,
+            oversample_factor=aggregation.oversample_factor,
+            seed=self.seed,
+        )
 
-    def upload_rows(self, patches: int) -> int:
-        """What a site with that many patches sends in the first round."""
-        return min(self.max_rows, math.ceil(self.model.coreset_ratio * patches))
+    @property
+    def method(self) -> Method:
+        """The method in effect. It can say what it needs and sends, but takes `method_for` to do any work."""
+        privacy = self.privacy
+        settings = Settings(
+            seed=self.seed,
+            rounds=self.federated.num_rounds,
+            false_alarm_rate=self.inference.false_alarm_rate,
+            check_labels=self.data.check_labels,
+            rule=self.rule,
+            coreset_ratio=self.model.coreset_ratio,
+            num_neighbors=self.inference.num_neighbors,
+            keep_own_bank=self.aggregation.keep_own_bank or find_defence(self.aggregation.strategy).own_bank,
+            shares_good_parts=not self.model.lessons_only,
+            samples_sites=self.federated.sample_share < 1,
+            private=bool(privacy),
+            protects_groups=bool(privacy and privacy.unit == "group"),
+            clipping_norm=privacy.clipping_norm if privacy else None,
+        )
+        return registry.make_method(self.detector, settings, self.model.params)
+
+    def method_for(self, shape: Shape) -> Method:
+        """The method in effect, for patches of that shape."""
+        method = self.method.for_patches(shape)
+        registry.check_rounds(self.detector, method)
+        return method

@@ -26,5 +26,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Stop unless these modules are installed. With no `extra`, they are part of every full install."""
     missing = ", ".join(name for name in modules if not importlib.util.find_spec(name))
-    require(not missing, f'this needs {missing}; in the fedrobust checkout, run: pip install ".[{extra}]"')
+    target = f".[{extra}]" if extra else "."
+    require(not missing, f'this needs {missing}; in the fedrobust checkout, run: pip install "{target}"')

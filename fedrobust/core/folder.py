@@ -33,6 +33,11 @@ _LEVELS = 4  # from a site's model up to its run's folder
 _command = ContextVar("command", default="")
 
 
+class FolderInUse(FedRobustError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder}: another run is writing to this folder")
+
+
 @contextmanager
 def as_command(*arguments: object) -> Iterator[None]:
     """Says what the same command is. The outermost call counts."""
@@ -81,7 +86,7 @@ def claim(folder: Path) -> Iterator[Path]:
     try:
         lock.acquire()
     except Timeout:
-        raise FedRobustError(f"{folder}: another run is writing to this folder") from None
+        raise FolderInUse(folder) from None
     try:
         for incoming in [*folder.glob(_INCOMING), *folder.glob(f"*/{_INCOMING}")]:
             _move_in(incoming)

@@ -13,7 +13,7 @@ class NoteType(StrEnum):
     SUBSTITUTION = auto()
     LABELS = auto()
     LEAK = auto()
-    LESSONS = auto()
+    TEACHING = "lessons"  # as stored summaries have it
     SHRINKING = auto()
     UNMEASURED = auto()
     THRESHOLD = auto()

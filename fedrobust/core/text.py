@@ -32,6 +32,12 @@ def say(line: str) -> None:
     print(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line))
 
 
+def one_line(text: str, most: int) -> str:
+    """A stranger's text as one printable line of at most that length, so that it cannot pass for the program's own."""
+    printable = "".join(character if character.isprintable() else " " for character in text[: 4 * most])
+    return " ".join(printable.split())[:most]
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Never cut to the terminal's width: a figure that wraps is better than one that is missing."""
     table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

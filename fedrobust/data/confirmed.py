@@ -10,6 +10,11 @@ _FOLDERS = ("confirmed", FEEDBACK)
 HOW_TO_CONFIRM = "Move a defective one to NG, and a good one into a folder named 'confirmed' beside it"
 
 
+def is_feedback(photo: Path) -> bool:
+    """Whether the photo is one that an operator marked, and so is no fair sample of its label."""
+    return photo.parent.name.casefold() == FEEDBACK
+
+
 class Confirmed:
     """A photo is confirmed if it lies in a folder of that name, or in one of the listed files and folders."""
 

@@ -172,6 +172,7 @@ class Photo:
     peak: int = 0
     pixels: str = ""  # its `photo_digest`
     confirmed: bool = False  # the user has looked at it, and it is good
+    accepted: bool = False  # an operator's false alarm, which a model is to pass but which sets no threshold
     contradicted: bool = False  # it is filed as good, but a label marks a defect; only a private release uses it
 
     @classmethod

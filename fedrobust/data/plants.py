@@ -15,7 +15,7 @@ from fedrobust.core.limits import MAX_SITES
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import stage
 from fedrobust.data import holdout
-from fedrobust.data.confirmed import Confirmed
+from fedrobust.data.confirmed import Confirmed, is_feedback
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import IgnoreFile, Photo
 from fedrobust.data.intake import Intake
@@ -98,6 +98,8 @@ def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) 
             f"{twin.path}: is a copy of {image.entry.path}, with the other label",
         )
     good = {image.sample.photo: image.entry for image in images if not image.entry.defective}
+    accepted = [photo for photo, entry in good.items() if is_feedback(entry.path) and not entry.split]
+    good = {photo: entry for photo, entry in good.items() if photo not in accepted}
     split = _private_splits(good, test_share) if intake.is_private else _splits(name, good, test_share)
     train = [replace(photo, calibration=split[photo] == CALIBRATION) for photo in good if split[photo] != TEST]
     require(
@@ -114,7 +116,7 @@ def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) 
             f"site {name}: {len(repeats)} good images, such as {repeats[0].path.name}, nearly repeat each other, and "
             f"count as {len({photo.cluster for photo in repeats})}"
         )
-    test = [image.sample for image in images if image.entry.defective or split[image.sample.photo] == TEST]
+    test = [image.sample for image in images if image.entry.defective or split.get(image.sample.photo) == TEST]
     test = [sample for sample in test if not sample.photo.contradicted]
     once = list({sample.photo.sha256: sample for sample in test}.values())
     if len(once) < len(test):
@@ -125,6 +127,7 @@ def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) 
         teaching = [image.sample.photo for image in images if image.entry.defective and image.entry.split != TEST]
     if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
+    train += [replace(photo, accepted=True) for photo in accepted]
     return Category(name, train, once, listed=True, teaching=teaching, sketches=sketches, notes=notes)
 
 
@@ -138,7 +141,8 @@ def group_of(path: Path, root: Path, pattern: re.Pattern[str], required: bool) -
 def _grouped(entry: Entry, root: Path, pattern: re.Pattern[str] | None) -> Entry:
     if entry.group or not pattern:
         return entry
-    return replace(entry, group=group_of(entry.path, root, pattern, not entry.defective))
+    is_required = not entry.defective and not is_feedback(entry.path)
+    return replace(entry, group=group_of(entry.path, root, pattern, is_required))
 
 
 def _without_conflicts(images: list[_Checked], intake: Intake) -> list[_Checked]:

@@ -13,12 +13,12 @@ from fedrobust.core.errors import FedRobustError
 from fedrobust.core.progress import log
 from fedrobust.data.images import Photo
 from fedrobust.features.store import FeatureStore
-from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.site import Site
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.privacy import every_photo
 from fedrobust.privacy.accountant import noise_multiplier
 from fedrobust.privacy.ledger import Ledger
+from fedrobust.updates.messages import Request, Update
 
 _LEDGER = ".fedrobust-ledger"
 _PIXELS_IN_A_SECOND = 400  # of the network's input: enough time for about a thousand images on one core
@@ -37,9 +37,10 @@ def default_ledger(config: Config) -> Path:
     return folder.absolute() / _LEDGER if folder else _user_ledger()
 
 
-def _gather(config: Config, photos: Sequence[Photo], *others: Path) -> None:
+def gather_for(config: Config, photos: Sequence[Photo], *others: Path) -> None:
     """Bring into the site's ledger what these photos have spent from any other folder or under any other setting."""
-    if not (privacy := config.privacy) or not (folder := privacy.ledger_dir):
+    folder = config.privacy and config.privacy.ledger_dir
+    if not folder:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,12 +55,13 @@ def _gather(config: Config, photos: Sequence[Photo], *others: Path) -> None:
 
 
 def gather_ledgers(plan: Plan, *others: Path) -> None:
-    _gather(plan.config, every_photo(plan), *others)
+    gather_for(plan.config, every_photo(plan), *others)
 
 
 def _copy_ledger(config: Config, photos: Sequence[Photo]) -> None:
     """Keep copies with the account and beside the images, since either may be used again without the other."""
-    if not (privacy := config.privacy) or not (folder := privacy.ledger_dir):
+    folder = config.privacy and config.privacy.ledger_dir
+    if not folder:
         return
     for copy in {_user_ledger(), default_ledger(config)} - {folder}:
         try:
@@ -75,7 +77,7 @@ def with_images_embedded(plan: Plan, store: FeatureStore) -> Plan:
     (site,) = plan.sites
     good = [*site.held_out, *site.photos]
     lost = set[Photo]()
-    for photo in (*good, *site.teaching, *site.test_photos):
+    for photo in (*good, *site.accepted, *site.teaching, *site.test_photos):
         try:
             next(store.patches([photo]))
         except (FedRobustError, OSError) as error:
@@ -87,6 +89,7 @@ def with_images_embedded(plan: Plan, store: FeatureStore) -> Plan:
         photos=[photo for photo in site.photos if photo not in lost],
         held_out=[photo for photo in site.held_out if photo not in lost],
         teaching=[photo for photo in site.teaching if photo not in lost],
+        accepted=tuple(photo for photo in site.accepted if photo not in lost),
         test=[sample for sample in site.test if sample.photo not in lost],
     )
     return replace(plan, sites=[site])
@@ -94,7 +97,8 @@ def with_images_embedded(plan: Plan, store: FeatureStore) -> Plan:
 
 def reply_seconds(config: Config, is_release: bool) -> float:
     """When a private site replies. It follows from settings alone, and from nothing about the images."""
-    seconds, options = config.differential_privacy.reply_seconds, config.preprocessing
+    seconds = config.differential_privacy.reply_seconds
+    options = config.preprocessing
     if seconds is None:
         width, height = options.size or (0, 0)
         seconds = width * height * options.tiles[0] * options.tiles[1] / _PIXELS_IN_A_SECOND
@@ -105,11 +109,14 @@ def reply_seconds(config: Config, is_release: bool) -> float:
 @contextmanager
 def at_a_fixed_time(config: Config, is_release: bool = False) -> Iterator[None]:
     """Hold a private site's reply, or its refusal, until its time. For work that overruns, the time is doubled."""
-    if not (privacy := config.privacy) or not (allowed := reply_seconds(config, is_release)):
+    privacy = config.privacy
+    allowed = reply_seconds(config, is_release)
+    if not privacy or not allowed:
         yield
         return
     noise_multiplier(privacy.epsilon, privacy.delta)  # this takes seconds in a new process, whatever its images
-    started, seconds = time.monotonic(), allowed
+    started = time.monotonic()
+    seconds = allowed
     try:
         yield
     finally:
@@ -126,8 +133,8 @@ def at_a_fixed_time(config: Config, is_release: bool = False) -> Iterator[None]:
 
 def answer_on_the_record(site: Site, request: Request) -> Update:
     """The site's answer, once every copy of its ledger has it."""
-    photos = [*site.photos, *site.held_out, *site.suspects, *site.defects]
-    _gather(site.config, photos)  # another run may have spent on them since this one got ready
+    photos = site.all_photos
+    gather_for(site.config, photos)  # another run may have spent on them since this one got ready
     update = site.answer(request)
     _copy_ledger(site.config, photos)
     return update

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from fedrobust.clients.app import client_app
+from fedrobust.clients.app import client_app, site_number
 from fedrobust.config.files import overridden, read_settings
 from fedrobust.config.keys import AGREED, Config
 from fedrobust.core.errors import FedRobustError, require, unknown
-from fedrobust.core.files import parse_yaml, write_text
+from fedrobust.core.files import write_text
 from fedrobust.core.folder import SCRATCH
 from fedrobust.core.hashing import digest
 from fedrobust.core.progress import log, show_progress
@@ -27,18 +27,17 @@ from fedrobust.deployment.discretion import (
     at_a_fixed_time,
     default_ledger,
     gather_ledgers,
-    with_images_embedded,
 )
+from fedrobust.deployment.full_terms import as_stored
+from fedrobust.deployment.readiness import log_findings, made_ready
 from fedrobust.detector.label_check import Findings
-from fedrobust.detector.scoring import Scoring
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.opening import open_site, site_of
 from fedrobust.federation.site import Site
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
-from fedrobust.planning.labels import with_labels_checked
-from fedrobust.planning.plan import Plan
+from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.planning.privacy import check_lifetime, with_lasting_ledger, within_budget
 from fedrobust.planning.sources import load_categories, load_site
 from fedrobust.privacy.ledger import Refusal
@@ -46,6 +45,7 @@ from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
 from fedrobust.results.table import verdict_lines
 from fedrobust.results.verdict import Evidence
+from fedrobust.scoring.cached import Scoring
 from fedrobust.transport import protocol
 
 _PATHS = {"data_root": "data.root", "manifest": "data.manifest", "weights": "model.weights", "output_dir": "output.dir"}
@@ -56,7 +56,7 @@ _KEYS = (protocol.SITE, "num-partitions", terms.CONFIG, _SHARE_VERDICT, *_PATHS)
 
 
 def _is_real(context: Context) -> bool:
-    """Otherwise the node is one of Flower's simulated ones, and takes its share of the config's data."""
+    """Whether the node is a site. One of Flower's simulated nodes takes its share of the config's data instead."""
     ray = sys.modules.get("ray")  # Flower simulates nodes inside Ray, and a SuperNode never starts it
     is_simulated = ray and ray.is_initialized() and "num-partitions" in context.node_config
     return not is_simulated or bool(context.node_config.keys() & {*_PATHS, terms.CONFIG})
@@ -73,9 +73,9 @@ def _config(context: Context) -> Config:
             f"--node-config: needs {terms.CONFIG}, the site's own copy of the app's config.yaml, as there is no "
             f"{_APPS_CONFIG} in the working folder",
         )
-        settings = read_settings(str(node.get(terms.CONFIG, _APPS_CONFIG)))
+        settings = as_stored(read_settings(str(node.get(terms.CONFIG, _APPS_CONFIG))))
     else:
-        settings = parse_yaml(str(context.run_config[terms.CONFIG]), "the app's config")
+        settings = terms.read_app_settings(context.run_config[terms.CONFIG])
     paths: dict[str, object] = {dotted: node[key] for key, dotted in _PATHS.items() if key in node}
     if _is_real(context):
         require(
@@ -92,7 +92,7 @@ def _config(context: Context) -> Config:
 
 def _home(context: Context) -> Path:
     out = _config(context).output.dir.absolute()
-    return out if _is_real(context) else out / "sites" / str(context.node_config[protocol.SITE])
+    return out if _is_real(context) else out / "sites" / str(site_number(context))
 
 
 def _scratch(context: Context) -> Path:
@@ -101,7 +101,8 @@ def _scratch(context: Context) -> Path:
 
 
 def _plan(context: Context) -> Plan:
-    config, number = _config(context), int(context.node_config[protocol.SITE])
+    config = _config(context)
+    number = site_number(context)
     terms.schedule_of(config)
     real = _is_real(context)
     category, *others = (load_site if real else load_categories)(config, _scratch(context))
@@ -113,7 +114,7 @@ def _plan(context: Context) -> Plan:
 
 
 def _site(context: Context, job: str) -> Site:
-    return open_site(_scratch(context), job, int(context.node_config[protocol.SITE]))
+    return open_site(_scratch(context), job, site_number(context))
 
 
 @contextmanager
@@ -142,43 +143,61 @@ def _discreetly(context: Context, is_release: bool = False) -> Iterator[None]:
 app = client_app(_site, answer_on_the_record, lambda context: _discreetly(context, is_release=True))
 
 
+def _within_the_ledger(plan: Plan, job: str, home: Path) -> Plan:
+    """A real private site's plan, without the images that have no budget left."""
+    gather_ledgers(plan, home / "ledger")  # where the first release kept it
+    ledger = plan.config.differential_privacy.ledger(default_ledger(plan.config))
+    # Joining again could move an image from one budget to another.
+    has_spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
+    require(not has_spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
+    plan = within_budget(plan)  # one spent image must not decide whether the site takes part
+    require(plan.sites[0].spending, f"{ledger.folder}: all the site's images have spent their lifetime budget")
+    return plan
+
+
 @app.query(protocol.PREPARE)
 def prepare(message: Message, context: Context) -> Message:
     with _discreetly(context):
-        home, scratch = _home(context), _scratch(context)
+        home = _home(context)
+        scratch = _scratch(context)
+        job = terms.job_name(context.run_id)
         for name in (MODEL_FILE, _VERDICT):
             require(not (home / name).exists(), f"{home}: already holds {name}; choose another output_dir")
-        plan, job = _plan(context), terms.job_name(context.run_id)
+        plan = _plan(context)
         if _is_real(context) and plan.config.privacy:
-            gather_ledgers(plan, home / "ledger")  # where the first release kept it
-            ledger = plan.config.privacy.ledger(default_ledger(plan.config))
-            # Joining again could move an image from one budget to another.
-            spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
-            require(not spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
-            plan = within_budget(plan)  # one spent image must not decide whether the site takes part
-            require(plan.sites[0].spending, f"{ledger.folder}: all the site's images have spent their lifetime budget")
+            plan = _within_the_ledger(plan, job, home)
         check_lifetime(plan)
-        for note in plan.notes:
-            log.warning("%s", note)
         store = plan.open_store(ArrayCache(scratch / "cache"))
-        if agreed := terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]:
-            plan = with_labels_checked(with_images_embedded(plan, store), store)
-            for finding in plan.sites[0].findings.notes():
-                log.warning("%s", finding)
+        agrees = terms.terms(plan.config, store.spec) == message.content[protocol.CONFIG][terms.TERMS]
+        if agrees:
+            plan = made_ready(plan, store)
+            log_findings(plan)
             site_of(plan, plan.sites[0], store).join(scratch / job).prepare()
-    require(agreed, "its config, its backbone's weights or its version of fedrobust differ from the server's")
+    require(agrees, "its config, its backbone's weights or its version of fedrobust differ from the server's")
     return Message(RecordDict(), reply_to=message)
 
 
+def _as_it_joined(site: Site, plan: Plan) -> SitePlan:
+    """The site's plan for its test. Images may have come or gone since it joined; those that it used stay so."""
+    (planned,) = plan.sites
+    used = {photo.sha256 for photo in (*site.photos, *site.held_out, *site.suspects)}
+    on_both_sides = {photo.sha256 for photo in planned.test_photos} & {photo.sha256 for photo in plan.category.train}
+    return replace(
+        planned,
+        photos=site.photos,
+        held_out=site.held_out,
+        teaching=site.defects,
+        accepted=site.accepted,
+        test=[sample for sample in planned.test if sample.photo.sha256 not in used - on_both_sides],
+        findings=Findings(site.suspects),
+    )
+
+
 def _install(site: Site, content: RecordDict, plan: Plan, home: Path) -> Evidence | None:
-    published = protocol.read_published(content, site.kind)
+    """Save the site's model and its verdict. Returns the counts behind that."""
+    published = protocol.read_published(content, site.method)
     model = site.install(published)
-    # Images may have come or gone since the site joined. Those that it has used stay what they were.
-    used, (planned,) = {photo.sha256 for photo in (*site.photos, *site.held_out, *site.suspects)}, plan.sites
-    before = {sample.photo.sha256 for sample in planned.test} & {photo.sha256 for photo in plan.category.train}
-    test = [sample for sample in planned.test if sample.photo.sha256 not in used - before]
-    planned = replace(planned, photos=site.photos, held_out=site.held_out, teaching=site.defects, test=test)
-    planned = replace(planned, findings=Findings(site.suspects))
+    planned = _as_it_joined(site, plan)
     assessment = Assessment(replace(plan, sites=[planned]), {site.number: model}, published.model, Scoring(site.store))
     verdict = assessment.verdict(planned)
     notes = [*plan.notes, *assessment.findings(planned).notes(), *majority_notes(plan.config, plan.schedule)]
@@ -196,7 +215,8 @@ def finish(message: Message, context: Context) -> Message:
     """The reply is empty, unless the site has chosen to send the counts behind its verdict."""
     reply = RecordDict()
     with _discreetly(context):
-        home, site = _home(context), _site(context, terms.job_name(context.run_id))
+        home = _home(context)
+        site = _site(context, terms.job_name(context.run_id))
         try:
             evidence = _install(site, message.content, _plan(context), home)
             if evidence and context.node_config.get(_SHARE_VERDICT):

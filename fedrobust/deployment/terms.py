@@ -7,23 +7,22 @@ from pathlib import Path
 import yaml
 
 from fedrobust.compat import offline
+from fedrobust.config.files import Settings
 from fedrobust.config.keys import AGREED, Config
 from fedrobust.core import __version__
 from fedrobust.core.errors import require
 from fedrobust.core.files import parse_yaml, write_text
 from fedrobust.core.hashing import digest
 from fedrobust.core.schema import validate
+from fedrobust.deployment.full_terms import EACH_SITES_OWN, as_stored, in_full
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.planning.combinations import check_kind
+from fedrobust.planning.combinations import check_method
 from fedrobust.planning.plan import Schedule
 from fedrobust.planning.privacy import check_secure_sum
 
-CONFIG, TERMS, EVIDENCE = "config", "terms", "evidence"
-_EACH_SITES_OWN = {
-    **dict.fromkeys(("data", "training", "output", "fairness"), True),
-    "model": {"weights", "use_faiss"},
-    "differential_privacy": {"ledger_dir", "lifetime_epsilon", "lifetime_delta", "reply_seconds"},
-}
+CONFIG = "config"
+TERMS = "terms"
+EVIDENCE = "evidence"
 _PROJECT = """[project]
 name = "fedrobust-app"
 version = "{version}"
@@ -45,12 +44,12 @@ config = {config}
 
 def is_each_sites_own(dotted: str) -> bool:
     section, _, key = dotted.partition(".")
-    keys = _EACH_SITES_OWN.get(section, set())
+    keys = EACH_SITES_OWN.get(section, set())
     return key in keys if isinstance(keys, set) else True
 
 
 def schedule_of(config: Config) -> Schedule:
-    """Refuses a config that cannot be deployed."""
+    """The schedule of a deployment. Refuses a config that cannot be deployed."""
     require(config.attack.type == "none", "attack.type: attackers know other sites' images, so they are only simulated")
     require(
         config.preprocessing.size, "preprocessing.size: must be given, as no one sees all sites' images to choose it"
@@ -60,25 +59,31 @@ def schedule_of(config: Config) -> Schedule:
         not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: 'patch' is a baseline with no lasting ledger, so it is only simulated",
     )
-    check_kind(config)
+    check_method(config)
     check_secure_sum(config)
     return Schedule.of(config, list(range(config.federated.num_clients)))
 
 
 def terms(config: Config, spec: FeatureSpec) -> str:
-    return digest(__version__, config.model_dump_json(exclude=_EACH_SITES_OWN), spec)  # type: ignore[arg-type]
+    return digest(__version__, config.model_dump_json(exclude=EACH_SITES_OWN), spec)
 
 
 def job_name(run_id: int) -> str:
     return f"run_{run_id}"
 
 
+def read_app_settings(text: object) -> Settings:
+    settings = parse_yaml(str(text), "the app's config")
+    require(isinstance(settings, dict), "the app's config: must hold keys and values")
+    return as_stored(settings)
+
+
 def read_config(text: object) -> Config:
-    return validate(Config, parse_yaml(str(text), "the app's config"), "the app's config", AGREED)
+    return validate(Config, read_app_settings(text), "the app's config", AGREED)
 
 
 def write_app(config: Config, folder: Path) -> None:
-    settings = yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), allow_unicode=True)
+    settings = yaml.safe_dump(in_full(config.model_dump(mode="json", exclude_unset=True)), allow_unicode=True)
     write_text(folder / "config.yaml", settings)
     variables = offline.VARIABLES | {"RAY_ADDRESS": "local"}  # or Flower's simulation joins any cluster that it finds
     write_text(folder / "offline.sh", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))

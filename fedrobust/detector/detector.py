@@ -23,7 +23,6 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import Frame, Photo, as_picture, peak_of, shallow_note
-from fedrobust.detector.prediction import Prediction
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import (
     BANK_FILE,
@@ -38,20 +37,15 @@ from fedrobust.features.embedder import Embedder, check_weights
 from fedrobust.features.probes import score_factor, score_probes
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
-from fedrobust.models.base import NO_SITE, Arrays, Model, Scorer
+from fedrobust.methods.registry import DEFAULT_METHOD, load_stored_model
+from fedrobust.models.base import Model, Scorer
 from fedrobust.models.false_alarms import FalseAlarms
-from fedrobust.models.kinds import PATCHCORE, find_kind
-from fedrobust.models.nearest_site import CENTRES, NearestSite
-from fedrobust.models.own_bank import WithOwnBank
 from fedrobust.models.threshold import Threshold
+from fedrobust.scoring.prediction import Prediction
 
 SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
 _REFERENCE = "reference_"
 _PLAIN_ARRAYS = ("ignore", "mean_patch")
-
-
-def _joined(shared: Model, own: Model | None) -> Model:
-    return WithOwnBank(shared, own) if own else shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +54,9 @@ class Detector:
 
     category: str
     features: FeatureSpec
-    shared: Model
+    model: Model
     threshold: float | None
-    own: Model | None = None  # a site's own bank, where it keeps one beside the shared model
-    kind: str = PATCHCORE
+    kind: str = DEFAULT_METHOD  # the name of its method
     private: bool = False  # the shared model is from a private run
     weights: Path | None = None
     notes: list[str] = field(default_factory=list)
@@ -101,9 +94,15 @@ class Detector:
     def search(self) -> Search:
         return Search.best(pick_device(self.device, self.features.precision), self.use_faiss)
 
-    @cached_property
-    def model(self) -> Model:
-        return _joined(self.shared, self.own)
+    @property
+    def shared(self) -> Model:
+        """The model without a site's own bank."""
+        return self.model.shared_and_own()[0]
+
+    @property
+    def own(self) -> Model | None:
+        """A site's own bank, where it keeps one beside the shared model."""
+        return self.model.shared_and_own()[1]
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -152,7 +151,7 @@ class Detector:
         )
 
     def holding_site_data(self, **changes: Any) -> "Detector":
-        """With changes that come of one site's images, which a private model then has to warn of."""
+        """The model with changes that come of one site's images, which a private model then has to warn of."""
         return replace(self, notes=list(dict.fromkeys([*self.notes, *[SITE_DATA] * self.private])), **changes)
 
     def warm_up(self) -> None:
@@ -222,23 +221,14 @@ class Detector:
             write_model(staged, Description(**fields), self.model.dump(), others)
 
 
-def _shared_and_own(kind: str, arrays: Arrays) -> tuple[Model, Model | None]:
-    if CENTRES in arrays:
-        return NearestSite.load(arrays, lambda own: _joined(*_shared_and_own(kind, own))), None
-    rows, sites = arrays.pop("own_bank", None), arrays.pop("own_sites", [NO_SITE])
-    shared = find_kind(kind).load(arrays)
-    if rows is None:
-        return shared, None
-    return shared, shared.own_bank(rows.astype(np.float32, casting="same_kind"), int(sites[0]))
-
-
 def load_stored(folder: Path, weights: Path | None = None, device: str = "auto") -> Detector:
     """The model in the folder's own files. Of a run's category, that is the shared part."""
     stored, arrays, others = read_model(folder)
     try:
         seen = {name.removeprefix(_REFERENCE): array for name, array in others.items() if name.startswith(_REFERENCE)}
-        ignore, reference = others.get("ignore"), Reference(**seen) if seen else None
-        shared, own = _shared_and_own(stored.kind, arrays)
+        reference = Reference(**seen) if seen else None
+        ignore = others.get("ignore")
+        model = load_stored_model(stored.kind, arrays)
         require(ignore is None or (ignore.dtype == bool and ignore.ndim == 2 and ignore.size), "its mask is no image")
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
@@ -246,4 +236,4 @@ def load_stored(folder: Path, weights: Path | None = None, device: str = "auto")
     fields: dict[str, Any] = dict(stored) | {"weights": weights or local}
     fields["onnx"] = folder / ONNX_FILE if stored.onnx_sha256 and (folder / ONNX_FILE).is_file() else None
     fields |= {name: others.get(name) for name in _PLAIN_ARRAYS}
-    return Detector(shared=shared, own=own, device=device, reference=reference, **fields)
+    return Detector(model=model, device=device, reference=reference, **fields)

@@ -14,11 +14,13 @@ from fedrobust.core.hashing import digest
 from fedrobust.data.confirmed import HOW_TO_CONFIRM
 from fedrobust.data.images import Photo
 from fedrobust.features.store import FeatureStore
-from fedrobust.models.lesson_scale import LEAST_DISTANCE, TOP_SHARE
-from fedrobust.models.sharp_bank import zca
 from fedrobust.models.suspects import LEAST_PHOTOS, are_few, find_foreign, find_suspects, suspicion_limit
+from fedrobust.models.whitening import zca
 
-_FOLDS, _LEAST_GROUPS = 8, 3
+_FOLDS = 8
+_LEAST_GROUPS = 3
+_TOP_SHARE = 0.01  # of the patches, whose mean distance is the photo's
+_LEAST_DISTANCE = 1e-3  # as a logarithm is taken
 _ROWS_OF_A_FOLD = 400
 _MOST_FEATURES = 384
 _WHITENED_ON = 40  # photos
@@ -207,7 +209,7 @@ class LabelCheck:
             by_fold = [index.distances(patches, 1) for fold, index in indexes.items() if fold != own_fold]
             # Photos of one kind of defect would vouch for each other, so the nearest folds are passed over.
             distances = np.sort(by_fold, 0)[max(1, len(by_fold) // 3)]
-            farthest = np.sort(distances)[-math.ceil(TOP_SHARE * len(distances)) :]
+            farthest = np.sort(distances)[-math.ceil(_TOP_SHARE * len(distances)) :]
             to_means = np.sort(np.linalg.norm(known_means - mean, axis=1)[known_groups != self._group(photo)])
             scores.append((farthest.mean(), to_means[:_NEAREST_MEANS][-1]))
-        return np.log(np.clip(scores, LEAST_DISTANCE, None))
+        return np.log(np.clip(scores, _LEAST_DISTANCE, None))

@@ -19,8 +19,8 @@ _MOST_SITES = 8
 def representatives(sites: Mapping[str, Detector]) -> list[str]:
     """The sites whose models score for their category: those that can decide, and of many, the most unlike."""
     deciding = [name for name, model in sites.items() if model.threshold is not None]
-    with_lessons = [name for name in deciding if sites[name].model.scores_images]
-    names = with_lessons or deciding or list(sites)[:1]
+    on_one_scale = [name for name in deciding if sites[name].model.is_scaled_at_site]
+    names = on_one_scale or deciding or list(sites)[:1]
     if len(names) <= _MOST_SITES:
         return names
     centres = np.array([sites[name].mean_patch for name in names])
@@ -41,7 +41,7 @@ def for_any_site(category: Detector, sites: Sequence[Detector]) -> Detector:
     stated = [site.false_alarms for site in sites if site.false_alarms]
     return replace(
         category,
-        shared=NearestSite([site.model for site in sites], centres, common / thresholds),
+        model=NearestSite([site.model for site in sites], centres, common / thresholds),
         threshold=common,
         threshold_note="",
         false_alarms=max(stated, key=lambda each: each.upper_limit) if len(stated) == len(sites) else None,
@@ -65,12 +65,16 @@ def load_model(
     `weights` is the backbone's file, for a machine with no network and a model that is not bundled.
     """
     folder = Path(folder).expanduser()
-    weights = Path(weights).expanduser() if weights else None
+    return load_with_sites(folder, folder / SITES, Path(weights).expanduser() if weights else None, device)
+
+
+def load_with_sites(folder: Path, sites_folder: Path, weights: Path | None, device: str) -> Detector:
+    """The model in `folder`. If it scores with its sites' own models, those are in `sites_folder`."""
     stored = load_stored(folder, weights, device)
     if not stored.site_models:
         return stored
 
-    folders = [folder / SITES / Path(name).name for name in stored.site_models]
+    folders = [sites_folder / Path(name).name for name in stored.site_models]
     for each in folders:
         require((each / MODEL_FILE).is_file(), f"{folder}: scores with its sites' own models, and {each} is missing")
     sites = [load_stored(each, weights, device) for each in folders]

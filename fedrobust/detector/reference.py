@@ -10,8 +10,8 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.data.images import Photo
 from fedrobust.data.picture import MEASURES, measure
-from fedrobust.detector.scoring import Scoring
 from fedrobust.models.base import Model
+from fedrobust.scoring.cached import Scoring
 
 LEAST_IMAGES = 10  # with fewer, no change could stand out from chance
 _MOST_IMAGES = 200

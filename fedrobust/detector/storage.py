@@ -17,7 +17,6 @@ from fedrobust.core.schema import Record, validate
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.models.base import Arrays
 from fedrobust.models.false_alarms import FalseAlarms
-from fedrobust.models.kinds import GAUSSIAN, PATCHCORE
 
 FORMAT_VERSION = 3
 MODEL_FILE = "model.json"
@@ -69,11 +68,12 @@ def write_model(folder: Path, description: Description, model: Arrays, others: A
 
 
 def _from_format_1(content: dict[str, Any], model: Arrays) -> None:
-    """It had no kinds. A linear map meant a Gaussian, and only a private run gave one of those, or a clip."""
+    """Migrate format 1, which named no method. A linear map meant a Gaussian, and a map or a clip meant privacy."""
     for name in ("quorum", "consensus", "neighbors", "clip"):
         if (value := content.pop(name, None)) is not None:
             model[name] = np.array(value, object)
-    content.update(kind=GAUSSIAN if "matrix" in model else PATCHCORE, private="matrix" in model or "clip" in model)
+    content["kind"] = "gaussian" if "matrix" in model else "patchcore"
+    content["private"] = "matrix" in model or "clip" in model
 
 
 def read_model(folder: Path) -> tuple[Description, Arrays, Arrays]:

@@ -1,1 +1,1 @@
-"""The life cycle of sites and their coordinator, with no Flower in it."""
+"""The two sides of a round, site and coordinator, with no Flower in them."""

@@ -16,11 +16,22 @@ from fedrobust.data import picture
 from fedrobust.data.decoding import decode
 from fedrobust.data.images import picture_of, pixel_digest
 from fedrobust.detector.detector import Detector
-from fedrobust.detector.prediction import Prediction
 from fedrobust.line.drift import Drift, DriftMonitor
 from fedrobust.line.frozen import REMEMBERED, FrozenCamera
 from fedrobust.line.live_model import NO_THRESHOLD, LiveModel, Loaded
-from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, Decision, KeptImage, Record, RecordError, Stamp, storable
+from fedrobust.line.record import (
+    DEFECTIVE,
+    ERROR,
+    GOOD,
+    MODELS,
+    Decision,
+    KeptImage,
+    Record,
+    RecordError,
+    Stamp,
+    storable,
+)
+from fedrobust.scoring.prediction import Prediction
 
 BORDERLINE = 0.9  # of the threshold
 _BLANK = 2.0  # grey levels of structure
@@ -88,7 +99,10 @@ class Inspector:
     """One thread at a time may call `inspect`."""
 
     def __init__(self, model: LiveModel, record: Record, kept_bytes: int) -> None:
-        self.model, self.record, self._kept_bytes = model, record, kept_bytes
+        self.model = model
+        self.record = record
+        self._kept_bytes = kept_bytes
+        model.keep_copies_in(record.folder / MODELS)
         self.monitor, self._monitored = DriftMonitor(None), ""
         self._unrecorded = ""  # why the last decision could not be recorded
         self._errors, self._last_error = 0, ""  # in a row

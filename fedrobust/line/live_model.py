@@ -22,14 +22,26 @@ class Loaded:
 
 
 class LiveModel:
-    """`open_model` loads the folder's model, and scores a trial image with it."""
+    """The model that a line judges with. `open_model` loads the folder's, and scores a trial image with it."""
 
     def __init__(self, folder: Path, open_model: Callable[[], Detector]) -> None:
-        self._folder, self._open = folder, open_model
-        self._tried, self.refused = self._stamps(), ""
+        self._folder = folder
+        self._open = open_model
+        self._archive: Path | None = None
+        self._tried = self._stamps()
+        self.refused = ""
         self.current = self._load()
         if self.current.detector.threshold is None:
             log.warning("%s: every frame will be an error: %s", folder, NO_THRESHOLD)
+
+    def keep_copies_in(self, archive: Path) -> None:
+        """From now on, no model judges a part before it is in `archive`, in a folder that is named after its id."""
+        self._archive = archive
+        self._keep(self.current)
+
+    def _keep(self, loaded: Loaded) -> None:
+        if self._archive and not (self._archive / loaded.version / MODEL_FILE).exists():
+            loaded.detector.save(self._archive / loaded.version)
 
     def _stamps(self) -> list[tuple[int, ...]]:
         found = list[tuple[int, ...]]()
@@ -54,20 +66,24 @@ class LiveModel:
         return Loaded(detector, str(version))
 
     def refresh(self) -> None:
-        """A broken model is named once, and the old one stays."""
-        if (stamps := self._stamps()) == self._tried:
+        """Take up the folder's model if it has changed. A broken one is named once, and the old one stays."""
+        stamps = self._stamps()
+        if stamps == self._tried:
             return
-        self._tried, before = stamps, self.current.version
+        self._tried = stamps
+        before = self.current.version
         try:
             same = stamps[0] and model_version(self._folder) == before
             loaded = self.current if same else self._load()
             require(same or loaded.detector.threshold is not None, f"{self._folder}: {NO_THRESHOLD}")
+            self._keep(loaded)
         except Exception as error:  # a kind of model may be another package's code
             if str(error) != self.refused:
                 log.warning("model %s stays, as the new one is not taken up: %s", before, error)
             self.refused = str(error)
             return
-        self.current, self.refused = loaded, ""
+        self.current = loaded
+        self.refused = ""
         if not same:
             log.info("model %s has replaced %s", loaded.version, before)
 

@@ -97,8 +97,16 @@ class Aim:
     escape_rate: float | None = None
     costs: Costs | None = None
 
-    def check_enough(self, good_photos: int) -> None:
-        """Refuse to set a false alarm rate from a handful of photos."""
+    def __str__(self) -> str:
+        if self.threshold is not None:
+            return f"a threshold of {self.threshold:.4g}"
+        if self.escape_rate:
+            return f"an escape rate of {self.escape_rate:g}"
+        return "the least cost" if self.costs else f"a false alarm rate of {self.false_alarm_rate:g}"
+
+    def check_enough(self, good_photos: int, defective_photos: int) -> None:
+        """Refuse to set a false alarm rate from a handful of photos, or to weigh costs without both labels."""
+        require(not self.costs or (good_photos and defective_photos), "costs need good images, and --defective ones")
         if self.threshold is None and not (self.escape_rate or self.costs):
             needed = min(LEAST_GOOD_PHOTOS, images_needed(self.false_alarm_rate))
             require(

@@ -14,7 +14,9 @@ from fedrobust.core.files import atomic, flush, write_csv
 from fedrobust.core.progress import log
 
 FORMAT_VERSION = 1
-RECORD_FILE, KEPT = "decisions.sqlite", "kept"
+RECORD_FILE = "decisions.sqlite"
+KEPT = "kept"  # the folder of images
+MODELS = "models"  # that of every model which has judged a part
 Verdict = Literal["good", "defective", "error"]
 GOOD: Verdict = "good"
 DEFECTIVE: Verdict = "defective"

@@ -24,12 +24,12 @@ from fedrobust.data.plants import group_of
 from fedrobust.data.repeats import sketch, with_repeats
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.label_check import Findings
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
 from fedrobust.line.operating_point import Scores
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.suspects import FOREIGN, find_suspects
+from fedrobust.scoring.cached import Scoring
 
 _LEAST_SCORE = 1e-30
 LABELS = Labels(Data().good_labels, Data().defect_labels)
@@ -37,8 +37,10 @@ LABELS = Labels(Data().good_labels, Data().defect_labels)
 
 @dataclass(frozen=True)
 class Labelled:
-    good: Sequence[Photo]
-    defective: Sequence[Photo]
+    """Photos whose labels are sure."""
+
+    good: Sequence[Photo] = ()
+    defective: Sequence[Photo] = ()
     suspects: Sequence[Photo] = ()  # given as good, and left out
 
 
@@ -58,7 +60,7 @@ def listed(given: Sequence[Path], defective: bool) -> list[Path]:
 
 
 def unseen(photos: Sequence[Photo], is_known: Callable[[Photo], bool], why: str) -> list[Photo]:
-    """Without those that the model has learned from, whose scores would flatter it."""
+    """The photos without those that the model has learned from, whose scores would flatter it."""
     kept = [photo for photo in photos if not is_known(photo)]
     if photos and not kept:
         raise FedRobustError(f"{photos[0].path.parent}: every one of these images {why}; give some that are new to it")
@@ -71,22 +73,26 @@ class Samples:
     """Reads images under the model's ignore mask. With `keep`, each is embedded once however many models score it."""
 
     def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
-        embedder, self._model, self._pattern, self._ignore = model.embedder, model, pattern, None
-        cache, search = ArrayCache(scratch / "cache"), model.search
-        store = FeatureStore(model.features, embedder.weights, cache, search, embedder.device, onnx=embedder.onnx)
-        self.scoring = Scoring(store, keep)
+        self._model = model
+        self._pattern = pattern
         self._sketches = dict[Path, np.ndarray]()
+        embedder = model.embedder
+        cache = ArrayCache(scratch / "cache")
+        store = FeatureStore(model.features, embedder.weights, cache, model.search, embedder.device, onnx=embedder.onnx)
+        self.scoring = Scoring(store, keep)
+        self.ignore_file: IgnoreFile | None = None
         if model.ignore is not None:
-            Image.fromarray(model.ignore).save(mask := scratch / "ignore.png")
-            self._ignore = IgnoreFile(mask, file_digest(mask))
+            mask = scratch / "ignore.png"
+            Image.fromarray(model.ignore).save(mask)
+            self.ignore_file = IgnoreFile(mask, file_digest(mask))
 
     def photos(self, paths: Sequence[Path]) -> list[Photo]:
-        """Each picture once."""
+        """The photos in these files, each picture once."""
         found = {}
         for path in paths:
             image = self._model.read(path)
             photo = Photo.of(path, image, self._model.features.bit_depth)
-            photo = found[path] = replace(photo, ignore_file=self._ignore, confirmed=path in Confirmed())
+            photo = found[path] = replace(photo, ignore_file=self.ignore_file, confirmed=path in Confirmed())
             self._sketches[photo.path] = sketch(blanked(image, photo.ignore))
         once = {photo.pixels: photo for photo in found.values()}
         if paths:
@@ -96,7 +102,7 @@ class Samples:
         return list(once.values())
 
     def grouped(self, samples: Labelled, good_from: Sequence[Path], defective_from: Sequence[Path]) -> Labelled:
-        """By the pattern that was given, or the model's own, or else as repeats."""
+        """The samples in groups: by the pattern that was given, or the model's own, or else as repeats."""
         pattern = self._pattern or self._model.group_pattern
 
         def group(label: str, photos: Sequence[Photo], given: Sequence[Path], required: bool) -> list[Photo]:
@@ -115,7 +121,7 @@ class Samples:
         )
 
     def checked(self, samples: Labelled, model: Detector) -> Labelled:
-        """Without the good samples that stand out, and that the model rejects. Doubtful ones are named."""
+        """The samples without the good ones that stand out, and that the model rejects. Doubtful ones are named."""
         scores = scores_on(self.scoring, model, samples)
         good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
         is_odd = find_suspects(good, scores.good.groups) & (scores.good.values > (model.threshold or 0))

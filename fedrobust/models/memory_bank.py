@@ -13,7 +13,8 @@ from fedrobust.bank.search import Search, clip_rows
 from fedrobust.bank.site_index import BatchedSiteIndex
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
-from fedrobust.models.base import NO_SITE, Arrays, Model, Scorer
+from fedrobust.models.base import NO_SITE, Arrays, Scorer
+from fedrobust.models.own_bank import DistanceModel
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,7 +27,7 @@ _SITES_SEARCHED_APART = 32
 
 
 @dataclass(frozen=True, eq=False)
-class MemoryBank(Model):
+class MemoryBank(DistanceModel):
     """A patch scores its distance to the nearest row, or its mean distance to the `neighbors` nearest.
 
     Attributes:
@@ -98,7 +99,7 @@ class MemoryBank(Model):
         return replace(self, rows=self.rows[kept], sites=self.sites[kept])
 
     def with_rows(self, rows: np.ndarray, site: int) -> "MemoryBank":
-        """With these in place of that site's."""
+        """The bank with these rows in place of that site's."""
         kept = self.sites != site
         sites = np.concatenate([self.sites[kept], np.full(len(rows), site)])
         return replace(self, rows=np.concatenate([self.rows[kept], rows]), sites=sites)

@@ -1,6 +1,5 @@
 """Merging sites' banks with no defence: a union cut to size, or a rule over matched rows."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,11 +9,6 @@ from fedrobust.bank.search import Search
 from fedrobust.models.memory_bank import MemoryBank
 
 _VALUES_AT_ONCE = 2**22
-
-
-def max_rows(bank_size: int, oversample_factor: float) -> int:
-    """The largest upload in one round. No rule could use more from one site."""
-    return math.ceil(bank_size * oversample_factor)
 
 
 def spread(rows: np.ndarray, k: int, seed: int, device: str = "cpu") -> np.ndarray:

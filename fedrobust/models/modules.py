@@ -9,15 +9,6 @@ from torch import Tensor, nn
 from fedrobust.bank.search import distances_in_torch
 
 
-class Length(nn.Module):
-    def __init__(self, matrix: np.ndarray) -> None:
-        super().__init__()
-        self.matrix = nn.Buffer(torch.tensor(matrix))
-
-    def forward(self, patches: Tensor) -> Tensor:
-        return (patches @ self.matrix).norm(dim=3)
-
-
 class Nearest(nn.Module):
     """`combine` takes the distances to the `banks`, in ascending order."""
 

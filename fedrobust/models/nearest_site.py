@@ -1,7 +1,7 @@
 """The models of a run's sites as one model, for images whose site is not known."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
 from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
     from torch import nn
@@ -62,6 +63,10 @@ class NearestSite(Model):
             prefix = f"site{at}_"
             models.append(load_one({n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}))
         return cls(models, arrays[CENTRES], arrays["site_scales"])
+
+    def with_good_images(self, images: NewImages) -> Self:
+        images = replace(images, known=images.known // len(self.models))
+        return replace(self, models=[model.with_good_images(images) for model in self.models])
 
     def scorer(self, search: Search) -> Scorer:
         scorer_of = cache(lambda at: self.models[at].scorer(search))

@@ -9,16 +9,17 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.data import holdout, partition
 from fedrobust.data.confirmed import Confirmed
-from fedrobust.data.images import Photo, check_depth
+from fedrobust.data.images import CameraProfile, Photo, check_depth
 from fedrobust.data.layout import Category, Sample
+from fedrobust.methods.registry import find_attack
 from fedrobust.models.false_alarms import images_needed
 from fedrobust.planning.cautions import data_notes
-from fedrobust.planning.combinations import check_kind
+from fedrobust.planning.combinations import check_method
 from fedrobust.planning.plan import Plan, Schedule, SitePlan
 from fedrobust.planning.privacy import check_guarantee, check_lifetime, shared_between
 from fedrobust.planning.sources import load_categories, variants
-from fedrobust.planning.teaching import draw_teaching
-from fedrobust.robustness.attacks import attacker_count, find_attack
+from fedrobust.planning.teaching import draw_teaching, without_taught_parts
+from fedrobust.robustness.attacks import attacker_count
 
 
 def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
@@ -100,48 +101,84 @@ def _test_part(category: Category, part: str) -> Category:
 
 def _hold_out(config: Config, photos: list[Photo], real: Category | None) -> holdout.Drawn:
     order, count = holdout.draw(photos, real, images_needed(config.inference.false_alarm_rate), config.seed)
+    privacy = config.privacy
+    if not privacy:
+        return order, count
     # Only what a site releases has to go by hash. That can part repeats, which an own bank would know by heart.
-    ordered, privacy = [photos[i] for i in order], config.privacy
-    own_bank = holdout.can_standardise(ordered[count:], ordered[:count]) if config.lessons else config.own_bank
-    if not privacy or (own_bank and privacy.unit != "patch"):
+    method = config.method
+    ordered = [photos[i] for i in order]
+    is_personal = method.is_personal and not method.too_few_photos(ordered[count:], ordered[:count])
+    if (is_personal or method.keeps_own_bank) and privacy.unit != "patch":
         return order, count
     return holdout.draw_privately(photos, config.seed)
 
 
+def _site_plan(
+    config: Config, category: Category, number: int, indices: list[int], test: list[Sample], confirmed: Confirmed
+) -> SitePlan:
+    """A site's good images, and its test: its own if it has one, or else `test`. It has no defect yet."""
+    camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
+    real = category.sites[number] if category.sites else None
+    accepted = tuple(category.train[i] for i in indices if category.train[i].accepted)
+    indices = [i for i in indices if not category.train[i].accepted]
+    order, held_out_count = _hold_out(config, [category.train[i] for i in indices], real)
+    indices = [indices[i] for i in order]
+    good = [replace(category.train[i], camera=camera, confirmed=category.train[i].path in confirmed) for i in indices]
+    own_test = bool(real and (real.test or real.listed))
+    if real and own_test:
+        tested = {sample.photo.path for sample in test}
+        test = [sample for sample in real.test if sample.photo.path in tested]
+    return SitePlan(
+        number=number,
+        name=real.name if real else str(number),
+        indices=indices,
+        photos=good[held_out_count:],
+        held_out=good[:held_out_count],
+        test=_through(camera, test) if camera else test,
+        teaching=[],
+        defects=[],
+        own_test=own_test,
+        accepted=accepted,
+    )
+
+
+def _through(camera: CameraProfile | None, samples: list[Sample]) -> list[Sample]:
+    return [replace(sample, photo=replace(sample.photo, camera=camera)) for sample in samples]
+
+
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
-    """With `deployed_as`, the category holds only that site of the `federated.num_clients`."""
-    check_kind(config)
-    for site in category.sites or [category]:
-        check_depth(site.train, site.name, "bit_depth" in config.preprocessing.model_fields_set)
+    """The plan of one category. With `deployed_as`, it holds only that site of the `federated.num_clients`."""
+    check_method(config)
+    for source in category.sites or [category]:
+        check_depth(source.train, source.name, "bit_depth" in config.preprocessing.model_fields_set)
     shares = _partition(config, category, np.random.default_rng(config.seed))
+    method = config.method
     teaching = draw_teaching(config, category, list(shares))
-    aside = {photo.path for photos in teaching.values() for photo in photos if config.data.defects_per_site}
+    teachers = {photo.path for photos in teaching.values() for photo in photos}
+    untested = set(teachers) if config.data.defects_per_site else set()
     category = _test_part(category, config.data.test_part)
+    attackers = _attackers(config, list(shares))
     # An attacker adds no noise, so it may hold no image that a private site teaches from.
-    covered = {photo.path for photos in teaching.values() for photo in photos if config.privacy and config.lessons}
-    attackers, set_aside = _attackers(config, list(shares)), _set_aside(config, category, aside | covered)
-    aside |= {sample.photo.path for sample in set_aside}
-    everyones = [sample for sample in category.test if sample.photo.path not in aside]
-    held = category.test if config.attack.plant_test_defects else set_aside
-    sites, confirmed = [], Confirmed(config.data.confirmed_good)
+    is_covered = config.privacy and method.learns_from_defects
+    set_aside = _set_aside(config, category, teachers if is_covered else untested)
+    untested |= {sample.photo.path for sample in set_aside}
+    test = [sample for sample in category.test if sample.photo.path not in untested]
+    if method.learns_from_defects and not method.is_personal:
+        test = without_taught_parts(test, [photo for photos in teaching.values() for photo in photos])
+    attackers_hold = [s for s in (category.test if config.attack.plant_test_defects else set_aside) if s.defective]
+
+    sites = []
+    confirmed = Confirmed(config.data.confirmed_good)
     for number, indices in shares.items():
-        camera = partition.camera_profile(number) if config.federated.partitioning == "appearance" else None
-        real = category.sites[number] if category.sites else None
-        order, kept_out = _hold_out(config, [category.train[i] for i in indices], real)
-        indices = [indices[i] for i in order]
-        photos = [category.train[i] for i in indices]
-        photos = [replace(photo, camera=camera, confirmed=photo.path in confirmed) for photo in photos]
-        own_test = bool(real and (real.test or real.listed))
-        test = [s for s in real.test if s.photo.path not in aside] if real and own_test else everyones
-        test = [replace(s, photo=replace(s.photo, camera=camera)) for s in test] if camera else test
-        defects = [
-            replace(s, photo=replace(s.photo, camera=camera)) for s in held if s.defective and number in attackers
-        ]
-        taught = [replace(photo, camera=camera) for photo in teaching[number] if config.lessons]
-        number, name = deployed_as or number, real.name if real else str(number)
-        sites.append(
-            SitePlan(number, name, indices, photos[kept_out:], photos[:kept_out], test, taught, defects, own_test)
+        site = _site_plan(config, category, number, indices, test, confirmed)
+        camera = site.photos[0].camera
+        site = replace(
+            site,
+            number=deployed_as or number,
+            teaching=[replace(photo, camera=camera) for photo in teaching[number] if method.learns_from_defects],
+            defects=_through(camera, attackers_hold) if number in attackers else [],
         )
+        sites.append(site)
 
     if config.output.save_maps:
         require(

@@ -52,12 +52,13 @@ def _shrinking(plan: Plan) -> Iterator[str]:
 
 def majority_notes(config: Config, schedule: Schedule) -> list[str]:
     """What a defence cannot promise when the sites are too few to outvote one of them."""
-    aggregation, notes = config.aggregation, []
-    if aggregation.defended and schedule.f == 0:
+    aggregation = config.aggregation
+    notes = []
+    if config.rule.is_defended and schedule.f == 0:
         harm = (
-            "a false lesson can undo what the others' lessons add"
-            if config.model.lessons_only
-            else "a defect that one site files as good can pass at all of them"
+            "a defect that one site files as good can pass at all of them"
+            if config.method.shares_scores
+            else "a false lesson can undo what the others' lessons add"
         )
         notes.append(
             f"with {schedule.heard} site{'s' * (schedule.heard > 1)} and f = 0, {aggregation.strategy} "
@@ -84,7 +85,7 @@ def _sampling(plan: Plan) -> Iterator[str]:
 
 def _data(plan: Plan) -> Iterator[str]:
     category = plan.category
-    if unused := len(category.train) - sum(len(site.indices) for site in plan.sites):
+    if unused := len(category.train) - sum(len(site.indices) + len(site.accepted) for site in plan.sites):
         yield f"{unused} training images go unused, as federated.client_assignments gives them to no site"
     if absent := [site.name for site in category.sites if not site.train]:
         yield f"no image of {category.name} was found for the sites {', '.join(absent)}"
@@ -119,7 +120,7 @@ def data_notes(plan: Plan) -> list[Note]:
         NoteType.SUBSTITUTION: substitutions(plan.config),
         NoteType.DATA: _data(plan),
         NoteType.LEAK: _leaks(plan),
-        NoteType.LESSONS: teaching_notes(plan),
+        NoteType.TEACHING: teaching_notes(plan),
         NoteType.SHRINKING: _shrinking(plan),
     }
     return [note for kind, texts in by_type.items() for note in Note.of(kind, texts)]

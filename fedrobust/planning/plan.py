@@ -13,6 +13,7 @@ from fedrobust.detector.label_check import NO_FINDINGS, Findings
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.store import FeatureStore
+from fedrobust.methods import Method
 from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.robustness.defences import check_sites, find_defence
 from fedrobust.robustness.quorum import liars_withstood
@@ -40,7 +41,10 @@ class Schedule:
         check_sites(strategy, each, liars_withstood(each, asked))
         turns = each * federated.num_rounds
         require(
-            turns <= len(sites) or config.privacy or not config.sends_rows or not find_defence(strategy).one_round,
+            turns <= len(sites)
+            or config.privacy
+            or not config.method.sends_rows
+            or not find_defence(strategy).one_round,
             f"federated.num_rounds: {strategy} takes one round from each site, because in later ones it would send "
             "only what the others lack, which no quorum could confirm",
         )
@@ -61,6 +65,7 @@ class SitePlan:
     own_test: bool  # it is a real site, tested on its own images
     spent: frozenset[str] = frozenset()  # its images that have no privacy budget left
     findings: Findings = NO_FINDINGS  # of the check of its labels
+    accepted: tuple[Photo, ...] = ()  # operators' false alarms, which set no threshold
 
     @property
     def spending(self) -> list[Photo]:
@@ -100,15 +105,22 @@ class Plan:
         Other sites' scores would not suit a real site's camera or an own bank. Under a quorum they may be lies, and
         under privacy they are mostly noise.
         """
-        config, inference = self.config, self.config.inference
-        apart = self.real or config.own_bank or find_defence(config.aggregation.strategy).one_round
-        own = config.lessons or config.privacy or (apart and not inference.expect_other_sites_parts)
-        return bool(own) and inference.anomaly_threshold is None
+        config = self.config
+        if config.inference.anomaly_threshold is not None:
+            return False
+        if self.method.is_personal or config.privacy:
+            return True
+        are_apart = self.real or self.method.keeps_own_bank or find_defence(config.aggregation.strategy).one_round
+        return are_apart and not config.inference.expect_other_sites_parts
 
     @property
     def site_models(self) -> bool:
-        """Each site installs a model of its own."""
-        return self.real or self.config.own_bank or self.config.lessons or self.own_thresholds
+        """Whether each site installs a model of its own."""
+        return self.real or self.method.keeps_own_bank or self.method.is_personal or self.own_thresholds
+
+    @cached_property
+    def method(self) -> Method:
+        return self.config.method
 
     @cached_property
     def honest(self) -> list[SitePlan]:

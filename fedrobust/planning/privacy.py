@@ -11,11 +11,11 @@ from fedrobust.core.notes import Note, NoteType
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
 from fedrobust.features.spec import input_size
+from fedrobust.methods.registry import find_attack
 from fedrobust.planning.backbone import asked_size
 from fedrobust.planning.plan import Plan
 from fedrobust.privacy.guarantee import MAX_SECURE_IMAGES
 from fedrobust.privacy.ledger import LedgerEntry, booked
-from fedrobust.robustness.attacks import find_attack
 from fedrobust.robustness.defences import sum_rule
 
 _UNIT = "differential_privacy.unit"
@@ -150,17 +150,28 @@ def with_lasting_ledger(config: Config, folder: Path) -> Config:
     return config.model_copy(update={"differential_privacy": privacy.model_copy(update=lasting)})
 
 
-def within_budget(plan: Plan) -> Plan:
-    """Sites then release nothing of images that cannot afford this run. Only each image's own past decides."""
-    if not (privacy := plan.config.privacy) or not privacy.ledger_dir:
-        return plan
+def spent_photos(config: Config, photos: Sequence[Photo], others: Sequence[Photo] = ()) -> frozenset[str]:
+    """The SHA-256 of those photos that cannot afford one more run. Only each photo's own past decides.
+
+    A ledger may know a photo by one of the site's `others`, which no release uses.
+    """
+    privacy = config.privacy
+    if not privacy or not privacy.ledger_dir:
+        return frozenset()
     ledger = privacy.ledger(privacy.ledger_dir)
-    ledger.recognise(every_photo(plan))
+    ledger.recognise([*others, *photos])
     used_up = ledger.used_up(privacy.epsilon, privacy.delta)
-    spent = [p for p in _photos(plan) if used_up.intersection(booked([p], privacy.unit == "group"))]
-    if privacy.unit == "group":  # a group is protected whole, so it is left out whole
-        groups = {photo.group for photo in spent}
-        spent = [photo for photo in _photos(plan) if photo.group in groups]
+    by_group = privacy.unit == "group"
+    spent = [photo for photo in photos if used_up.intersection(booked([photo], by_group))]
+    if by_group:  # a group is protected whole, so it is left out whole, and so is a photo that is in none
+        groups = {"", *(photo.group for photo in spent)}
+        spent = [photo for photo in photos if photo.group in groups]
     else:
-        spent += ledger.protected(_photos(plan))
-    return replace(plan, sites=[replace(site, spent=frozenset(p.sha256 for p in spent)) for site in plan.sites])
+        spent += ledger.protected(photos)
+    return frozenset(photo.sha256 for photo in spent)
+
+
+def within_budget(plan: Plan) -> Plan:
+    """The plan in which sites release nothing of the photos that cannot afford this run."""
+    spent = spent_photos(plan.config, _photos(plan), every_photo(plan))
+    return replace(plan, sites=[replace(site, spent=spent) for site in plan.sites])

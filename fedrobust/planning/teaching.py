@@ -1,13 +1,14 @@
 """Which defective images each site learns from, and what that means for the test."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.hashing import digest
-from fedrobust.data.holdout import LEAST_SCORES, can_standardise
 from fedrobust.data.images import Photo
-from fedrobust.data.layout import Category
+from fedrobust.data.layout import Category, Sample
+from fedrobust.methods.evidence import part_marks
 from fedrobust.planning.plan import Plan
 
 
@@ -25,7 +26,7 @@ def _shuffled(config: Config, category: Category) -> list[Photo]:
 
 
 def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> dict[int, list[Photo]]:
-    """By site. Those that `data.defects_per_site` draws leave the test set, whatever the kind of model."""
+    """The defective images that teach, by site. Those that `data.defects_per_site` draws always leave the test set."""
     count, kinds = config.data.defects_per_site, {sample.folder for sample in category.test if sample.defective}
     for folder in config.data.teaching_folders:
         require(folder in kinds, f"data.teaching_folders: in {category.name}, {unknown('folder', folder, kinds)}")
@@ -33,7 +34,7 @@ def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> d
         return {site: category.sites[site].teaching if category.sites else [] for site in sites}
     if category.sites:
         require(
-            not (count and config.privacy and config.lessons),
+            not (count and config.privacy and config.method.learns_from_defects),
             "data.defects_per_site: one more image would change which others teach, and privacy cannot allow that; "
             "keep defects for the test with a manifest's split",
         )
@@ -47,29 +48,40 @@ def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> d
     return {site: photos[at : count * len(sites) : len(sites)] for at, site in enumerate(sites)}
 
 
-def marks(photo: Photo) -> set[str]:
-    """Two photos that share one show the same part, so neither may be scored by what the other taught."""
-    return {photo.pixels or photo.sha256, photo.cluster}
+def _marks_of(photos: Sequence[Photo]) -> set[str]:
+    return {mark for photo in photos for mark in part_marks(photo)}
+
+
+def without_taught_parts(test: Sequence[Sample], teaching: Sequence[Photo]) -> list[Sample]:
+    """The test set for a method that cannot make its model again without a photo, and would be flattered by these."""
+    taught = _marks_of(teaching)
+    return [sample for sample in test if taught.isdisjoint(part_marks(sample.photo))]
 
 
 def teaching_notes(plan: Plan) -> Iterator[str]:
-    if not plan.config.lessons:
+    method = plan.method
+    if not method.learns_from_defects:
         return
-    if small := [site.name for site in plan.sites if not can_standardise(site.photos, site.held_out)]:
-        yield (
-            f"{len(small)} sites have too few good images to use lessons ({LEAST_SCORES} must be scored without their "
-            f"group): {', '.join(small[:10])}"
-        )
-    taught = {mark for site in plan.sites for photo in site.teaching for mark in marks(photo)}
+    sites_by_cause = defaultdict(list)
+    for site in plan.sites:
+        sites_by_cause[method.too_few_photos(site.photos, site.held_out)].append(site.name)
+    for cause, names in sites_by_cause.items():
+        if cause:
+            yield f"{len(names)} sites have {cause}: {', '.join(names[:10])}"
+
+    taught = _marks_of([photo for site in plan.sites for photo in site.teaching])
     if not taught:
-        how = (
-            "put some in an NG folder"
-            if plan.category.sites and plan.category.sites[0].listed
-            else "set data.defects_per_site"
-        )
+        has_folders = plan.category.sites and plan.category.sites[0].listed
+        how = "put some in an NG folder" if has_folders else "set data.defects_per_site"
         yield f"no defective image here teaches a lesson; {how}"
-    if estimated := {photo.path for site in plan.sites for photo in site.test_photos if marks(photo) & taught}:
+    elif not method.is_personal:
         yield (
-            f"figures with lessons are estimates: {len(estimated)} test images taught, or share a group with one that "
-            "did, so each is scored by the model made again without its group"
+            "the defective images that teach, and all others of their groups, are not tested; data.defects_per_site "
+            "says how many teach"
+        )
+    estimated = {photo.path for site in plan.sites for photo in site.test_photos if part_marks(photo) & taught}
+    if estimated:
+        yield (
+            f"figures with {plan.config.detector} are estimates: {len(estimated)} test images taught, or share a group "
+            "with one that did, so each is scored by the model made again without its group"
         )

@@ -82,7 +82,7 @@ def moments(whole: Plan, category: Category, steps: Sequence[Step]) -> Iterator[
         require(members - hostile - {*step.offline}, f"{where}: no honest site is connected")
         for name, kind in ((name, kind) for name, each in step.defects.items() for kind in each):
             held = {kinds.get(photo.path, "") for photo in whole.known_defects(everyone[name])}
-            how = "; data.defects_per_site and data.teaching_folders say which a site of the kind 'lessons' has"
+            how = "; data.defects_per_site and data.teaching_folders say which defects teach at a site"
             require(kind in held, f"{where}: at site {name}, {unknown('kind of defect', kind, held)}{how}")
             found.add((name, kind))
         sites = {n: replace(s, teaching=seen(n, s.teaching)) for n, s in everyone.items() if n in members}

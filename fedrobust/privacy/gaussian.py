@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr
+import scipy  # loads `special` at its first use, which scoring never makes
 
 from fedrobust.core.errors import require
 from fedrobust.privacy.noise import fine_step, with_noise
@@ -18,7 +18,8 @@ def check_budget(epsilon: float, delta: float) -> None:
 def exact_delta(epsilon: float, multiplier: float) -> float:
     """Delta at `epsilon`, for noise of `multiplier` times the sensitivity."""
     half, shift = 1 / (2 * multiplier), epsilon * multiplier
-    return float(ndtr(half - shift) - math.exp(min(0, epsilon + log_ndtr(-half - shift))))
+    log_tail = scipy.special.log_ndtr(-half - shift)
+    return float(scipy.special.ndtr(half - shift) - math.exp(min(0, epsilon + log_tail)))
 
 
 def _smallest(is_enough: Callable[[float], bool]) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrobust.config.keys import Config
 from fedrobust.evaluation.spro import MAX_FPRS
-from fedrobust.models.kinds import PATCHCORE
+from fedrobust.methods.registry import DEFAULT_METHOD
 from fedrobust.report.words import plain
 from fedrobust.study.results import Result, Results
 
@@ -116,7 +116,12 @@ class Dataset:
         def fancy(group: Group) -> tuple[bool, ...]:
             aggregation = group.config.aggregation
             plain_union = aggregation.strategy == "federated_coreset" and aggregation.client_scoring == "none"
-            return group.attacked, bool(group.config.privacy), group.config.model.detector != PATCHCORE, not plain_union
+            return (
+                group.attacked,
+                bool(group.config.privacy),
+                group.config.model.detector != DEFAULT_METHOD,
+                not plain_union,
+            )
 
         return min(self.groups, key=fancy)
 
@@ -175,7 +180,7 @@ def _name_method(cell: Result) -> str:
         "own bank": aggregation.keep_own_bank,
     }
     name = " + ".join([aggregation.strategy, *(extra for extra, on in extras.items() if on)])
-    if cell.config.model.detector != PATCHCORE:
+    if cell.config.model.detector != DEFAULT_METHOD:
         name = cell.config.model.detector + f", {name}" * (name != "federated_coreset")
     if not privacy:
         return name

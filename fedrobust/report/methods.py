@@ -6,7 +6,7 @@ from fedrobust.core.errors import require
 from fedrobust.core.progress import log
 from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.evaluation.tables import read_experiments
-from fedrobust.models.kinds import PATCHCORE
+from fedrobust.methods.registry import DEFAULT_METHOD
 from fedrobust.report.groups import Group, Metric, arrange, name_data
 from fedrobust.study.results import MANIFEST, read_results
 
@@ -16,11 +16,11 @@ Methods = dict[str, dict[str, dict[str, float]]]  # method, object, FPR limit
 def _documented_name(group: Group) -> str | None:
     config, privacy = group.config, group.config.privacy
     strategy, partition = config.aggregation.strategy, config.federated.partitioning
-    if config.model.detector != PATCHCORE:
+    if config.model.detector != DEFAULT_METHOD:
         return None
     if strategy == "robust" and partition == "iid" and not privacy:
         return "federated_robust_attack" if group.attacked else "federated_robust_clean"
-    if strategy != "federated_coreset" or config.aggregation.defended or config.own_bank or group.attacked:
+    if strategy != "federated_coreset" or config.rule.is_defended or config.method.keeps_own_bank or group.attacked:
         return None
     if not privacy:
         return f"federated_{partition}"

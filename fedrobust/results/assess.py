@@ -13,15 +13,17 @@ from fedrobust.data.images import Photo
 from fedrobust.data.layout import Sample
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.label_check import Findings
-from fedrobust.detector.prediction import Prediction
-from fedrobust.detector.scoring import Scoring
-from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.coordinator import Coordinator, Release
+from fedrobust.federation.opening import site_of
+from fedrobust.federation.site import Site
 from fedrobust.models.base import Model
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.results.baselines import Arm, baselines
 from fedrobust.results.figures import Figures, error_rates, measure, stated_rates
-from fedrobust.results.left_out import lesson_arms, pooled_arms
+from fedrobust.results.personal_arms import personal_arms, pooled_arms
 from fedrobust.results.verdict import Evidence
+from fedrobust.scoring.cached import Scoring
+from fedrobust.scoring.prediction import Prediction
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Outcome:
 
     plan: Plan  # with its labels checked
     coordinator: Coordinator
+    release: Release
     installed: dict[int, Detector]
     rounds: list[dict[str, object]]
     traffic: dict[str, int]
@@ -44,7 +47,7 @@ class Assessment:
 
     @classmethod
     def of(cls, outcome: Outcome, scoring: Scoring) -> Self:
-        return cls(outcome.plan, outcome.installed, outcome.coordinator.publish().model, scoring)
+        return cls(outcome.plan, outcome.installed, outcome.release.published.model, scoring)
 
     @cached_property
     def sites(self) -> list[SitePlan]:
@@ -55,9 +58,15 @@ class Assessment:
         return [site for site in self.sites if site.number not in self.plan.attackers]
 
     @cached_property
+    def playing(self) -> dict[int, Site]:
+        """The measured sites as they played, by number."""
+        return {site.number: site_of(self.plan, site, self.scoring.store) for site in self.sites}
+
+    @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
-        if self.plan.config.lessons:
-            arms = lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
+        """By site: the models that are compared, by the name of their arm."""
+        if self.plan.method.is_personal:
+            arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store)
             pooled = pooled_arms(self.plan, self.sites, self.scoring.store)
             return {n: found | {"centralized": arm} for (n, found), arm in zip(arms.items(), pooled, strict=True)}
         others = baselines(self.plan, self.installed, self.scoring.store)
@@ -87,7 +96,7 @@ class Assessment:
                     found["image_scores"], site.test, arm.threshold, self.plan.config.inference.false_alarm_rate
                 )
                 figures[view] = found | rates | stated_rates(arm.false_alarms) | {"bank_rows": arm.model.bank_rows}
-                if self.plan.config.lessons:
+                if self.plan.method.is_personal:
                     figures[view]["estimated_images"] = sum(len(at) for _, at in arm.left_out)
                 advance(1)
         return {s.number: {arm: figures[self.view(s, arm)] for arm in self.arms[s.number]} for s in self.sites}

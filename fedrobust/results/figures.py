@@ -9,12 +9,12 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.core.progress import check_cancelled
 from fedrobust.data.layout import Sample
-from fedrobust.detector.scoring import Scoring
 from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc, escapes_at, precision_figures
 from fedrobust.evaluation.spro import MAX_FPRS, PixelScores
 from fedrobust.models.base import Model
 from fedrobust.models.false_alarms import FalseAlarms
+from fedrobust.scoring.cached import Scoring
 
 Figures = dict[str, Any]
 

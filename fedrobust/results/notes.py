@@ -62,7 +62,10 @@ def _thresholds(assessment: Assessment, coordinator: Coordinator) -> Iterator[st
 
 def _false_alarms(assessment: Assessment, federated: Figures) -> Iterator[str]:
     plan, checked = assessment.plan, {"": (federated, assessment.honest[0])}
-    rate, own = plan.config.inference.false_alarm_rate, plan.own_thresholds and not (plan.real or plan.config.lessons)
+    rate, own = (
+        plan.config.inference.false_alarm_rate,
+        plan.own_thresholds and not (plan.real or plan.method.is_personal),
+    )
     if plan.real:
         checked = {f"site {s.name}: ": (assessment.measured[s.number]["federated"], s) for s in assessment.honest}
     for where, (figures, site) in checked.items():
@@ -75,12 +78,12 @@ def _false_alarms(assessment: Assessment, federated: Figures) -> Iterator[str]:
 
 
 def _defence(plan: Plan, coordinator: Coordinator, kept: Counter[int] | None) -> Iterator[str]:
-    yield from (*coordinator.notes, *majority_notes(plan.config, plan.schedule))
+    yield from (*coordinator.aggregator.notes, *majority_notes(plan.config, plan.schedule))
     if kept and NO_SITE not in kept:
         silent = set(coordinator.roster.active) - set(kept)
         if names := [site.name for site in plan.sites if site.number in silent]:
             yield f"the rule kept no row of {len(names)} sites: {', '.join(names[:10])}"
-    if plan.attackers and len(plan.attackers) > plan.f and plan.config.aggregation.defended:
+    if plan.attackers and len(plan.attackers) > plan.f and plan.config.rule.is_defended:
         yield f"{len(plan.attackers)} sites attack, but the defence is set for f = {plan.f}"
 
 

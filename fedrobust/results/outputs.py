@@ -23,11 +23,8 @@ from fedrobust.detector.storage import BANK_FILE, MODEL_FILE, SITES
 from fedrobust.features.store import FeatureStore
 from fedrobust.features.weights import repository
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.lesson_site import LessonSite
-from fedrobust.federation.messages import Published
-from fedrobust.federation.opening import site_of
+from fedrobust.federation.publishing import as_detector
 from fedrobust.models.base import Model
-from fedrobust.models.lessons import SharedLessons
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.planning.plan import Plan
 from fedrobust.results import doubtful_photos, wrong_images
@@ -37,9 +34,13 @@ from fedrobust.results.notes import BY_THE_NEAREST_SITE
 from fedrobust.results.per_image import SCORES_FILE, write_test_scores
 from fedrobust.results.privacy import accountant_report
 from fedrobust.results.summary import FORMAT_VERSION, Summary
+from fedrobust.updates.messages import Published
 
-UPLOADS, LEARNER_FILE = "uploads", "learner.npz"
-SUMMARY_FILE, REPORT_FILE = "summary.json", "report.html"
+UPLOADS = "uploads"
+UPLOAD_FILE = "bank.npz"
+MEASUREMENTS_FILE = "learner.npz"
+SUMMARY_FILE = "summary.json"
+REPORT_FILE = "report.html"
 _GENERATED = "generated_parts"
 OWNED = (
     *(MODEL_FILE, BANK_FILE, "config.yaml", "federated_config.json", "partition.json", "server_stats.json"),
@@ -85,7 +86,7 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
     if output.save_memory_bank and output.checkpoint_every and server_round % output.checkpoint_every == 0:
         folder = folder / "checkpoints" / f"round_{server_round:03}"
         unfinished = Published(model, NO_THRESHOLD)
-        unfinished.detector(plan.category.name, store.spec, plan.config, plan.model_notes).save(folder)
+        as_detector(unfinished, plan.category.name, store.spec, plan.config, plan.model_notes).save(folder)
         _write_settings(folder, plan, store)
         write_record(folder / "server_stats.json", {"round": server_round, "bank_rows": model.bank_rows})
 
@@ -93,7 +94,7 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
 def _shared_part(assessment: Assessment, published: Published) -> Detector:
     """What the coordinator made. Without privacy, it also knows the images that it was made from."""
     plan, store = assessment.plan, assessment.scoring.store
-    shared = published.detector(plan.category.name, store.spec, plan.config, plan.model_notes)
+    shared = as_detector(published, plan.category.name, store.spec, plan.config, plan.model_notes)
     if plan.config.privacy:
         return shared
     reference = Reference.of([photo for site in plan.honest for photo in (*site.photos, *site.held_out)])
@@ -101,7 +102,7 @@ def _shared_part(assessment: Assessment, published: Published) -> Detector:
     shared = replace(shared, frame_size=statistics.mode(photo.size for photo in plan.category.train))
     shared = replace(shared, reference=reference.scored(assessment.scoring, shared.model, unseen))
     left_out = {photo for site in plan.sites for photo in assessment.findings(site).suspects}
-    good = [photo for site in plan.sites for photo in site.photos if photo not in left_out]
+    good = [photo for site in plan.sites for photo in (*site.photos, *site.accepted) if photo not in left_out]
     return shared.having_learned(good, [photo for site in plan.sites for photo in site.teaching])
 
 
@@ -120,7 +121,7 @@ def _write_models(folder: Path, assessment: Assessment, published: Published) ->
 
     honest = {}
     for site in assessment.sites:
-        installed = site_of(plan, site, store).for_the_line(assessment.installed[site.number])
+        installed = assessment.playing[site.number].for_the_line(assessment.installed[site.number])
         installed.save(folder / SITES / site.name)
         if site.number not in plan.attackers:
             honest[site.name] = installed
@@ -131,17 +132,24 @@ def _write_models(folder: Path, assessment: Assessment, published: Published) ->
     replace(shared, notes=notes, site_models=names, probe_scores=probe_scores).save(folder)
 
 
-def _write_uploads(folder: Path, plan: Plan, store: FeatureStore, coordinator: Coordinator) -> None:
-    """What `fedrobust exclude` needs to merge and calibrate again without a backbone."""
-    for site in plan.sites:
-        sent = {"rows": coordinator.uploads.get(site.number), "lesson": coordinator.lessons.get(site.number)}
-        arrays: dict[str, Any] = {name: array for name, array in sent.items() if array is not None}
-        if not arrays or site.number in coordinator.roster.left_out:
+def stored_name(round_name: str) -> str:
+    """The name of a round's update in a run's uploads."""
+    return {"lessons": "lesson"}.get(round_name, round_name)
+
+
+def _write_uploads(folder: Path, assessment: Assessment, coordinator: Coordinator) -> None:
+    """Save what `fedrobust exclude` needs to merge and calibrate again without a backbone."""
+    store = assessment.scoring.store
+    for site in assessment.plan.sites:
+        uploads = {stored_name(name): array for name, array in coordinator.uploads_of(site.number).items()}
+        if not uploads or site.number in coordinator.roster.left_out:
             continue
         target = folder / str(site.number)
-        write_arrays(target / "bank.npz", arrays | {"images": coordinator.counts[site.number]})
-        if isinstance(learning := site_of(plan, site, store), LessonSite) and learning.learns and site in plan.measured:
-            write_arrays(target / LEARNER_FILE, learning.learner(SharedLessons()).dump())
+        write_arrays(target / UPLOAD_FILE, uploads | {"images": coordinator.roster.counts[site.number]})
+        playing = assessment.playing.get(site.number)
+        measurements = playing.method.measurements(playing.images) if playing else None
+        if measurements:
+            write_arrays(target / MEASUREMENTS_FILE, measurements)
         images = zip(site.held_out, store.patches(site.held_out), cluster_numbers(site.held_out), strict=True)
         for i, (photo, rows, group) in enumerate(images):
             patches = rows.reshape(store.shape).astype(np.float16)
@@ -184,8 +192,8 @@ def write_category(folder: Path, target: Path, assessment: Assessment, outcome: 
         write_csv(folder / "files.csv", ["folder", "files", "used", "use", "example"], plan.category.inventory)
     server = {key: summary[key] for key in ("strategy", "flagged_clients", "dropped_clients", "bytes_sent")}
     server |= {"bank_rows": published.model.bank_rows, "threshold": published.threshold.value}
-    server["feature_dim"] = published.model.dump().get("bank", np.empty(coordinator.shape[2])).shape[-1]
-    scores = {str(site): vars(score) for site, score in coordinator.client_scores.items()}
+    server["feature_dim"] = published.model.dump().get("bank", np.empty(coordinator.method.shape[2])).shape[-1]
+    scores = {str(site): vars(score) for site, score in coordinator.aggregator.client_scores.items()}
     write_record(folder / "server_stats.json", server | {"client_scores": scores})
     write_record(folder / "figures.json", summary)
     write_record(folder / "training_log.json", {"rounds": outcome.rounds})
@@ -196,7 +204,7 @@ def write_category(folder: Path, target: Path, assessment: Assessment, outcome: 
     if output.save_memory_bank:
         _write_models(folder, assessment, published)
         if output.save_uploads and not plan.config.privacy:
-            _write_uploads(folder / UPLOADS, plan, assessment.scoring.store, coordinator)
+            _write_uploads(folder / UPLOADS, assessment, coordinator)
     if plan.config.privacy:
         _write_privacy(folder, summary, plan)
     doubtful_photos.write(folder, assessment, path_of)

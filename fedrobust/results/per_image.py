@@ -52,7 +52,7 @@ def write_test_scores(folder: Path, assessment: Assessment, path_of: Callable[[P
             rows.append([name, path_of(sample.photo), sample.folder, score, decision, verdict, at in estimated])
             tested.append((site, at))
     header = ["site", "path", "folder", "score", "is_defective", "certified"]
-    header += ["estimate"] * assessment.plan.config.lessons
+    header += ["estimate"] * assessment.plan.method.is_personal
     write_csv(folder / SCORES_FILE, header, [row[: len(header)] for row in rows])
     _write_wrong_images(folder / wrong_images.FOLDER, assessment, tested)
 

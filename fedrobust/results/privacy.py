@@ -5,12 +5,11 @@ from typing import Any
 
 from fedrobust.core.notes import Note, NoteType
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.private_site import rows_per_image
-from fedrobust.models.gaussian import LEAST_SIGNAL, Whitening, signal
 from fedrobust.planning.plan import Plan
 from fedrobust.privacy import PrivacyAccountant
 from fedrobust.privacy.sanitizer import image_epsilon
 from fedrobust.results.figures import Figures
+from fedrobust.updates.rows import private_rows_per_image
 
 
 def _secure_sum_condition(plan: Plan) -> str:
@@ -49,35 +48,31 @@ def accountant_report(plan: Plan) -> dict[str, Any]:
 
 def entry(plan: Plan, coordinator: Coordinator) -> dict[str, Any]:
     """The `privacy` entry of summary.json."""
-    config, privacy, (height, width, _) = plan.config, plan.config.differential_privacy, coordinator.shape
-    if config.sends_rows:
-        each_round = max(rows_per_image(config, height * width, len(site.photos)) for site in plan.sites)
-        rows = min(height * width, each_round * config.federated.num_rounds)
-        return guarantee(plan) | {
-            "rows_per_image": rows,
-            "image_epsilon": image_epsilon(privacy.epsilon, privacy.delta, rows),
-        }
-    asked = [seen.request for seen in coordinator.transcript]
-    found: dict[str, Any] = {"releases": [{"statistic": each.statistic, "share": each.share} for each in asked]}
-    if isinstance(model := getattr(coordinator.model, "normal", coordinator.model), Whitening):
-        found |= {
-            "noisy_count": coordinator.transcript[0].total.item(),
-            "dimensions": model.matrix.shape[1],
-        }
-    return guarantee(plan) | found
+    method = coordinator.method
+    privacy = plan.config.differential_privacy
+    if method.sends_rows:
+        settings = method.settings
+        patches = method.shape[0] * method.shape[1]
+        fewest_photos = min(len(site.photos) for site in plan.sites)
+        each_round = private_rows_per_image(settings.coreset_ratio, settings.rule.max_rows, patches, fewest_photos)
+        rows = min(patches, each_round * len(method.rounds))
+        implied = image_epsilon(privacy.epsilon, privacy.delta, rows)
+        return guarantee(plan) | {"rows_per_image": rows, "image_epsilon": implied}
+    transcript = coordinator.aggregator.transcript
+    releases = [{"statistic": seen.request.statistic, "share": seen.request.share} for seen in transcript]
+    return guarantee(plan) | {"releases": releases} | method.privacy_facts(coordinator.model, transcript)
 
 
 def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) -> list[Note]:
-    if not (privacy := plan.config.privacy):
+    privacy = plan.config.privacy
+    if not privacy:
         return []
-    facts, found = entry(plan, coordinator), []
-    if implied := facts.get("image_epsilon"):
+    facts = entry(plan, coordinator)
+    found = []
+    if "image_epsilon" in facts:
+        implied = facts["image_epsilon"]
         found.append(f"epsilon {privacy.epsilon:g} protects one patch; for a whole image it implies {implied:,.0f}")
-    if (
-        not plan.config.lessons
-        and "noisy_count" in facts
-        and signal(facts["noisy_count"], coordinator.transcript[0].noise_std) < LEAST_SIGNAL
-    ):
+    if coordinator.method.privacy_is_too_strict(coordinator.aggregator.transcript):
         found.append(
             f"epsilon {privacy.epsilon:g} is probably too small for this many images to beat the floor; "
             "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")

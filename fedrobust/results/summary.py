@@ -8,8 +8,8 @@ import numpy as np
 
 from fedrobust.core import __version__
 from fedrobust.fairness import FairnessConfig
+from fedrobust.federation.coordinator import Coordinator
 from fedrobust.models.base import NO_SITE
-from fedrobust.planning.combinations import rule_in_effect
 from fedrobust.planning.plan import SitePlan
 from fedrobust.results import privacy
 from fedrobust.results.assess import Assessment, Outcome
@@ -17,6 +17,7 @@ from fedrobust.results.certificate import certificate
 from fedrobust.results.figures import Figures, mean_of
 from fedrobust.results.notes import run_notes
 from fedrobust.results.parity import parity
+from fedrobust.updates.messages import ROWS
 
 FORMAT_VERSION = 1
 ARMS = {
@@ -47,42 +48,46 @@ def _gain(ours: Figures, theirs: Figures) -> Figures:
     }
 
 
-def _lessons(assessment: Assessment, site: SitePlan, arms: Mapping[str, Figures]) -> Summary:
-    if not assessment.plan.config.lessons:
-        return {}
-    model = assessment.installed[site.number].shared.dump()
-    lessons = {"defects": len(site.teaching)} | {k: sorted(map(int, model.get(k, ()))) for k in ("adopted", "declined")}
-    return {
-        "lessons": lessons,
-        "gain_from_own_defects": _gain(arms["local"], arms.get("local_no_lessons", arms["local"])),
+def _rows_kept(coordinator: Coordinator) -> Counter[int] | None:
+    """The rows of the shared bank by site, where they can be traced to sites."""
+    if not coordinator.method.sends_rows:
+        return None
+    origins = Counter(map(int, coordinator.publish().model.dump().get("sites", ())))
+    return origins if origins.keys() - {NO_SITE} else None
+
+
+def _summarise_site(
+    assessment: Assessment, site: SitePlan, coordinator: Coordinator, kept: Counter[int] | None
+) -> Summary:
+    arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
+    left_out_because = coordinator.roster.left_out.get(site.number)
+    summary = arms | {
+        "name": site.name,
+        "images": len(site.photos),
+        "held_out": len(site.held_out),
+        "suspects": len(assessment.findings(site).suspects),
+        "test_images": dict(Counter(sample.folder for sample in site.test)),
+        "rows_sent": len(coordinator.uploads_of(site.number).get(ROWS, ())),
+        "rows_kept": kept[site.number] if kept else 0 if left_out_because else None,
+        "left_out_because": left_out_because,
+        "gain_over_local": _gain(arms["federated"], arms["local"]),
+        "verdict": assessment.verdict(site),
+        "verdict_on_common_test": assessment.verdict(site, own_test=False),
     }
+    method = coordinator.method
+    summary |= method.site_facts(assessment.installed[site.number].model, assessment.playing[site.number].images)
+    if method.is_personal:
+        summary["gain_from_own_defects"] = _gain(arms["local"], arms.get("local_no_lessons", arms["local"]))
+    return summary
 
 
 def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
-    plan, coordinator, store = assessment.plan, outcome.coordinator, assessment.scoring.store
-    roster, origins = coordinator.roster, coordinator.publish().model.dump()["sites"] if coordinator.uploads else ()
-    kept = Counter(map(int, origins)) if set(origins) - {NO_SITE} else None  # where rows can be traced to sites
-    clients: dict[str, Summary] = {}
-    for site in assessment.sites:
-        arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
-        out = roster.left_out.get(site.number)
-        clients[str(site.number)] = (
-            arms
-            | {
-                "name": site.name,
-                "images": len(site.photos),
-                "held_out": len(site.held_out),
-                "suspects": len(assessment.findings(site).suspects),
-                "test_images": dict(Counter(sample.folder for sample in site.test)),
-                "rows_sent": len(coordinator.uploads.get(site.number, ())),
-                "rows_kept": kept[site.number] if kept else 0 if out else None,
-                "left_out_because": out,
-                "gain_over_local": _gain(arms["federated"], arms["local"]),
-                "verdict": assessment.verdict(site),
-                "verdict_on_common_test": assessment.verdict(site, own_test=False),
-            }
-            | _lessons(assessment, site, arms)
-        )
+    plan = assessment.plan
+    store = assessment.scoring.store
+    coordinator = outcome.coordinator
+    roster = coordinator.roster
+    kept = _rows_kept(coordinator)
+    clients = {str(site.number): _summarise_site(assessment, site, coordinator, kept) for site in assessment.sites}
     honest = [clients[str(site.number)] for site in assessment.honest]
     means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.arms[assessment.honest[0].number]}
     notes = run_notes(assessment, coordinator, kept, means["federated"]) + privacy.notes(plan, coordinator, means)
@@ -96,9 +101,9 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
         "certificate": certificate(assessment),
         "false_alarm_rate_asked": plan.config.inference.false_alarm_rate,
         "detector": plan.config.detector,
-        "rule": rule_in_effect(plan.config),
+        "rule": plan.method.rule_in_effect,
         "strategy": plan.config.aggregation.strategy,
-        "keep_own_bank": plan.config.own_bank,
+        "keep_own_bank": plan.method.keeps_own_bank,
         "num_byzantine": plan.f,
         "sites_are_alike": assessment.sites_are_alike,
         "synthetic": plan.category.synthetic,

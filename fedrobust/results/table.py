@@ -3,7 +3,6 @@
 from typing import Any
 
 from fedrobust.core.text import print_table, say, shown, site_label
-from fedrobust.models.base import LESSONS
 from fedrobust.results.summary import ARMS, Summary
 from fedrobust.results.verdict import CANNOT_TELL
 
@@ -113,7 +112,8 @@ def _print_category(name: str, category: Summary) -> None:
             + " (means over the sites)"
             * (not category["sites_are_alike"])
         )
-    if category["detector"] == LESSONS:
+    has_lessons = all(site.get("lessons") for site in category["clients"].values())
+    if has_lessons:
         print_table(
             f"{name} by site: image AUROC / escapes at {100 * category['false_alarm_rate_asked']:g}% false alarms",
             [
@@ -146,7 +146,7 @@ def _print_category(name: str, category: Summary) -> None:
     if category["certificate"]:
         print_table(
             f"{name}: certified, whatever all the lessons were and whatever else that many sites had sent"
-            if category["detector"] == LESSONS
+            if has_lessons
             else f"{name}: certified, whatever rows and scores that many sites had sent",
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],
             [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],

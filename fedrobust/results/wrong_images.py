@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from fedrobust.data.truth import GroundTruth
-from fedrobust.detector.prediction import Prediction
+from fedrobust.scoring.prediction import Prediction
 
 FOLDER = "wrong_images"  # holds `<row of test_scores.csv, from 1>.jpg`
 MOST_SHOWN, _LEAST_SHOWN = 60, 4

@@ -1,5 +1,6 @@
-"""The table of attacks. Each is a function from the site's honest rows to the rows that it sends.
+"""The attacks that fit any method. Each is a function from the site's honest rows to the rows that it sends.
 
+A sum, or a vector of weights, is given as one row. An attack on one method lies in that method's folder.
 A further parameter is filled from `Knowledge` if it has one of its names, else from `attack.params`.
 """
 
@@ -9,17 +10,17 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances, unit_rows
+from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances
 from fedrobust.core import plugins
-from fedrobust.core.errors import require, unknown
-from fedrobust.models.base import LESSONS
-from fedrobust.models.gaussian import MOMENTS
+from fedrobust.core.errors import require
+from fedrobust.models.base import Model
 from fedrobust.models.merge import choose_anchors, matched_rows, thin
 from fedrobust.robustness.quorum import offered_rows, quorum_radius, support
 
 Share = Annotated[float, Field(gt=0, le=1)]
+_DEFECT_PATCH_SHARE = 0.03
 
 
 class Knowledge:
@@ -37,9 +38,10 @@ class Knowledge:
     honest: Sequence[np.ndarray]  # what each honest site sends
     defect_patches: np.ndarray  # the least normal patches of the defective parts that the attackers hold
     with_defects: Callable[[int | None], np.ndarray]  # the upload, had that many (all) defective images been good
-    with_good_as_defective: Callable[[int], np.ndarray]  # the lesson, had that many good images been defective
-    lesson_of: Callable[[str], np.ndarray]  # that of the defective parts of one kind that the attackers hold
-    defect_moments: np.ndarray  # the second moments of those parts' least normal patches, at length 1
+    with_good_as_defective: Callable[[int], np.ndarray]  # the upload, had that many good images been defective
+    update_from_kind: Callable[[str], np.ndarray]  # the upload, had the site only the attackers' defects of one kind
+    defect_images: Sequence[np.ndarray]  # the watched patches of each defective part that the attackers hold
+    shared_model: Model | None  # as it was sent with the request
 
 
 @dataclass(frozen=True)
@@ -172,37 +174,9 @@ def mimic(rows: np.ndarray, *, honest: Sequence[np.ndarray], target: NonNegative
     return honest[target]
 
 
-def reverse_lesson(
-    rows: np.ndarray, *, honest: Sequence[np.ndarray], attackers: int, factor: PositiveFloat = 10.0
-) -> np.ndarray:
-    """Together the attackers send `factor` times the opposite of the honest sites' sum."""
-    return -factor / attackers * np.sum(honest, 0)
-
-
-def good_as_defective(
-    rows: np.ndarray, *, with_good_as_defective: Callable[[int], np.ndarray], count: PositiveInt = 20
-) -> np.ndarray:
-    """Up to `count` good parts were filed as defective."""
-    return with_good_as_defective(count)
-
-
-def cancel_defect(
-    rows: np.ndarray,
-    *,
-    honest: Sequence[np.ndarray],
-    attackers: int,
-    lesson_of: Callable[[str], np.ndarray],
-    kind: str = "",
-    factor: PositiveFloat = 2.0,
-) -> np.ndarray:
-    """Together the attackers take out of the sum `factor` times its part along one kind of defect."""
-    direction = unit_rows(lesson_of(kind))
-    return -factor / attackers * abs(np.sum(honest, 0) @ direction.T) * direction
-
-
-def poison_covariance(rows: np.ndarray, *, defect_moments: np.ndarray, factor: PositiveFloat = 10.0) -> np.ndarray:
-    """Good parts seem to vary along the defects, so whitening shrinks those."""
-    return factor * np.linalg.norm(rows) * defect_moments
+def defect_patch_count(patches: np.ndarray) -> int:
+    """How many of a defective image's patches attackers take to show the defect."""
+    return 1 + int(_DEFECT_PATCH_SHARE * len(patches))
 
 
 def least_normal(patches: np.ndarray, reference: np.ndarray, count: int, search: Search) -> np.ndarray:
@@ -214,7 +188,7 @@ def least_normal(patches: np.ndarray, reference: np.ndarray, count: int, search:
 class Attack:
     function: plugins.Function
     on_scores: bool = False  # falsifies the calibration scores, not the rows
-    on_sums: bool = True  # also makes sense on sums, taken as a bank of one row
+    on_sums: bool = True  # also makes sense on sums and weights, taken as a bank of one row
     only: str = ""  # the one statistic that it falsifies
 
     @property
@@ -223,9 +197,8 @@ class Attack:
 
     @property
     def plants(self) -> bool:
-        return bool(
-            {"with_defects", "defect_patches", "lesson_of", "defect_moments"} & plugins.parameters(self.function).keys()
-        )
+        needs_defects = {"with_defects", "defect_patches", "update_from_kind", "defect_images"}
+        return bool(needs_defects & plugins.parameters(self.function).keys())
 
 
 ATTACKS = {
@@ -244,20 +217,9 @@ ATTACKS = {
     "inflate_count": Attack(inflate_count, on_sums=False),
     "inflate_scores": Attack(scaling, on_scores=True, on_sums=False),
     "non_finite": Attack(non_finite),
-    "reverse_lesson": Attack(reverse_lesson, only=LESSONS),
-    "good_as_defective": Attack(good_as_defective, only=LESSONS),
-    "cancel_defect": Attack(cancel_defect, only=LESSONS),
-    "poison_covariance": Attack(poison_covariance, only=MOMENTS),
 }
 
 
 def attacker_count(sites: int, fraction: float, least: int = 1) -> int:
     """The first this many sites attack."""
     return max(least, math.floor(round(sites * fraction, 9)))
-
-
-def find_attack(name: str) -> Attack:
-    if ":" in name:
-        return Attack(plugins.import_function(name))
-    require(name in ATTACKS, unknown("attack", name, ["none", *ATTACKS, "package.module:function"]))
-    return ATTACKS[name]

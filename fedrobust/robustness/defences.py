@@ -1,7 +1,8 @@
 """The table of merging rules. A new one is a function and a line here, or a plug-in."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,42 @@ from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.models import merge
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.robustness import quorum, vector_rules
+
+ROBUST = "robust"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How updates are combined: the `aggregation` section of a config, as the maths needs it.
+
+    Attributes:
+        strategy: A name in `DEFENCES`, or `package.module:function`.
+        zscore_threshold: The z-score at which a site is left out, or None for no screening.
+        num_byzantine: The lying sites to withstand, or None for just under a third of all.
+    """
+
+    strategy: str = "federated_coreset"
+    params: Mapping[str, Any] = field(default_factory=dict)
+    bank_size: int = 10_000
+    num_byzantine: int | None = None
+    zscore_threshold: float | None = None
+    nearest_neighbor_mixing: bool = False
+    weighted_by_samples: bool = True
+    oversample_factor: float = 2.0
+    seed: int = 42
+
+    @property
+    def max_rows(self) -> int:
+        """The largest upload in one round. No rule could use more from one site."""
+        return math.ceil(self.bank_size * self.oversample_factor)
+
+    @property
+    def is_defended(self) -> bool:
+        return self.zscore_threshold is not None or find_defence(self.strategy).sites_needed is not None
+
+    def f(self, sites: int) -> int:
+        """The number of liars to withstand among that many sites."""
+        return quorum.liars_withstood(sites, self.num_byzantine)
 
 
 @dataclass(frozen=True)
@@ -42,6 +79,7 @@ class Defence:
     sites_needed: Callable[[int], int] | None = None  # for f attackers; None: it withstands none
     one_round: bool = False  # later rounds upload only what others lack, which no quorum could confirm
     own_bank: bool = False
+    is_plugin: bool = False  # gives plain rows, where the built-in ones give a `MemoryBank`
 
 
 def _majority(f: int) -> int:
@@ -62,20 +100,20 @@ DEFENCES = {
     "centered_clipping": Defence(vector_rules.centered_clipping, True, _majority),
     "quorum": Defence(quorum.quorum, False, lambda f: max(2, _majority(f)), one_round=True),
     "quorum_scoring": Defence(quorum.quorum_scoring, False, _majority, one_round=True),
-    "robust": Defence(quorum.robust, False, _majority, one_round=True, own_bank=True),
+    ROBUST: Defence(quorum.robust, False, _majority, one_round=True, own_bank=True),
 }
 
 
 def find_defence(name: str) -> Defence:
     if ":" in name:
-        return Defence(plugins.import_function(name), sites_needed=_majority)
+        return Defence(plugins.import_function(name), sites_needed=_majority, is_plugin=True)
     require(name in DEFENCES, unknown("strategy", name, [*DEFENCES, "package.module:function"]))
     return DEFENCES[name]
 
 
 def sum_rule(name: str) -> str | None:
     """The rule that combines sites' sums; None where they are simply added."""
-    if name == "robust":
+    if name == ROBUST:
         return "trimmed_mean"
     defence = find_defence(name)
     require(
@@ -84,6 +122,19 @@ def sum_rule(name: str) -> str | None:
         "use robust, or a rule over aligned rows such as trimmed_mean",
     )
     return name if defence.sites_needed else None
+
+
+def weights_rule(name: str) -> str:
+    """The rule that combines sites' weights. An undefended rule for banks stands for their mean."""
+    return sum_rule(name) or "fedavg"
+
+
+def traceable_rule(name: str) -> str:
+    """The rule that merges banks in place of this one, where no row may blend those of several sites."""
+    defence = find_defence(name)
+    if not defence.aligned:
+        return name
+    return ROBUST if defence.sites_needed else "simple_concatenate"
 
 
 def check_sites(name: str, sites: int, f: int) -> None:
@@ -136,15 +187,13 @@ def merge_banks(
         rule = vector_rule(name, inputs, params, mixing)
         return MemoryBank.of(merge.merge_aligned(banks, rule, inputs.bank_size, inputs.seed, inputs.search))
     result = plugins.call(defence.function, list(banks), _affordable(name, inputs), params)
-    rows = result.rows if isinstance(result, MemoryBank) else np.asarray(result)
+    rows = np.asarray(result) if defence.is_plugin else result.rows
     require(
         rows.shape[1:] == banks[0].shape[1:] and len(rows) and np.isfinite(rows).all(),
         f"aggregation.strategy: {name} must return finite rows of shape [n, {banks[0].shape[1]}], "
         f"not an array of shape {list(rows.shape)}",
     )
-    bank = result if isinstance(result, MemoryBank) else MemoryBank.of(rows)
-    return (
-        bank
-        if bank.quorum is not None
-        else bank.take(merge.spread(bank.rows, inputs.bank_size, inputs.seed, inputs.device))
-    )
+    bank: MemoryBank = MemoryBank.of(rows) if defence.is_plugin else result
+    if bank.quorum is not None:
+        return bank
+    return bank.take(merge.spread(bank.rows, inputs.bank_size, inputs.seed, inputs.device))

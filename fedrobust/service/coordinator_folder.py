@@ -16,12 +16,13 @@ from fedrobust.config.files import Settings
 from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.hashing import digest
 from fedrobust.core.schema import Record
-from fedrobust.federation.lasting import Uploads
+from fedrobust.core.stored import Stored, now
+from fedrobust.federation.stored_updates import Uploads
 from fedrobust.service import keys
-from fedrobust.service.invitation import Invitation, host_and_port, shared_settings, site_name
-from fedrobust.service.stored import Stored, now
+from fedrobust.service.invitation import Invitation, host_and_port, site_name
 
-SETUP_FILE, RECEIVED_FILE = "coordinator.json", "received.jsonl"
+SETUP_FILE = "coordinator.json"
+RECEIVED_FILE = "received.jsonl"
 _INVITATION_LASTS = timedelta(days=30)
 
 
@@ -31,7 +32,7 @@ class Setup(Stored):
 
 
 class Member(Record):
-    """It has a `key` while it is in, and a `token` while an invitation is open; of that only the hash is kept."""
+    """A site that was invited. It has a `key` while it is in, and a `token` while an invitation is open (its hash)."""
 
     state: Literal["invited", "member", "left", "removed"]
     since: datetime
@@ -49,9 +50,17 @@ class Connected(Stored):
 
 
 class Round(Stored):
-    """Its number is the version of the model that it makes."""
+    """One round, whose number is the version of the model that it makes.
 
+    Attributes:
+        continued_as: The round that took its place, since sites already had a version of this number.
+        is_renumbered: It is such a round itself.
+    """
+
+    format_version: int = 2
     number: int
+    continued_as: int | None = None
+    is_renumbered: bool = False
     asked: datetime
     state: Literal["open", "done", "failed"] = "open"
     error: str = ""
@@ -81,7 +90,7 @@ class CoordinatorFolder:
         return Setup.read(self.path / SETUP_FILE)
 
     def set_up(self, setup: Setup) -> None:
-        """Another address needs another certificate, which members would not trust."""
+        """Store the setup. Another address needs another certificate, which members would not trust."""
         old = self.setup().address if (self.path / SETUP_FILE).exists() else None
         if old != setup.address:
             require(not self.members(), f"--address: the members of {self.path} know it as {old}; keep that")
@@ -91,8 +100,16 @@ class CoordinatorFolder:
             if old != setup.address and site.token:
                 self.invite(name)
 
+    def rename_terms(self, old: str, new: str) -> None:
+        """Let what was stored under one digest of the terms count under another. It can be cut off, and done again."""
+        self.uploads(new).take_over(old)
+        for record in self.rounds():
+            if record.terms == old:
+                self.save(record, terms=new)
+
     def sites(self) -> dict[str, Member]:
-        return Members.read(path).sites if (path := self.path / "sites.json").exists() else {}
+        path = self.path / "sites.json"
+        return Members.read(path).sites if path.exists() else {}
 
     def members(self) -> dict[str, bytes]:
         """Their public keys, in the order of their names."""
@@ -102,29 +119,32 @@ class CoordinatorFolder:
     def _changing(self) -> Iterator[dict[str, Member]]:
         self.setup()
         with FileLock(self.path / ".lock"):
-            yield (sites := dict(self.sites()))
+            sites = dict(self.sites())
+            yield sites
             Members(sites=sites).write(self.path / "sites.json")
 
     def invitation(self, name: str) -> Path:
         return self.path / "invitations" / f"{name}.json"
 
     def invite(self, name: str) -> Path:
-        """A member stays in under its old key, until it has used the new invitation."""
-        setup, token = self.setup(), secrets.token_urlsafe(32)
+        """Write an invitation. A member stays in under its old key, until it has used the new one."""
+        setup = self.setup()
+        token = secrets.token_urlsafe(32)
         with self._changing() as sites:
             twin = next((other for other in sites if other.casefold() == site_name(name).casefold()), site_name(name))
             require(twin == name, f"the site {name!r} is spelt {twin!r} here; use one spelling")
             known = sites[name] if name in sites and sites[name].key else Member(state="invited", since=now())
             sites[name] = known.model_copy(update={"token": digest(token), "expires": now() + _INVITATION_LASTS})
-            certificate, offered = (self.path / keys.CERTIFICATE_FILE).read_text(), shared_settings(setup.settings)
-            Invitation(site=name, address=setup.address, certificate=certificate, token=token, settings=offered).write(
-                self.invitation(name)
+            certificate = (self.path / keys.CERTIFICATE_FILE).read_text()
+            offered = Invitation(
+                site=name, address=setup.address, certificate=certificate, token=token, settings=setup.settings
             )
+            offered.write(self.invitation(name))
             self.invitation(name).chmod(0o600)
         return self.invitation(name)
 
     def enrol(self, token: str, key: bytes) -> str:
-        """Returns the site's name. A site that was cut off while it joined may ask again, with the same key."""
+        """Admit a site, and return its name. One that was cut off while it joined may ask again, with the same key."""
         with self._changing() as sites:
             name = next((name for name, site in sites.items() if site.token == digest(token)), None)
             holder = next((name for name, site in sites.items() if site.key == key.decode()), None)
@@ -141,7 +161,7 @@ class CoordinatorFolder:
         return name
 
     def remove(self, name: str, state: Literal["left", "removed"]) -> None:
-        """Its uploads go at once, and so does the shared model, if that holds any of them."""
+        """Take a site out. Its uploads go at once, and so does the shared model, if that holds any of them."""
         with self._changing() as sites:
             require(name in sites, f"{self.path}: {unknown('site', name, sites)}")
             sites[name] = Member(state=state, since=now())
@@ -149,7 +169,9 @@ class CoordinatorFolder:
         self.forget_former_members()
 
     def forget_former_members(self) -> None:
-        members, last, latest = self.members(), self.last_round(), self.latest_version()
+        members = self.members()
+        last = self.last_round()
+        latest = self.latest_version()
         for name in self.sites().keys() - members.keys():
             self.uploads("").forget(name)
         if last and (last.state != "open" or last.gone(members, last.sites)):
@@ -164,7 +186,8 @@ class CoordinatorFolder:
         return [Round.read(path) for path in sorted(self.path.glob("rounds/[0-9]*.json"))]
 
     def last_round(self) -> Round | None:
-        return Round.read(last) if (last := max(self.path.glob("rounds/[0-9]*.json"), default=None)) else None
+        last = max(self.path.glob("rounds/[0-9]*.json"), default=None)
+        return Round.read(last) if last else None
 
     def latest_version(self) -> Round | None:
         return next((each for each in reversed(self.rounds()) if each.state == "done" and each.for_all), None)
@@ -176,8 +199,15 @@ class CoordinatorFolder:
         return record.model_copy(update=changes).write(self.round_file(record.number))
 
     def ask_for_round(self) -> Round:
-        """Or the one that is still open."""
+        """A new round, or the one that is still open."""
         with FileLock(self.path / ".lock"):
-            if (last := self.last_round()) and last.state == "open":
+            last = self.last_round()
+            if last and last.state == "open":
                 return last
             return self.save(Round(number=last.number + 1 if last else 1, asked=now()))
+
+    def renumber(self, record: Round, number: int, why: str) -> None:
+        """End an open round, and open one of a higher number in its place."""
+        with FileLock(self.path / ".lock"):
+            self.save(Round(number=number, asked=now(), is_renumbered=True))
+            self.save(record, state="failed", error=why, continued_as=number)

@@ -1,5 +1,6 @@
 """The two messages that frame a round of a lasting federation. Those between them are the simulation's."""
 
+from datetime import datetime
 from typing import Self
 
 from flwr.app import ConfigRecord, RecordDict
@@ -8,14 +9,21 @@ from pydantic import Field
 from fedrobust.core.limits import MAX_SITES
 from fedrobust.core.schema import Record
 
-GATE = "gate"
+GATE = "gate"  # in a site's receipt for a model
+LATEST_VERSION = "latest-version"  # in the answer of a site that is past the round that it is called to
+MOST_VERSIONS = 10**6
 _RECORD = "round"
 
 
 class About(Record):
-    """The round, the site's place in it, and at its end the sites that the model holds."""
+    """The round, the site's place in it, and at its end the sites that the model holds.
 
-    version: int = Field(ge=1, lt=10**6)
+    Attributes:
+        asked: When the round was asked for, which tells it from another that was given the same `version`.
+    """
+
+    version: int = Field(ge=1, lt=MOST_VERSIONS)
+    asked: datetime | None = None
     number: int = Field(ge=0, lt=MAX_SITES)
     enrolled: int = Field(ge=1, le=MAX_SITES)
     holds: list[str] = Field(default_factory=list, max_length=MAX_SITES)

@@ -12,12 +12,13 @@ from fedrobust.config.keys import AGREED, Config
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.core.schema import validate
+from fedrobust.core.stored import Stored
 from fedrobust.deployment import terms
 from fedrobust.deployment.discretion import default_ledger
+from fedrobust.deployment.full_terms import as_stored, present_defaults
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.planning.privacy import with_lasting_ledger
 from fedrobust.service.keys import fingerprint
-from fedrobust.service.stored import Stored
 
 _LEDGER = "differential_privacy.ledger_dir"
 # They name files and devices, or protect the site, so no invitation may set them.
@@ -60,7 +61,8 @@ def shared_settings(settings: Settings) -> Settings:
 def config_of(settings: Settings, source: object, context: str | None = AGREED) -> Config:
     """The config that these terms make. Refuses what cannot be deployed."""
     ledger = default_ledger(validate(Config, {"data": settings.get("data")}, source))
-    if isinstance(privacy := settings.get("differential_privacy"), dict) and not privacy.get("ledger_dir"):
+    privacy = settings.get("differential_privacy")
+    if isinstance(privacy, dict) and not privacy.get("ledger_dir"):
         settings = overridden(settings, {_LEDGER: ledger})
     config = validate(Config, settings, source, context)
     require(config.federated.sample_share == 1, "federated.sample_share: every connected site takes part in a round")
@@ -77,6 +79,15 @@ def approved_app(settings: Settings, config: Config, spec: FeatureSpec) -> str:
     return digest(terms.terms(config, spec), terms_digest(settings, spec))
 
 
+def _by_dotted_key(settings: Settings) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, section in settings.items():
+        flat |= (
+            {f"{name}.{key}": value for key, value in section.items()} if isinstance(section, dict) else {name: section}
+        )
+    return flat
+
+
 def _checked(check: Any) -> AfterValidator:
     return AfterValidator(lambda text: check(text) and text)
 
@@ -86,11 +97,12 @@ class Invitation(Stored):
     address: Annotated[str, _checked(host_and_port)]
     certificate: Annotated[str, _checked(fingerprint)]
     token: str = Field(pattern=r"^[\w-]{16,200}$")
-    settings: Annotated[Settings, AfterValidator(shared_settings)]
+    settings: Annotated[Settings, AfterValidator(shared_settings), AfterValidator(as_stored)]
 
     def config(self, own: Mapping[str, Any]) -> Config:
-        """With the site's own keys, which may not touch what the others rely on."""
-        for key, value in (offered := dict(self._keys())).items():
+        """The terms with the site's own keys, which may not touch what the others rely on."""
+        offered = _by_dotted_key(self.settings)
+        for key, value in offered.items():
             require(
                 key not in _CAN_NAME_CODE or ":" not in str(value) or own.get(key) == value,
                 f"the invitation's {key} is {value!r:.100}, which is not part of fedrobust; --set can allow it",
@@ -104,15 +116,10 @@ class Invitation(Stored):
             own = {key: value for key, value in own.items() if not key.startswith("differential_privacy")}
         return config_of(overridden(self.settings, own), "the invitation's terms")
 
-    def _keys(self) -> Iterator[tuple[str, Any]]:
-        for name, section in self.settings.items():
-            yield from (
-                ((f"{name}.{k}", v) for k, v in section.items()) if isinstance(section, dict) else [(name, section)]
-            )
-
     def in_words(self, config: Config) -> Iterator[str]:
         yield f"{self.site} is invited to {self.address} (certificate {fingerprint(self.certificate)})."
-        if privacy := config.privacy:
+        privacy = config.privacy
+        if privacy:
             yield (
                 f"Only sums with {privacy.noise} noise leave. A round spends epsilon {privacy.epsilon:g} and delta "
                 f"{privacy.delta:g} on each {privacy.unit}, and all rounds at most {privacy.lifetime_epsilon:g}."
@@ -120,15 +127,13 @@ class Invitation(Stored):
             if privacy.noise == "shared":
                 yield "That holds only if the coordinator follows the secure sum, and invents no sites."
         else:
-            leaving = [
-                *[f"up to {config.max_rows:,} patches' features a message"] * config.sends_rows,
-                *["sums of features"] * (not config.sends_rows and not config.lessons),
-                *["one lesson from its defective images"] * config.lessons,
-                *["its numbers of images and of suspects, the scores of held-out good ones"]
-                * (not config.model.lessons_only),
-            ]
+            leaving = config.method.what_leaves
+            if config.method.shares_scores:
+                leaving.append("its numbers of images and of suspects, the scores of held-out good ones")
             yield "No image leaves, but there is no privacy guarantee."
             yield f"These leave: {', '.join(leaving)}, and its gate's counts."
-        yield "The settings:"
-        for key, value in self._keys():
-            yield f"  {key}: " + json.dumps(value, ensure_ascii=False).replace('"', "")
+        yield "The invitation fixes every setting. These differ from the defaults:"
+        defaults = _by_dotted_key(present_defaults())
+        for key, value in _by_dotted_key(self.settings).items():
+            if key not in defaults or value != defaults[key]:
+                yield f"  {key}: " + json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedrobust.core.files import write_text
-from fedrobust.service.stored import now
+from fedrobust.core.stored import now
 
 KEY_FILE, CERTIFICATE_FILE = "key.pem", "certificate.pem"
 _VALID = timedelta(days=3650)

@@ -13,9 +13,11 @@ from flwr.app import Array, Message, RecordDict
 from pydantic import ValidationError
 
 from fedrobust.core.schema import Record
-from fedrobust.service.stored import Stored, now
+from fedrobust.core.stored import Stored, now
+from fedrobust.core.text import one_line
 
-_SHOWN = 300
+_SHOWN = 300  # characters of any text that a stranger chose
+_MOST_FIELDS = 32  # that are listed one by one; an honest message has a few
 _KINDS = {
     "query.prepare": "the answer to a call to get ready",
     "train": "an update",
@@ -30,6 +32,8 @@ _MEANINGS = {
     "num-examples": "the number of good images",
     "suspect-share": "the share of good images that the check of labels left out",
     "gate": "what the gate decided",
+    "latest-version": "the last version that the site has had",
+    "others": "all further fields",
     "error": "why there is no answer",
     "public-key": "the site's public key",
     "token": "the invitation's token",
@@ -44,7 +48,9 @@ class MessageField(Record):
 
     @classmethod
     def of(cls, name: str, content: bytes, form: str = "") -> "MessageField":
-        return cls(name=name, form=form, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+        return cls(
+            name=one_line(name, _SHOWN), form=form, size=len(content), sha256=hashlib.sha256(content).hexdigest()
+        )
 
     def in_words(self, hashed: bool = True) -> str:
         meaning = _MEANINGS.get(self.name, "part of a secure sum")
@@ -54,16 +60,24 @@ class MessageField(Record):
 
 def _field(name: str, value: object) -> MessageField:
     if isinstance(value, Array):
-        return MessageField.of(name, value.data, f"{value.dtype} {list(value.shape)}"[:_SHOWN])
+        return MessageField.of(name, value.data, one_line(f"{value.dtype} {list(value.shape)}", _SHOWN))
     items: list[Any] = value if isinstance(value, list) else [value]
     if all(isinstance(item, bytes) for item in items):
         return MessageField.of(name, b"".join(items))
-    text = json.dumps(value, ensure_ascii=False)
-    return MessageField.of(name, text.encode(), text[:_SHOWN])
+    text = json.dumps(value, ensure_ascii=False, default=repr)
+    return MessageField.of(name, text.encode(), one_line(text, _SHOWN))
 
 
 def fields_of(content: RecordDict) -> list[MessageField]:
-    return sorted((_field(*item) for record in content.values() for item in record.items()), key=lambda f: f.name)
+    """The message's fields by name. Past a limit, the rest are listed as one."""
+    fields = [_field(name, value) for record in content.values() for name, value in record.items()]
+    fields.sort(key=lambda field: field.name)
+    if len(fields) <= _MOST_FIELDS:
+        return fields
+    rest = fields[_MOST_FIELDS:]
+    hashes = "".join(field.sha256 for field in rest).encode()
+    others = MessageField.of("others", hashes, f"{len(rest):,} fields")
+    return [*fields[:_MOST_FIELDS], others.model_copy(update={"size": sum(field.size for field in rest)})]
 
 
 class Entry(Stored):
@@ -80,7 +94,7 @@ class Entry(Stored):
 
 
 def append(path: Path, party: str, kind: str, fields: list[MessageField], reply_to: str = "") -> None:
-    """On disk when it returns. The line starts afresh, in case a kill cut off the one before."""
+    """Add an entry, which is on the disk on return. Its line starts afresh, in case a kill cut off the one before."""
     entry = Entry(time=now(), party=party, kind=kind[:_SHOWN], reply_to=reply_to[:_SHOWN], fields=fields)
     with path.open("a", encoding="utf-8") as file:
         file.write("\n" + entry.model_dump_json())
@@ -94,7 +108,7 @@ def append_reply(path: Path, party: str, kind: str, reply: Message) -> None:
 
 
 def entries(path: Path) -> Iterator[Entry]:
-    """A line that was cut off is of a message that never left."""
+    """All entries. A line that was cut off is of a message that never left."""
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValidationError):
             yield Entry.model_validate_json(line)

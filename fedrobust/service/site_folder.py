@@ -1,6 +1,6 @@
 """All that a site must remember: what it accepted, the versions that it was sent, and its line's model."""
 
-from contextlib import suppress
+import shutil
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -9,25 +9,25 @@ from typing import Any
 from pydantic import Field
 
 from fedrobust.config.keys import Config
-from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.folder import claim, settle
+from fedrobust.core.errors import require
 from fedrobust.core.schema import Record
-from fedrobust.detector.detector import Detector
-from fedrobust.detector.loading import load_model
-from fedrobust.detector.storage import MODEL_FILE, model_version
-from fedrobust.federation.gate import GateResult
-from fedrobust.line.promotion import promote
+from fedrobust.core.stored import Stored
 from fedrobust.line.record import RECORD_FILE
+from fedrobust.plant.folder import ModelFolder
+from fedrobust.plant.gate import GateResult
+from fedrobust.plant.source import Source
 from fedrobust.service.invitation import Invitation
-from fedrobust.service.stored import Stored
 
-MEMBERSHIP_FILE, SENT_FILE = "site.json", "sent.jsonl"
+MEMBERSHIP_FILE = "site.json"
+SENT_FILE = "sent.jsonl"
 
 
 class Membership(Stored):
+    """The terms that a site has accepted, with its `own` dotted keys and the folder of its line's `record`."""
+
     invitation: Invitation
-    own: dict[str, Any]  # dotted keys of the config
-    record: Path | None = None  # of its line
+    own: dict[str, Any]
+    record: Path | None = None
     joined: bool = False
     left: bool = False
 
@@ -37,22 +37,37 @@ class Membership(Stored):
 
     @property
     def missing_record(self) -> str:
-        missing = self.record and not (self.record / RECORD_FILE).exists()
-        return f"--record: {self.record} holds no line's record, so no marks are read" if missing else ""
+        is_missing = self.record and not (self.record / RECORD_FILE).exists()
+        return f"--record: {self.record} holds no line's record, so no marks are read" if is_missing else ""
 
 
 class Version(Record):
-    """Number 0 is the site's model alone."""
+    """What became of one version at the site. Number 0 is the site's model alone.
+
+    Attributes:
+        asked: When the coordinator was asked for its round.
+        is_waiting: It has arrived, and the model's folder has been in use since.
+        model: The id of the site's model for it, if that was taken.
+    """
 
     number: int
     time: datetime
+    asked: datetime | None = None
     holds: list[str] = Field(default_factory=list)
+    is_waiting: bool = False
     gate: GateResult | None = None
     error: str = ""
-    model: str = ""  # the name that the line's record has for it, if it was taken
+    model: str = ""
+
+    @property
+    def outcome(self) -> str:
+        if self.is_waiting:
+            return "waiting: the folder of the line's model is in use"
+        return str(self.gate) if self.gate else f"could not be installed: {self.error}"
 
 
 class Versions(Stored):
+    format_version: int = 2
     sent: list[Version] = Field(default_factory=list)
 
 
@@ -61,11 +76,12 @@ class SiteFolder:
     path: Path
 
     @property
-    def model(self) -> Path:
-        return self.path / "model"
+    def model(self) -> ModelFolder:
+        return ModelFolder(self.path / "model")
 
     @property
     def refused(self) -> Path:
+        """The site's model for the latest version, if that was not taken."""
         return self.path / "refused"
 
     def membership(self) -> Membership:
@@ -74,31 +90,31 @@ class SiteFolder:
         return Membership.read(path)
 
     def save(self, membership: Membership, **changes: object) -> Membership:
-        return membership.model_copy(update=changes).write(self.path / MEMBERSHIP_FILE)
+        return membership.changed(**changes).write(self.path / MEMBERSHIP_FILE)
 
     def versions(self) -> list[Version]:
-        return Versions.read(path).sent if (path := self.path / "versions.json").exists() else []
+        path = self.path / "versions.json"
+        return Versions.read(path).sent if path.exists() else []
 
-    def note(self, version: Version) -> None:
+    def note(self, version: Version) -> Version:
         others = [each for each in self.versions() if each.number != version.number]
         Versions(sent=sorted([*others, version], key=lambda each: each.number)).write(self.path / "versions.json")
+        return version
+
+    def offer_of(self, number: int) -> Path:
+        """Where a version is kept from its arrival until it is on the line, or a later one has come."""
+        return self.path / "offered" / str(number)
+
+    def keep_offer(self, number: int, source: Source) -> None:
+        source.write(self.offer_of(number))
+        for other in self.offer_of(number).parent.iterdir():
+            if other != self.offer_of(number):
+                shutil.rmtree(other)
 
     def on_the_line(self) -> Version | None:
-        """None if there is no model, or one that 'feedback learn' or 'calibrate' made."""
-        settle(self.model)
-        name = (self.model / MODEL_FILE).exists() and model_version(self.model)
-        return next((version for version in reversed(self.versions()) if version.model == name), None)
-
-    def line_model(self) -> Detector | None:
-        with suppress(FedRobustError):
-            return load_model(self.model)
+        """The version that the line's model was last made from, if it was made from one."""
+        versions = {version.model: version for version in self.versions() if version.model}
+        for step in reversed(self.model.history().steps):
+            if step.model in versions or step.cause == "stored":
+                return versions.get(step.model)
         return None
-
-    def put_on_the_line(self, new: Detector) -> str:
-        """Returns its name. The same model again adds no step to roll back."""
-        with claim(self.model) as scratch:
-            if not (old := self.line_model()):
-                new.save(self.model)
-            elif (old.model.key, old.threshold, old.features) != (new.model.key, new.threshold, new.features):
-                promote(new, self.model, scratch)
-            return model_version(self.model)

@@ -1,6 +1,7 @@
-"""A site's part in a round: getting ready from the images that it has now, and trying the new model at its gate."""
+"""A site's part in a round: getting ready from the photos and marks that it has now, and taking the new version."""
 
 import shutil
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,50 +10,61 @@ from flwr.app import RecordDict
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
-from fedrobust.core.notes import NoteType
+from fedrobust.core.folder import FolderInUse
 from fedrobust.core.progress import log
-from fedrobust.data.images import Photo
+from fedrobust.core.stored import Stored, now
 from fedrobust.data.intake import Intake
 from fedrobust.data.listing import DEFAULT_CATEGORY
-from fedrobust.deployment.discretion import gather_ledgers, with_images_embedded
+from fedrobust.deployment.discretion import gather_for, gather_ledgers
+from fedrobust.deployment.readiness import log_findings, made_ready
 from fedrobust.detector.label_check import Findings
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
-from fedrobust.federation.gate import GateResult, going_alone, try_at_gate
 from fedrobust.federation.opening import open_site, site_of
 from fedrobust.federation.site import Site
-from fedrobust.line.marks import contribute_marked
+from fedrobust.line.marks import Mark, read_marks
+from fedrobust.line.record import Record
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.backbone import feature_spec, open_store
-from fedrobust.planning.labels import with_labels_checked
 from fedrobust.planning.plan import Plan
-from fedrobust.planning.privacy import within_budget
+from fedrobust.planning.privacy import every_photo, spent_photos
 from fedrobust.planning.sources import load_site
+from fedrobust.plant.labels import relabelled
+from fedrobust.plant.source import FiledSite, Source
+from fedrobust.plant.versions import inputs_with_marks, offer
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.service.exchange import About, job_name
 from fedrobust.service.site_folder import Membership, SiteFolder, Version
-from fedrobust.service.stored import Stored, now
 from fedrobust.transport import protocol
 
 _CACHED_BYTES = 10e9
+_OPEN_ROUND_FILE = "opened.json"
 
 
-def images_used(plan: Plan) -> str:
-    (site,) = plan.sites
-    counts = (
-        f"{len(site.photos)} good images, {len(site.held_out)} held-out ones and {len(site.teaching)} defective ones"
-    )
-    return f"the site has {counts}" + f", of which {len(site.spending)} have budget left" * bool(plan.config.privacy)
+class RoundIsPast(Refusal):
+    """The site has had a version of that number, or a higher one."""
+
+    def __init__(self, number: int, latest: int) -> None:
+        super().__init__(f"refuses round {number}, as it is past that; a site in a new folder starts afresh")
+        self.latest = latest
+
+
+def images_used(site: Site) -> str:
+    good = len(site.photos) + len(site.accepted)
+    text = f"the site has {good} good images, {len(site.held_out)} held-out ones and {len(site.defects)} defective ones"
+    if not site.config.privacy:
+        return text
+    return f"{text}, of which {sum(photo.sha256 not in site.spent for photo in site.all_photos)} have budget left"
 
 
 class _OpenRound(Stored):
     about: About
-    defects: list[Photo]  # for the gate
+    filed: FiledSite
 
 
 @dataclass(frozen=True)
 class SiteRounds:
-    """`identity` names the site's runs in its ledger, which other federations may share."""
+    """A site's rounds. `identity` names them in its ledger, which other federations may share."""
 
     folder: SiteFolder
     membership: Membership
@@ -71,105 +83,156 @@ class SiteRounds:
     def _work(self) -> Path:
         return self.folder.path / "round"
 
+    def _run(self, version: int) -> str:
+        return f"{self.identity}_{version}"
+
     def open_round(self) -> _OpenRound | None:
-        return _OpenRound.read(path) if (path := self._work / "round.json").exists() else None
+        path = self._work / _OPEN_ROUND_FILE
+        return _OpenRound.read(path) if path.exists() else None
 
     def open_version(self) -> int | None:
         opened = self.open_round()
         return opened.about.version if opened else None
 
     def abandon_round(self) -> None:
-        (self._work / "round.json").unlink(missing_ok=True)
+        (self._work / _OPEN_ROUND_FILE).unlink(missing_ok=True)
         shutil.rmtree(self._work, ignore_errors=True)
 
+    # Getting ready
+
     def plan(self, number: int, enrolled: int) -> Plan:
-        config = self.config
-        config = config.model_copy(update={"federated": config.federated.model_copy(update={"num_clients": enrolled})})
+        """The site as its folders have it, with their labels checked."""
+        federated = self.config.federated.model_copy(update={"num_clients": enrolled})
+        config = self.config.model_copy(update={"federated": federated})
         category, *others = load_site(config, self._work)
         require(not others, "data.categories: the site has several categories, and a federation takes one")
         plan = make_plan(config, category, number)
         gather_ledgers(plan)
-        return with_labels_checked(with_images_embedded(within_budget(plan), self.store), self.store)
+        return made_ready(plan, self.store)
+
+    def marks(self) -> list[Mark]:
+        """The marks in the line's record. Opposite ones on an image are named, and stop no round."""
+        if not self.membership.record:
+            return []
+        if self.membership.missing_record:
+            log.warning("%s", self.membership.missing_record)
+            return []
+        intake = Intake(must_not_fail=True)
+        with closing(Record(self.membership.record)) as record:
+            marks = read_marks(record, intake)
+        for note in intake.notes:
+            log.warning("%s", note)
+        return marks
+
+    def marked_site(self, plan: Plan) -> Site:
+        """The site that answers in a round: its folders' photos under its marks, less those without budget."""
+        filed = site_of(plan, plan.sites[0], self.store)
+        inputs = inputs_with_marks(self.folder.model, self.marks(), filed)
+        inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=filed.photos[0].ignore_file))
+        site = relabelled(filed, inputs.labels)
+        gather_for(site.config, site.all_photos)
+        return replace(site, spent=spent_photos(site.config, site.all_photos, every_photo(plan)))
 
     def warm_up(self) -> None:
         """Embed the images that the site has now, before any coordinator can time that."""
-        plan = self.plan(0, self.config.federated.num_clients)
-        site_of(plan, plan.sites[0], self.store).prepare()
-
-    def take_in_marks(self) -> None:
-        if note := self.membership.missing_record:
-            log.warning("%s", note)
-        elif self.membership.record and self.config.data.root:
-            line = self.folder.line_model()
-            intake = Intake(must_not_fail=bool(self.config.privacy))
-            in_bank = line.trained_on if line else ()
-            copied = contribute_marked(self.membership.record, in_bank, self.config.data.root, intake)
-            for note in dict.fromkeys(intake.notes):
-                log.warning("%s", note)
-            log.info("%d more images that operators marked are now among the site's", copied)
-
-    def _run(self, version: int) -> str:
-        return f"{self.identity}_{version}"
+        self.marked_site(self.plan(0, self.config.federated.num_clients)).prepare()
 
     def prepare(self, about: About) -> None:
-        """The same call again changes nothing, so a round keeps the images that it began with."""
-        opened, privacy = self.open_round(), self.config.privacy
-        finished = max((version.number for version in self.folder.versions()), default=0)
-        if about.version == finished or (opened and opened.about == about):
+        """Get ready for a round. The same call again changes nothing, so a round keeps its first images."""
+        opened = self.open_round()
+        finished = max(self.folder.versions(), key=lambda version: version.number, default=None)
+        is_finished = finished and (finished.number, finished.asked or about.asked) == (about.version, about.asked)
+        if is_finished or (opened and opened.about == about):
             return
-        if about.version <= max(finished, opened.about.version if opened else 0):
-            raise Refusal(f"refuses round {about.version}, as it is past that; a site in a new folder starts afresh")
+        latest = max(finished.number if finished else 0, opened.about.version if opened else 0)
+        if about.version <= latest:
+            raise RoundIsPast(about.version, latest)
+        self._check_may_join(about)
+        self.abandon_round()
+
+        plan = self.plan(about.number, about.enrolled)
+        log_findings(plan)
+        site = self.marked_site(plan)
+        log.info("round %d: %s", about.version, images_used(site))
+        site.join(self._work / self._run(about.version)).prepare()
+        filed = FiledSite.of(site_of(plan, plan.sites[0], self.store), plan.known_defects(plan.sites[0]))
+        _OpenRound(about=about, filed=filed).write(self._work / _OPEN_ROUND_FILE)
+
+    def _check_may_join(self, about: About) -> None:
+        privacy = self.config.privacy
         if about.number >= about.enrolled:
             raise Refusal("refuses a number that is not one of the round's")
         if privacy and privacy.noise == "shared" and about.enrolled > self.config.federated.num_clients:
             raise Refusal("refuses to share its noise among more sites than the federated.num_clients of its terms")
         if privacy and privacy.ledger(self._work).entries(self._run(about.version)):
             raise Refusal(f"has already spent on round {about.version}")
-        self.abandon_round()
-        self.take_in_marks()
-        plan = self.plan(about.number, about.enrolled)
-        for note in (note for note in plan.notes if note.type != NoteType.LESSONS):
-            log.warning("%s", note)
-        for finding in plan.sites[0].findings.notes():
-            log.warning("%s", finding)
-        log.info("round %d: %s", about.version, images_used(plan))
-        site_of(plan, plan.sites[0], self.store).join(self._work / self._run(about.version)).prepare()
-        _OpenRound(about=about, defects=plan.known_defects(plan.sites[0])).write(self._work / "round.json")
 
     def site(self, job: str) -> Site:
-        if not (opened := self.open_round()) or job != job_name(opened.about.version):
+        opened = self.open_round()
+        if not opened or job != job_name(opened.about.version):
             raise Refusal("has not been made ready for this round")
         return replace(open_site(self._work, self._run(opened.about.version), opened.about.number), store=self.store)
 
+    # Taking the version
+
     def finish(self, content: RecordDict) -> Version:
+        """Keep the version that has arrived, and install it if the model's folder is free."""
         about = About.within(content)
-        if known := [version for version in self.folder.versions() if version.number == about.version]:
-            return known[0]
-        site, opened = self.site(job_name(about.version)), self.open_round()
+        for version in self.folder.versions():
+            if version.number == about.version:
+                return self.install(version) if version.is_waiting else version
+        site = self.site(job_name(about.version))
+        opened = self.open_round()
         assert opened
+        version = Version(number=about.version, time=now(), asked=about.asked, holds=about.holds, is_waiting=True)
         try:
-            gate, model = self._install(site, content, opened.defects)
-            version = Version(number=about.version, time=now(), holds=about.holds, gate=gate, model=model)
-            log.info("version %d is %s", about.version, gate)
-        except Exception as error:  # a model can be made to fail on chosen images, so the cause stays here
-            version = Version(number=about.version, time=now(), error=str(error) or repr(error))
-            log.error("version %d could not be installed: %s", about.version, version.error)
+            received = site.receive(protocol.read_published(content, site.method))
+            self.folder.keep_offer(version.number, Source.of(opened.filed, received))
+        except Exception as error:
+            version = self._failed(version, error)
         self.folder.note(version)
         self.abandon_round()
+        return self.install(version) if version.is_waiting else version
+
+    def waiting_version(self) -> Version | None:
+        """The latest version, if it has arrived and has not been tried yet."""
+        versions = self.folder.versions()
+        return versions[-1] if versions and versions[-1].is_waiting else None
+
+    def install(self, version: Version) -> Version:
+        """Try a waiting version at the gate. It goes on waiting while the model's folder is in use."""
+        try:
+            version = self.take(version)
+            log.info("version %d is %s", version.number, version.outcome)
+        except FolderInUse:
+            return version
+        except Exception as error:  # a model can be made to fail on chosen images, so the cause stays here
+            version = self.folder.note(self._failed(version, error))
         self.store.cache.trim(_CACHED_BYTES)
         return version
 
-    def _install(self, site: Site, content: RecordDict, defects: list[Photo]) -> tuple[GateResult, str]:
-        folder, line = self.folder, self.folder.line_model()
-        if not line or line.features != self.store.spec:
-            line = site.for_the_line(going_alone(site))
-            folder.note(Version(number=0, time=now(), model=folder.put_on_the_line(line)))
-        new = site.for_the_line(site.install(protocol.read_published(content, site.kind)))
-        under_lessons = [photo for photo in (*site.photos, *site.held_out) if photo.sha256 in new.suspects]
-        for finding in Findings(tuple(under_lessons)).notes():
+    def take(self, version: Version, overrule: bool = False) -> Version:
+        """Offer a version that the site has kept to its line, and note what came of that."""
+        folder = self.folder
+        source = Source.read(folder.offer_of(version.number))
+        earlier = [each.model for each in folder.versions() if each.model]
+        outcome = offer(folder.model, source, self.store, self.marks, earlier, overrule)
+        good = (*source.filed.good, *source.filed.held_out)
+        for finding in Findings(tuple(photo for photo in good if photo.sha256 in outcome.model.suspects)).notes():
             log.warning("%s", finding)
-        gate = try_at_gate(site, line, new, defects)
+        if outcome.alone:
+            folder.note(Version(number=0, time=now(), model=outcome.alone))
         shutil.rmtree(folder.refused, ignore_errors=True)
-        if gate.objection:
-            new.save(folder.refused)
-        return gate, "" if gate.objection else folder.put_on_the_line(new)
+        if not outcome.installed:
+            outcome.model.save(folder.refused)
+        changes = {"is_waiting": False, "gate": outcome.gate, "error": "", "model": outcome.installed}
+        version = folder.note(version.model_copy(update=changes))
+        if outcome.installed:
+            shutil.rmtree(folder.offer_of(version.number))
+        return version
+
+    @staticmethod
+    def _failed(version: Version, error: Exception) -> Version:
+        cause = str(error) or repr(error)
+        log.error("version %d could not be installed: %s", version.number, cause)
+        return version.model_copy(update={"is_waiting": False, "error": cause})

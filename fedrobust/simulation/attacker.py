@@ -3,84 +3,99 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from fedrobust.config.keys import Attack
+from fedrobust.config import keys
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import write_text
 from fedrobust.core.schema import Record
 from fedrobust.data.images import Photo
-from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
-from fedrobust.models.base import ROWS, SCORES
-from fedrobust.models.gaussian import COUNT, Whitening, moment_vector
-from fedrobust.models.kinds import KINDS
-from fedrobust.robustness.attacks import Knowledge, PoisonedUpdate, find_attack, least_normal
+from fedrobust.methods.registry import find_attack
+from fedrobust.planning.plan import Plan, SitePlan
+from fedrobust.robustness.attacks import Attack, Knowledge, PoisonedUpdate, defect_patch_count, least_normal
+from fedrobust.updates.messages import ROWS, SCORES, Request, Update
 
 _PLAN_FILE = "attack.json"
-_DEFECT_PATCH_SHARE = 0.03
-
-
-def _defect_patches(rows: np.ndarray) -> int:
-    return 1 + int(_DEFECT_PATCH_SHARE * len(rows))
 
 
 class AttackPlan(Record):
     """What only an attacker is told."""
 
-    attack: Attack
+    attack: keys.Attack
     defects: list[Photo]
-    kinds: list[str]  # of each
+    kinds: list[str]  # of each defect
     honest_sites: list[int]
     attackers: int
     f: int
+
+    @classmethod
+    def of(cls, plan: Plan, attacker: SitePlan) -> Self:
+        return cls(
+            attack=plan.config.attack,
+            defects=[sample.photo for sample in attacker.defects],
+            kinds=[sample.folder for sample in attacker.defects],
+            honest_sites=[site.number for site in plan.honest],
+            attackers=len(plan.attackers),
+            f=plan.f,
+        )
 
     def give_to(self, site: Site) -> None:
         write_text(site.folder / _PLAN_FILE, self.model_dump_json())
 
 
 class _SimulatedKnowledge(Knowledge):
-    """A sum is taken as a bank of one row."""
+    """What an attacker knows, worked out when an attack asks for it. A flat update is taken as one row."""
 
     def __init__(self, site: Site, plan: AttackPlan, request: Request) -> None:
-        self._site, self._plan, config = site, plan, site.config
+        self._site = site
+        self._plan = plan
         self._request = replace(request, model=None) if request.statistic == ROWS else request  # for whole banks
+        config = site.config
         self.rng = np.random.default_rng([config.seed, site.number, request.round])
-        self.seed, self.search, self.strategy = config.seed, site.store.search, config.aggregation.strategy
-        self.f, self.attackers, self.images = plan.f, plan.attackers, len(site.photos)
-        self.bank_size, self.max_rows = config.bank_size, request.max_rows
-        self.with_defects = lambda count: np.atleast_2d(site.compute(self._request, self._defects(count)))
-        self.with_good_as_defective = lambda count: self._lesson(
-            [*site.defects, *[*site.held_out, *site.photos][:count]]
-        )
-        self.lesson_of = lambda kind: self._lesson(self._of_kind(kind or plan.kinds[0]))
+        self.seed = config.seed
+        self.search = site.store.search
+        self.strategy = config.aggregation.strategy
+        self.f = plan.f
+        self.attackers = plan.attackers
+        self.images = len(site.photos)
+        self.bank_size = config.bank_size
+        self.max_rows = request.max_rows
+        self.shared_model = request.model
+        self.with_defects = self._with_defects
+        self.with_good_as_defective = self._with_good_as_defective
+        self.update_from_kind = self._update_from_kind
 
-    def _of_kind(self, kind: str) -> list[Photo]:
+    def _with_defects(self, count: int | None) -> np.ndarray:
+        """All attackers plant the same parts; a sloppy site mislabels `count` of its own."""
+        defects = self._plan.defects
+        if count is not None:
+            defects = [defects[i] for i in self.rng.permutation(len(defects))[:count]]
+        return np.atleast_2d(self._site.compute(self._request, defects))
+
+    def _with_good_as_defective(self, count: int) -> np.ndarray:
+        site = self._site
+        return self._update_from([*site.defects, *[*site.held_out, *site.photos][:count]])
+
+    def _update_from_kind(self, kind: str) -> np.ndarray:
         plan = self._plan
+        kind = kind or plan.kinds[0]
         require(
             kind in plan.kinds,
             f"attack.params.kind: among the defects set aside, {unknown('kind', kind, set(plan.kinds))}",
         )
-        return [photo for photo, its in zip(plan.defects, plan.kinds, strict=True) if its == kind]
+        return self._update_from([photo for photo, its in zip(plan.defects, plan.kinds, strict=True) if its == kind])
 
-    def _lesson(self, defects: list[Photo]) -> np.ndarray:
-        return replace(self._site, defects=defects).compute(self._request)[None]
+    def _update_from(self, defects: list[Photo]) -> np.ndarray:
+        return np.atleast_2d(replace(self._site, defects=defects).compute(self._request))
 
     @cached_property
-    def defect_moments(self) -> np.ndarray:  # type: ignore[override]
-        model = getattr(self._request.model, "normal", self._request.model)
-        assert isinstance(model, Whitening)
-        images = map(model.transform, self._site.store.watched(self._plan.defects))
-        longest = [rows[np.argsort(-np.linalg.norm(rows, axis=1))[: _defect_patches(rows)]] for rows in images]
-        return moment_vector(np.concatenate(longest))[None]
-
-    def _defects(self, count: int | None) -> list[Photo]:
-        """All attackers plant the same parts; a sloppy site mislabels a sample of its own."""
-        defects = self._plan.defects
-        return defects if count is None else [defects[i] for i in self.rng.permutation(len(defects))[:count]]
+    def defect_images(self) -> Sequence[np.ndarray]:  # type: ignore[override]
+        return list(self._site.store.watched(self._plan.defects))
 
     @cached_property
     def honest(self) -> Sequence[np.ndarray]:  # type: ignore[override]
@@ -90,39 +105,41 @@ class _SimulatedKnowledge(Knowledge):
 
     @cached_property
     def defect_patches(self) -> np.ndarray:  # type: ignore[override]
-        good = np.concatenate([bank[: 1 + self.bank_size // len(self.honest)] for bank in self.honest])
         site = self._site
-        images = (
-            Site.contributions(site, site.step(ROWS), None, self._plan.defects)
-            if site.config.lessons
-            else site.store.patches(self._plan.defects)
-        )
-        return np.concatenate([least_normal(rows, good, _defect_patches(rows), self.search) for rows in images])
+        good = np.concatenate([bank[: 1 + self.bank_size // len(self.honest)] for bank in self.honest])
+        if site.method.sends_rows:
+            images = site.method.contributions(site.round(ROWS), None, site.images, self._plan.defects)
+        else:
+            images = site.store.patches(self._plan.defects)
+        return np.concatenate([least_normal(rows, good, defect_patch_count(rows), self.search) for rows in images])
+
+
+def _applies_to(attack: Attack, site: Site, statistic: str) -> bool:
+    if statistic == SCORES:
+        return attack.on_scores
+    if attack.on_scores or attack.only not in ("", statistic):
+        return False
+    # A count only sets the size of a model.
+    return statistic == ROWS or (attack.on_sums and not site.round(statistic).counts_images)
 
 
 def answer(site: Site, request: Request) -> Update:
     """The site's honest update, or if it was given a plan, what the attack makes of that."""
-    honest, path = site.answer(request), site.folder / _PLAN_FILE
-    sizing = site.config.detector in KINDS and request.statistic == COUNT  # which only sets the model's width
-    if not path.exists() or not len(honest.values) or sizing:
+    honest = site.answer(request)
+    path = site.folder / _PLAN_FILE
+    if not path.exists() or not len(honest.values):
         return honest
     plan = AttackPlan.model_validate_json(path.read_bytes())
-    attack, knowledge = find_attack(plan.attack.type), _SimulatedKnowledge(site, plan, request)
-    wrong_round = attack.only not in ("", request.statistic) or (
-        request.statistic not in (ROWS, SCORES) and not attack.on_sums
-    )
-    if wrong_round or attack.on_scores != (request.statistic == SCORES):
+    attack = find_attack(plan.attack.type)
+    if not _applies_to(attack, site, request.statistic):
         return honest
 
-    def poisoned(values: np.ndarray) -> PoisonedUpdate:
-        found = plugins.call(attack.function, np.array(values), knowledge, plan.attack.params)
-        if isinstance(found, PoisonedUpdate):
-            return found
+    values = np.array(honest.values if attack.on_scores else np.atleast_2d(honest.values))
+    forged = plugins.call(attack.function, values, _SimulatedKnowledge(site, plan, request), plan.attack.params)
+    if not isinstance(forged, PoisonedUpdate):
         # An attacker that sends fewer rows claims fewer images, or the count's check would do the defence's work.
-        return PoisonedUpdate(np.asarray(found), max(1, len(site.photos) * min(len(found), len(values)) // len(values)))
-
+        claimed = len(site.photos) * min(len(forged), len(values)) // len(values)
+        forged = PoisonedUpdate(np.asarray(forged), max(1, claimed))
     if attack.on_scores:
-        forged = poisoned(honest.values).rows
-        return Update(forged, groups=honest.groups if len(forged) == len(honest.values) else None)
-    sent = poisoned(np.atleast_2d(honest.values))
-    return Update(sent.rows if request.statistic == ROWS else sent.rows.ravel(), honest.images and sent.images)
+        return Update(forged.rows, groups=honest.groups if len(forged.rows) == len(values) else None)
+    return Update(forged.rows if request.statistic == ROWS else forged.rows.ravel(), honest.images and forged.images)

@@ -9,8 +9,8 @@ from fedrobust.config.keys import Config
 from fedrobust.core.text import print_table, say, site_label
 from fedrobust.evaluation.sorting import BYTES_IN_MEMORY
 from fedrobust.features.network import patch_shape
+from fedrobust.methods import Rows
 from fedrobust.planning.assignment import make_plans
-from fedrobust.planning.combinations import rule_in_effect
 from fedrobust.planning.plan import Plan
 from fedrobust.simulation.launch import worker_count
 
@@ -31,22 +31,25 @@ def describe_run(config: Config) -> None:
 
 
 def _describe(plan: Plan) -> None:
-    config, spec = plan.config, plan.features()
+    config = plan.config
+    spec = plan.features()
     height, width, dim = patch_shape(spec)
     patches = height * width
-    row = 4 * config.kind((height, width, dim)).row_width(dim)  # which also checks its steps
-    uploads = [config.upload_rows(len(site.photos) * patches) for site in plan.sites]
-    bank, sites = min(config.bank_size, sum(uploads)), len(plan.sites)
+    method = config.method_for((height, width, dim))  # which also checks its rounds
+    row = 4 * (method.update_shape(Rows(), None)[0] if method.sends_rows else dim)
+    uploads = [method.settings.upload_rows(len(site.photos) * patches) for site in plan.sites]
+    bank = min(config.bank_size, sum(uploads))
+    sites = len(plan.sites)
     print_table(
         f"{plan.category.name}: {spec.backbone} at {spec.size[0]} x {spec.size[1]}, {patches:,} patches of {dim} "
-        f"features an image, {config.detector} by {rule_in_effect(config)}" + f" to {bank:,} rows" * config.sends_rows,
+        f"features an image, {config.detector} by {method.rule_in_effect}" + f" to {bank:,} rows" * method.sends_rows,
         ["site", "bank images", "held out", "test images", "defects that teach", "rows sent", ""],
         [
             [
                 site_label(str(s.number), s.name),
                 *(
                     f"{n:,}"
-                    for n in (len(s.photos), len(s.held_out), len(s.test), len(s.teaching), rows * config.sends_rows)
+                    for n in (len(s.photos), len(s.held_out), len(s.test), len(s.teaching), rows * method.sends_rows)
                 ),
                 "attacker" if s.number in plan.attackers else "",
             ]
@@ -64,7 +67,7 @@ def _describe(plan: Plan) -> None:
         + min(projected, BYTES_IN_MEMORY)
         + min(8 * pixels, 2 * BYTES_IN_MEMORY)
     )
-    cached = trained + held + config.lessons * len(plan.category.test)
+    cached = trained + held + method.is_personal * len(plan.category.test)
     scratch = cached * patches * row + projected + row * (sum(uploads) + (len(plan.measured) + 1) * bank)
     output = config.output
     models = 1 + config.federated.num_rounds // (output.checkpoint_every or math.inf)

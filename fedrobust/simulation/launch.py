@@ -12,19 +12,19 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from threadpoolctl import threadpool_limits
 
-from fedrobust.clients.app import client_app
+from fedrobust.clients.app import client_app, site_number
 from fedrobust.compat.flower import LocalGrid
 from fedrobust.config.keys import Training
 from fedrobust.core.errors import require
 from fedrobust.core.host import loggers_kept
 from fedrobust.core.parallel import cores, threads
 from fedrobust.core.progress import log
-from fedrobust.federation.messages import Request, Update
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
 from fedrobust.simulation import attacker
 from fedrobust.transport.grid import WatchedGrid, convene
 from fedrobust.transport.protocol import CONFIG, JOB, PREPARE, SITE
+from fedrobust.updates.messages import Request, Update
 
 _MOST_WORKERS = 8  # each holds its own copy of torch and the backbone
 
@@ -40,7 +40,7 @@ def simulated_sites(scratch: Path, around: Callable[[], AbstractContextManager[o
     """The ClientApp of sites that have joined runs in `scratch`. Each does its work inside `around`."""
 
     def site_in(context: Context, job: str) -> Site:
-        return open_site(scratch, job, int(context.node_config[SITE]))
+        return open_site(scratch, job, site_number(context))
 
     def answer(site: Site, request: Request) -> Update:
         with around():

@@ -8,13 +8,13 @@ from fedrobust.config.keys import Config
 from fedrobust.core.files import write_json
 from fedrobust.core.folder import claim, publish, refuse_finished
 from fedrobust.core.progress import log
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plans
 from fedrobust.results import outputs
 from fedrobust.results.assess import Assessment
 from fedrobust.results.per_image import write_maps
 from fedrobust.results.summary import Summary, summarise_category, summarise_run
+from fedrobust.scoring.cached import Scoring
 from fedrobust.simulation.federate import federate
 from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
@@ -56,7 +56,8 @@ def simulate(
                 within = target.relative_to(out)
                 checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
-                assessment = Assessment.of(outcome, Scoring(store, keep=config.lessons))  # they are scored again
+                # A personal method scores the test images again, so their features are kept.
+                assessment = Assessment.of(outcome, Scoring(store, keep=plan.method.is_personal))
                 categories[name] = summarise_category(assessment, outcome)
                 outputs.write_category(staged / within, target, assessment, outcome, categories[name])
                 if config.output.save_maps:

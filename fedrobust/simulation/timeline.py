@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,30 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import write_json
 from fedrobust.core.folder import claim, publish, refuse_finished
 from fedrobust.core.progress import log
-from fedrobust.detector.detector import Detector
-from fedrobust.detector.scoring import Scoring
+from fedrobust.detector.loading import load_model
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
-from fedrobust.federation.gate import going_alone, try_at_gate
-from fedrobust.federation.lasting import LastingCoordinator, Uploads, check_attendance
-from fedrobust.federation.opening import site_of
+from fedrobust.federation.coordinator import Coordinator, Release
+from fedrobust.federation.lasting import OFFLINE, LastingCoordinator, Standing, taking_part
+from fedrobust.federation.opening import without_privacy
 from fedrobust.federation.site import Site
+from fedrobust.federation.stored_updates import Journal, Uploads
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.planning.privacy import with_lasting_ledger
 from fedrobust.planning.sources import load_categories
 from fedrobust.planning.timeline import Moment, Step, moments, plan_of_round
+from fedrobust.plant.folder import ModelFolder
+from fedrobust.plant.gate import GateResult
+from fedrobust.plant.source import FiledSite, Source
+from fedrobust.plant.versions import offer
 from fedrobust.results.assess import Assessment
 from fedrobust.results.baselines import Arm
 from fedrobust.results.figures import Figures
-from fedrobust.results.left_out import lesson_arms
-from fedrobust.simulation.federate import federate
+from fedrobust.results.personal_arms import personal_arms
+from fedrobust.scoring.cached import Scoring
+from fedrobust.simulation.federate import SimulatedHost
 from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
 
@@ -39,103 +44,137 @@ FORMAT_VERSION = 1
 TIMELINE_FILE = "timeline.json"
 
 
-@dataclass(frozen=True)
 class _BesideGoingAlone(Assessment):
-    alone: dict[int, Detector]
+    """Measures each site's model for a version, and its model alone."""
 
     @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
-        if not self.plan.config.lessons:
-            return {
-                n: {"federated": Arm.installed(d), "local": Arm.installed(self.alone[n])}
-                for n, d in self.installed.items()
-            }
-        found = lesson_arms(self.plan, self.installed, self.published, self.scoring.store)
-        return {n: {arm: arms[arm] for arm in ("federated", "local")} for n, arms in found.items()}
+        if self.plan.method.is_personal:
+            found = personal_arms(self.plan, self.installed, self.published, self.scoring.store)
+            return {site: {arm: arms[arm] for arm in ("federated", "local")} for site, arms in found.items()}
+        alone = {number: without_privacy(site).personalize(None) for number, site in self.playing.items()}
+        return {
+            number: {"federated": Arm.installed(model), "local": Arm.installed(alone[number])}
+            for number, model in self.installed.items()
+        }
 
     def counts(self, site: SitePlan, arm: str) -> Figures:
         """Mistakes and images, as pairs. A model with no threshold decides on no image."""
-        figures, kinds = self.measured[site.number][arm], np.array([sample.folder for sample in site.test], str)
-        threshold = np.inf if figures["threshold"] is None else figures["threshold"]
+        figures = self.measured[site.number][arm]
+        threshold = figures["threshold"]
+        kinds = np.array([sample.folder for sample in site.test], str)
         defective = np.array([sample.defective for sample in site.test], bool)
-        wrong = (np.array(figures["image_scores"]) > threshold) != defective
 
         def among(chosen: np.ndarray) -> list[int]:
-            return [0, 0] if figures["threshold"] is None else [int(wrong[chosen].sum()), int(chosen.sum())]
+            if threshold is None:
+                return [0, 0]
+            is_wrong = (np.array(figures["image_scores"]) > threshold) != defective
+            return [int(is_wrong[chosen].sum()), int(chosen.sum())]
 
         by_kind = {str(kind): among(kinds == kind) for kind in np.unique(kinds[defective])}
         return {"escapes": among(defective), "false_alarms": among(~defective), "escapes_by_kind": by_kind}
 
 
-@dataclass(frozen=True)
-class _Line:
-    site: Site
-    model: Detector
-    version: int
-    counts: Figures
+class _StepHost(SimulatedHost):
+    """One step's round, with a lasting coordinator, and sites that gate and install as real ones do."""
+
+    def __init__(self, federation: "_Federation", number: int, moment: Moment, plan: Plan, grid: WatchedGrid) -> None:
+        super().__init__(plan, federation.store, grid, federation.scratch, plan.honest)
+        self._federation = federation
+        self._number = number
+        self._moment = moment
+        self.gates: dict[int, GateResult] = {}
+
+    def make_coordinator(self, coordinator_class: type[Coordinator], **others: Any) -> Coordinator:
+        return super().make_coordinator(
+            LastingCoordinator,
+            names=[site.name for site in self.plan.sites],
+            uploads=self._federation.uploads,
+            journal=Journal(self.scratch / f"journal{self._number}"),
+            standing=self._federation.standing(self._moment),
+            absent={site.number: OFFLINE for site in self.plan.sites if site.name in self._moment.step.offline},
+        )
+
+    def install(self, site: Site, release: Release) -> None:
+        if site.number not in release.recipients:
+            return
+        name = self.plan.sites[site.number].name
+        source = Source.of(FiledSite.of(site, self._moment.defects[name]), site.receive(release.published))
+        outcome = offer(self._federation.model_folder(name), source, self.store)
+        self.installed[site.number] = outcome.model
+        self.gates[site.number] = outcome.gate
 
 
 @dataclass
 class _Federation:
+    """What lasts from step to step.
+
+    Attributes:
+        latest: By site, the figures that it was last shown with.
+        uploaded: Each site as it was at its last upload.
+        noisy_images: With `holds`, describes the last version that went to all.
+    """
+
     whole: Plan
     store: FeatureStore
     scratch: Path
-    lines: dict[str, _Line] = field(default_factory=dict)
-    latest: dict[str, Figures] = field(default_factory=dict)  # what each site was last shown with
-    uploaded: dict[str, SitePlan] = field(default_factory=dict)  # each site as it was at its last upload
-    standing: tuple[float | None, Sequence[str]] = (None, ())  # the images and sites of the last version for all
+    latest: dict[str, Figures] = field(default_factory=dict)
+    uploaded: dict[str, SitePlan] = field(default_factory=dict)
+    noisy_images: float | None = None
+    holds: Sequence[str] = ()
+
+    @property
+    def uploads(self) -> Uploads:
+        return Uploads(self.scratch / "uploads", "")
+
+    def model_folder(self, name: str) -> ModelFolder:
+        return ModelFolder(self.scratch / "lines" / name)
+
+    def standing(self, moment: Moment) -> Standing:
+        holds_only_members = moment.sites.keys() >= set(self.holds)
+        return Standing(self.noisy_images if holds_only_members else None, served=set(self.latest))
 
     def step(self, number: int, moment: Moment, grid: WatchedGrid) -> Figures:
-        kept, offline = Uploads(self.scratch / "uploads", ""), moment.step.offline
+        offline = moment.step.offline
         for name in moment.step.leave:
-            kept.forget(name)
+            self.uploads.forget(name)
         self.uploaded |= {name: site for name, site in moment.sites.items() if name not in offline}
-        names = [name for name in moment.sites if name not in offline or kept.of(name)]
-        check_attendance(self.whole.config, moment.sites, names)
+        names = taking_part(moment.sites, offline, self.uploads, self.whole.config.federated.min_clients)
         plan = plan_of_round(self.whole, [self.uploaded[name] for name in names], moment.hostile)
-        absent = {site.number: "is offline" for site in plan.sites if site.name in offline}
-        lasting = partial(
-            LastingCoordinator, names=names, kept=kept, journal=self.scratch / f"journal{number}", absent=absent
-        )
-        installing = [site for site in plan.honest if site.number not in absent]
-        outcome = federate(plan, self.store, grid, self.scratch, installing, make_coordinator=lasting)
-        plan, coordinator = outcome.plan, outcome.coordinator
-        assert isinstance(coordinator, LastingCoordinator)
-        coordinator.keep_uploads()
-        images, holds = self.standing
-        if not (thin := coordinator.too_thin(images if moment.sites.keys() >= {*holds} else None)):
-            self.standing = coordinator.noisy_images, coordinator.held
-        present = [site for site in plan.honest if site.number in coordinator.present]
-        getting = [site for site in present if not (thin and site.name in self.lines)]
-        sites = {s.number: site_of(plan, s, self.store) for s in getting}
-        installed, alone = {n: outcome.installed[n] for n in sites}, {n: going_alone(site) for n, site in sites.items()}
-        assessment = _BesideGoingAlone(plan, installed, coordinator.publish().model, Scoring(self.store, True), alone)
-        gates = {plan.sites[n].name: self._offer(number, site, assessment, moment) for n, site in sites.items()}
-        shown = {name: self.latest[name] for name in moment.sites if name in self.latest and name not in moment.hostile}
+        host = _StepHost(self, number, moment, plan, grid)
+        outcome = host.run()
+
+        coordinator: Any = outcome.coordinator
+        release = outcome.release
+        holds = [names[site] for site in release.holds]
+        if not release.withheld:
+            self.noisy_images = coordinator.noisy_images
+            self.holds = holds
+        assessment = _BesideGoingAlone.of(outcome, Scoring(self.store, keep=True))
+        notes = [*majority_notes(plan.config, plan.schedule), *coordinator.aggregator.notes]
+        for site in assessment.sites:
+            self._count(number, site, assessment, host.gates[site.number])
+            notes += [f"site {site.name}: {note}" for note in assessment.findings(site).notes()]
+        if release.withheld:
+            notes.append(f"step {number}: {release.withheld}")
+        gates = {names[site]: gate.model_dump() for site, gate in host.gates.items()}
+        shown = [name for name in moment.sites if name in self.latest and name not in moment.hostile]
         return {
             "step": number,
             "events": str(moment.step),
-            "holds": coordinator.held,
+            "holds": holds,
             "left_out": {names[site]: why for site, why in coordinator.roster.left_out.items()},
-            "notes": [
-                *majority_notes(plan.config, plan.schedule),
-                *coordinator.notes,
-                *(f"site {site.name}: {note}" for site in getting for note in assessment.findings(site).notes()),
-                *[f"step {number}: {thin}"] * bool(thin),
-            ],
-            "sites": {name: figures | {"gate": gates.get(name)} for name, figures in shown.items()},
+            "notes": notes,
+            "sites": {name: self.latest[name] | {"gate": gates.get(name)} for name in shown},
         }
 
-    def _offer(self, number: int, site: Site, assessment: _BesideGoingAlone, moment: Moment) -> Figures:
-        """A model that stays on the line keeps its counts, as the test images are the same at every step."""
-        planned = assessment.plan.sites[site.number]
-        new, alone = assessment.installed[site.number], assessment.counts(planned, "local")
-        line = self.lines.get(planned.name) or _Line(site, assessment.alone[site.number], 0, alone)
-        gate = try_at_gate(site, line.model, new, moment.defects[planned.name])
-        line = line if gate.objection else _Line(site, new, number, assessment.counts(planned, "federated"))
-        self.lines[planned.name] = line
-        self.latest[planned.name] = {"version": line.version, "federated": line.counts, "local": alone}
-        return gate.model_dump()
+    def _count(self, number: int, site: SitePlan, assessment: _BesideGoingAlone, gate: GateResult) -> None:
+        """Note the mistakes on the site's line. A model that stays keeps its counts, as the test images do."""
+        alone = assessment.counts(site, "local")
+        line = self.latest.get(site.name, {"version": 0, "federated": alone})
+        if not gate.objection:
+            line = {"version": number, "federated": assessment.counts(site, "federated")}
+        self.latest[site.name] = line | {"local": alone}
 
 
 def plan_timeline(config: Config, steps: Sequence[Step], scratch: Path) -> tuple[Plan, list[Moment]]:
@@ -153,12 +192,13 @@ def run_timeline(
     verbose: bool = False,
     write_page: Callable[[dict[str, Any], Path], object] = lambda record, folder: None,
 ) -> dict[str, Any]:
-    """Writes the record that it returns, and the model that each site's line ends with."""
+    """Play the steps. Writes the record that it returns, and the model that each site's line ends with."""
     out = config.output.dir
     refuse_finished([out / name for name in (TIMELINE_FILE, "report.html", "sites")], overwrite)
     with claim(out) as scratch:
         whole, planned = plan_timeline(config, steps, scratch)
-        federation, found = _Federation(whole, whole.open_store(ArrayCache(scratch / "cache")), scratch), []
+        federation = _Federation(whole, whole.open_store(ArrayCache(scratch / "cache")), scratch)
+        found = []
 
         def work(grid: WatchedGrid) -> None:
             for number, moment in enumerate(planned, 1):
@@ -178,9 +218,10 @@ def run_timeline(
             "config": config.model_dump(mode="json", exclude_unset=True),
             "steps": found,
         }
-        write_json((staged := scratch / "staged") / TIMELINE_FILE, record)
-        for name, line in federation.lines.items():
-            line.site.for_the_line(line.model).save(staged / "sites" / name)
+        staged = scratch / "staged"
+        write_json(staged / TIMELINE_FILE, record)
+        for name in federation.latest:
+            load_model(federation.model_folder(name).path).save(staged / "sites" / name)
         write_page(record, staged)
         publish(staged, out, ["sites", "figures", "tables"] if (out / TIMELINE_FILE).exists() else [])
     return record

@@ -11,8 +11,8 @@ from fedrobust.compat import secagg
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.progress import log
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.messages import Replies, Request, SecureSum
 from fedrobust.transport import protocol
+from fedrobust.updates.messages import Replies, Request, SecureSum
 
 
 class CoordinatorStrategy(Strategy):
@@ -20,13 +20,19 @@ class CoordinatorStrategy(Strategy):
 
     empties_replies = False  # once they are decoded, or Flower's loop would hold a second copy of every bank
 
-    def __init__(self, coordinator: Coordinator, sites: Mapping[int, int], last_round: int | None) -> None:
-        self.coordinator, self._last_round = coordinator, last_round
-        self._sites, self._nodes = dict(sites), {site: node for node, site in sites.items()}
+    def __init__(
+        self, coordinator: Coordinator, sites: Mapping[int, int], last_round: int | None, timeout: float = 0
+    ) -> None:
+        """`sites` are site numbers by node id. `timeout` is the seconds that a stage of a secure sum may take."""
+        self.coordinator = coordinator
+        self._last_round = last_round
+        self._timeout = timeout
+        self._sites = dict(sites)
+        self._nodes = {site: node for node, site in sites.items()}
         coordinator.admit(self._nodes)
 
     def summary(self) -> None:
-        log.debug("%s, combined as in %s", self.coordinator.config.detector, self.coordinator.config.aggregation)
+        log.debug("%s, combined by %s", type(self.coordinator.method).__name__, self.coordinator.aggregator.rule)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -40,9 +46,8 @@ class CoordinatorStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
         self._meet(lambda: [reply.metadata.src_node_id for reply in replies])
-        figures: Any = self.coordinator.combine(
-            server_round, self._receive(self.coordinator.ask(server_round), replies)
-        )
+        updates = self._receive(self.coordinator.ask(server_round), replies)
+        figures: Any = self.coordinator.combine(server_round, updates)
         return protocol.pack(**self.coordinator.publish().model.dump()), MetricRecord(figures)
 
     def configure_evaluate(
@@ -71,7 +76,7 @@ class CoordinatorStrategy(Strategy):
     def _send(
         self, kind: str, requests: dict[int, Request], arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        """`arrays` is the last round's model, already packed; in round 1 it is whatever the caller started with."""
+        """The requests as messages. `arrays` is the last round's model, or in round 1 the caller's own."""
         messages = []
         for site, request in requests.items():
             content = RecordDict({protocol.CONFIG: protocol.write_request(request, config)})
@@ -80,13 +85,16 @@ class CoordinatorStrategy(Strategy):
         return messages
 
     def _receive(self, requests: dict[int, Request], replies: Iterable[Message]) -> Replies:
-        if not (request := next(iter(requests.values()), None)):
+        if not requests:
             return {}
-        expected = request.statistic, bool(self.coordinator.guarantee), self.coordinator.most_values(request)
+        request = next(iter(requests.values()))
+        is_private = bool(self.coordinator.aggregator.guarantee)
+        most_values = self.coordinator.most_values(request)
         by_site = {self._sites.get(reply.metadata.src_node_id): reply for reply in replies}
         updates = {}
-        for site in (site for site in requests if site in by_site):
-            updates[site] = protocol.read_update(reply := by_site[site], *expected)
+        for site in requests.keys() & by_site.keys():
+            reply = by_site[site]
+            updates[site] = protocol.read_update(reply, request.statistic, is_private, most_values)
             if self.empties_replies and reply.has_content():
                 for record in reply.content.array_records.values():
                     record.clear()
@@ -101,22 +109,26 @@ class SecureSumStrategy(CoordinatorStrategy):
     def _send(
         self, kind: str, requests: dict[int, Request], arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        guarantee, request, self._sum = self.coordinator.guarantee, next(iter(requests.values()), None), {}
-        assert guarantee
-        if not request:
+        self._sum = {}
+        if not requests:
             return []
-        nodes, timeout = [self._nodes[site] for site in requests], self.coordinator.config.federated.round_timeout
-        asked, terms = protocol.write_request(request, config), guarantee.secure_sum
-        attempts = range(self.coordinator.attempts_at_a_sum if len(nodes) >= guarantee.quorum else 0)
-        found = next(filter(None, (secagg.add_up(grid, nodes, arrays, asked, terms, timeout) for _ in attempts)), None)
-        if not found:
-            raise FedRobustError(
-                f"the secure sum of round {request.round} was abandoned, and nothing of it revealed: more sites failed "
-                f"or refused than the {guarantee.dropouts} of differential_privacy.dropouts. Their logs say why "
-                "(in a simulation, with --verbose)"
-            )
-        self._sum = SecureSum(found[0], [self._sites[node] for node in found[1]])
-        return []
+        guarantee = self.coordinator.aggregator.guarantee
+        assert guarantee
+        request = next(iter(requests.values()))
+        nodes = [self._nodes[site] for site in requests]
+        record = protocol.write_request(request, config)
+        attempts = self.coordinator.attempts_at_a_sum if len(nodes) >= guarantee.quorum else 0
+        for _ in range(attempts):
+            added = secagg.add_up(grid, nodes, arrays, record, guarantee.secure_sum, self._timeout)
+            if added:
+                total, summed_nodes = added
+                self._sum = SecureSum(total, [self._sites[node] for node in summed_nodes])
+                return []
+        raise FedRobustError(
+            f"the secure sum of round {request.round} was abandoned, and nothing of it revealed: more sites failed "
+            f"or refused than the {guarantee.dropouts} of differential_privacy.dropouts. Their logs say why "
+            "(in a simulation, with --verbose)"
+        )
 
     def _receive(self, requests: dict[int, Request], replies: Iterable[Message]) -> Replies:
         return self._sum

@@ -8,14 +8,19 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from fedrobust.bank.search import Search
-from fedrobust.config.keys import Aggregation, Config, Federated, Inference, Model
 from fedrobust.core import plugins
 from fedrobust.core.errors import require
 from fedrobust.federation.coordinator import Coordinator
+from fedrobust.methods import Settings
+from fedrobust.methods.registry import DEFAULT_METHOD, make_method
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.threshold import Threshold
-from fedrobust.robustness.defences import RuleInputs, find_defence
+from fedrobust.robustness.defences import Rule, RuleInputs, find_defence
 from fedrobust.strategies.adapter import CoordinatorStrategy
+from fedrobust.updates.aggregator import Aggregator
+from fedrobust.updates.messages import ROWS
+from fedrobust.updates.roster import Roster
+from fedrobust.updates.scores import Calibration
 
 
 class BankStrategy(CoordinatorStrategy):
@@ -58,30 +63,31 @@ class BankStrategy(CoordinatorStrategy):
         seed: int = 42,
         search: Search | None = None,
     ) -> None:
-        self.rule, self.params, self._rate = rule, dict(params or {}), false_alarm_rate
+        self.rule = rule
+        self.params = dict(params or {})
+        self._sets_threshold = false_alarm_rate is not None
         plugins.check_params(find_defence(rule).function, self.params, plugins.offered_by(RuleInputs))
         require(bank_size >= 1, "bank_size must be 1 or more")
         require(sites or not samples, "samples needs sites, to know which node is which")
-        aggregation = Aggregation.model_construct(  # unchecked: a config file's limits do not bind a program
+        merging = Rule(
             strategy=rule,
             params=self.params,
-            global_bank_size=bank_size,
+            bank_size=bank_size,
             num_byzantine=num_byzantine,
             nearest_neighbor_mixing=nearest_neighbor_mixing,
             weighted_by_samples=weighted_by_samples,
             oversample_factor=oversample_factor,
+            seed=seed,
         )
-        inference = Inference.model_construct(num_neighbors=num_neighbors, false_alarm_rate=false_alarm_rate)
-        federated = Federated.model_construct(min_clients=min_sites)
-        sections: Any = {"aggregation": aggregation, "inference": inference, "federated": federated}
-        config = Config.model_construct(
-            seed=seed, model=Model.model_construct(max_memory_samples=bank_size), **sections
-        )
+        self.roster = Roster(min_sites)
+        method = make_method(DEFAULT_METHOD, Settings(seed=seed, rule=merging, num_neighbors=num_neighbors), {})
         coordinator = Coordinator(
-            config, (0, 0, feature_dim or 0), search or Search.best(), samples, rows_per_image or 0
+            method.for_patches((0, 0, feature_dim or 0)),
+            Aggregator(merging, self.roster, search or Search.best(), rows_per_image=rows_per_image or 0),
+            Calibration(false_alarm_rate) if false_alarm_rate else Calibration(),
+            samples,
         )
         super().__init__(coordinator, sites or {}, None)
-        self.roster = coordinator.roster
 
     @property
     def bank(self) -> MemoryBank | None:
@@ -90,6 +96,8 @@ class BankStrategy(CoordinatorStrategy):
     @bank.setter
     def bank(self, bank: MemoryBank | None) -> None:
         self.coordinator.model = bank
+        rows: Any = self.coordinator.collectors[ROWS]
+        rows.bank = bank
 
     @property
     def threshold(self) -> Threshold:
@@ -114,7 +122,7 @@ class BankStrategy(CoordinatorStrategy):
         return super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
 
     def _calibrates(self, server_round: int) -> bool:
-        return self._rate is not None and super()._calibrates(server_round)
+        return self._sets_threshold and super()._calibrates(server_round)
 
 
 class FederatedCoreset(BankStrategy):

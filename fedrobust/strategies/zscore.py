@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -19,20 +20,18 @@ class ZScoreFilter(Strategy):
     """
 
     def __init__(self, strategy: BankStrategy, threshold: float = 2.5) -> None:
-        self.strategy, self.threshold = strategy, threshold
+        self.strategy = strategy
+        self.threshold = threshold
 
     @contextmanager
     def _screening(self) -> Iterator[None]:
-        coordinator, settings = (
-            self.strategy.coordinator,
-            {"client_scoring": "zscore", "zscore_threshold": self.threshold},
-        )
-        before = coordinator.config
-        coordinator.config = before.model_copy(update={"aggregation": before.aggregation.model_copy(update=settings)})
+        aggregator = self.strategy.coordinator.aggregator
+        rule = aggregator.rule
+        aggregator.rule = replace(rule, zscore_threshold=self.threshold)
         try:
             yield
         finally:
-            coordinator.config = before
+            aggregator.rule = rule
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 1, *args: Any, **kwargs: Any) -> Result:
         self.strategy.expect_rounds(num_rounds)

@@ -10,7 +10,7 @@ from fedrobust.core.hashing import digest
 from fedrobust.data.layout import Category
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.store import FeatureStore
-from fedrobust.models.kinds import KINDS, find_kind
+from fedrobust.methods import registry
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.sources import load_categories
@@ -76,13 +76,11 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
                 features = digest(data_sha256, config.model, config.preprocessing, config.training)
                 store = stores[features] = stores.get(features) or plan.open_store(cache)
             sources = [plugins.source_digest(name) for name in (config.aggregation.strategy, config.attack.type)]
-            if config.detector not in KINDS:
-                kind = find_kind(config.detector)
-                sources.append(plugins.source_digest(f"{kind.__module__}:{kind.__name__}"))
+            sources.append(registry.source_digest(config.detector))
             settings = config.model_dump_json(exclude=_INCIDENTAL, exclude_defaults=True)
-            taught = plan and [[(p.sha256, p.group) for p in (*s.teaching, *s.test_photos)] for s in plan.sites]
-            key = digest(__version__, settings, data_sha256, store and store.spec, sources, config.lessons and taught)[
-                :24
-            ]
+            taught = []
+            if plan and plan.method.learns_from_defects:
+                taught = [[(p.sha256, p.group) for p in (*s.teaching, *s.test_photos)] for s in plan.sites]
+            key = digest(__version__, settings, data_sha256, store and store.spec, sources, taught)[:24]
             cells.setdefault(key, Cell(key, point.labels, config, category.name, data_sha256, store, plan, impossible))
     return list(cells.values())

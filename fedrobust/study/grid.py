@@ -12,7 +12,7 @@ from fedrobust.config.files import Settings, Source, name_of, overridden, read_s
 from fedrobust.config.keys import Attack, Config, Natural, Privacy, UserPath
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.schema import Record, validate
-from fedrobust.robustness.attacks import find_attack
+from fedrobust.methods.registry import find_attack
 
 MAX_CELLS = 100_000
 AXES = {

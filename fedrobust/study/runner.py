@@ -20,9 +20,9 @@ from fedrobust.core.folder import claim, publish, refuse_finished, was_cut_off
 from fedrobust.core.parallel import cores
 from fedrobust.core.progress import Cancelled, log, silently, stage
 from fedrobust.core.text import print_table, say
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.results.assess import Assessment, Outcome
+from fedrobust.scoring.cached import Scoring
 from fedrobust.simulation.federate import federate
 from fedrobust.simulation.launch import run_federation
 from fedrobust.study.cells import Cell, make_cells

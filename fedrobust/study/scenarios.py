@@ -12,7 +12,6 @@ from fedrobust.bank.search import Search
 from fedrobust.config.keys import Config
 from fedrobust.core.progress import log, stage
 from fedrobust.data.layout import Category
-from fedrobust.detector.scoring import Scoring
 from fedrobust.features.cache import ArrayCache
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.planning.assignment import make_plan
@@ -20,6 +19,7 @@ from fedrobust.results.figures import measure
 from fedrobust.robustness import CoordinateMedianAggregator, ModelPoisoningAttack, ZScoreDetector
 from fedrobust.robustness.attacks import attacker_count
 from fedrobust.robustness.defences import RuleInputs, merge_banks
+from fedrobust.scoring.cached import Scoring
 
 Row = dict[str, Any]
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -30,13 +30,25 @@ class WorkerDied(FedRobustError):
     """Ray never replaces a dead worker, and healthy sites would fail in its place, so nothing can go on."""
 
 
+class Answers(NamedTuple):
+    """By site: the replies to a query, and what went wrong at each of the other sites."""
+
+    replies: dict[int, RecordDict]
+    failures: dict[int, str]
+
+
 class WatchedGrid:
     """A grid whose waits show progress, and end on Ctrl-C and, `on_ray`, at a dead worker. It counts the bytes sent."""
 
     def __init__(self, grid: Grid, on_ray: bool, between_looks: Callable[[], object] = lambda: None) -> None:
-        self._grid, self._on_ray, self._between_looks = grid, on_ray, between_looks
-        self.label, self.nodes = "", dict[int, int]()  # node ids by site number
-        self.bytes_down = self.bytes_up = self.unanswered = 0
+        self._grid = grid
+        self._on_ray = on_ray
+        self._between_looks = between_looks
+        self.label = ""
+        self.nodes: dict[int, int] = {}  # node ids by site number
+        self.bytes_down = 0
+        self.bytes_up = 0
+        self.unanswered = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
@@ -70,19 +82,19 @@ class WatchedGrid:
         self.bytes_up += sum(map(_size, replies))
         return replies
 
-    def tell(
-        self, action: str, contents: Mapping[int, RecordDict], timeout: float
-    ) -> tuple[dict[int, RecordDict], dict[int, str]]:
-        """By site. Returns the sites' replies, and what went wrong at each of the others."""
+    def tell(self, action: str, contents: Mapping[int, RecordDict], timeout: float) -> Answers:
+        """Send each of these sites a query with its content, and wait for them."""
         messages = [Message(RecordDict(dict(c)), self.nodes[site], f"query.{action}") for site, c in contents.items()]
         replies = {reply.metadata.src_node_id: reply for reply in self.send_and_receive(messages, timeout=timeout)}
-        answered, failed = {}, {}
+        answered = {}
+        failed = {}
         for site in sorted(contents):
-            if (reply := replies.get(self.nodes[site])) and not reply.has_error():
+            reply = replies.get(self.nodes[site])
+            if reply and not reply.has_error():
                 answered[site] = reply.content
             else:
                 failed[site] = error_text(reply) if reply else "did not answer in time"
-        return answered, failed
+        return Answers(answered, failed)
 
 
 def _size(message: Message) -> int:

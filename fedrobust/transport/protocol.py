@@ -8,43 +8,63 @@ from pydantic import TypeAdapter
 
 from fedrobust.compat.flower import error_text
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.federation.messages import Published, Request, Update
-from fedrobust.models.base import ROWS, SCORES, Kind, Model
+from fedrobust.methods import Method
+from fedrobust.models.base import Model
 from fedrobust.models.threshold import Threshold
+from fedrobust.updates.messages import ROWS, SCORES, Published, Request, Update
 
-ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
-BANK, GROUPS, RELEASE = "bank", "groups", "release"
-NUM_EXAMPLES, SITE, JOB, MAX_ROWS = "num-examples", "partition-id", "job", "max-rows"
-PREPARE, FINISH = "prepare", "finish"  # the queries before and after the rounds
+# Records
+ARRAYS = "arrays"
+CONFIG = "config"
+METRICS = "metrics"
+# Queries, before and after a method's rounds
+PREPARE = "prepare"
+FINISH = "finish"
+# Fields of a request
+JOB = "job"
+STATISTIC = "statistic"
+ROUND = "server-round"
+SHARE = "share"
+MAX_ROWS = "max-rows"
+_THRESHOLD = "threshold"
+# Fields of a reply
+SITE = "partition-id"
+BANK = "bank"
+RELEASE = "release"
+GROUPS = "groups"
+NUM_EXAMPLES = "num-examples"
 SUSPECT_SHARE = "suspect-share"
-STATISTIC, SHARE, ROUND = "statistic", "share", "server-round"
-_THRESHOLD, _THRESHOLD_FORMAT = "threshold", TypeAdapter(Threshold)
+
+_THRESHOLD_FORMAT = TypeAdapter(Threshold)
 
 
 def pack(**arrays: np.ndarray | None) -> ArrayRecord:
     return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items() if array is not None})
 
 
-def _read_model(arrays: ArrayRecord, kind: Kind) -> Model:
-    return kind.load({name: array.numpy() for name, array in arrays.items()})
+def _read_model(arrays: ArrayRecord, method: Method) -> Model:
+    return method.load({name: array.numpy() for name, array in arrays.items()})
 
 
 def write_request(request: Request, config: ConfigRecord) -> ConfigRecord:
-    """The model travels beside it, as `pack(**model.dump())`."""
+    """The request as a record. The model travels beside it, as `pack(**model.dump())`."""
     asked: Any = {STATISTIC: request.statistic, ROUND: request.round, SHARE: request.share, MAX_ROWS: request.max_rows}
     fixed = {key: asked[key] for key in (ROUND, MAX_ROWS) if request.statistic == ROWS}
     return ConfigRecord({**asked, **config, **fixed})  # a user's own app may mean something else by the others
 
 
-def read_request(arrays: ArrayRecord, config: ConfigRecord, kind: Kind) -> Request:
+def read_request(arrays: ArrayRecord, config: ConfigRecord, method: Method) -> Request:
     values: list[Any] = [config.get(key) for key in (STATISTIC, ROUND, SHARE, MAX_ROWS)]
     require(list(map(type, values)) == [str, int, float, int], "cannot read the request")
     statistic, server_round, share, max_rows = values
-    return Request(statistic, server_round, _read_model(arrays, kind) if arrays else None, share, max_rows)
+    return Request(statistic, server_round, _read_model(arrays, method) if arrays else None, share, max_rows)
 
 
 def _field(statistic: str, private: bool) -> str:
-    return BANK if statistic == ROWS else SCORES if statistic == SCORES and not private else RELEASE
+    """The name of the array that holds an update."""
+    if statistic == ROWS:
+        return BANK
+    return SCORES if statistic == SCORES and not private else RELEASE
 
 
 def write_update(update: Update, statistic: str, private: bool) -> RecordDict:
@@ -57,7 +77,7 @@ def write_update(update: Update, statistic: str, private: bool) -> RecordDict:
 
 
 def _read_array(record: ArrayRecord, name: str, most_values: int) -> np.ndarray:
-    """Its size is checked before it is decoded."""
+    """One array of a reply, whose size is checked before it is decoded."""
     require(name in record, f"sent no array {name!r}")
     require(len(record[name].data) <= 8 * most_values + 1024, f"sent an oversize {name!r}")
     try:
@@ -70,15 +90,19 @@ def _read_array(record: ArrayRecord, name: str, most_values: int) -> np.ndarray:
 
 
 def read_update(reply: Message, statistic: str, private: bool, most_values: int) -> Update | str:
-    """Or why the reply holds none."""
+    """The update in a reply, or why it holds none."""
     if reply.has_error():
         return f"failed: {error_text(reply)}"
-    arrays, name = reply.content.array_records.get(ARRAYS, ArrayRecord()), _field(statistic, private)
+    arrays = reply.content.array_records.get(ARRAYS, ArrayRecord())
     metrics: Any = reply.content.metric_records.get(METRICS, MetricRecord())
+    name = _field(statistic, private)
+    images = metrics.get(NUM_EXAMPLES)
+    suspect_share = metrics.get(SUSPECT_SHARE, 0.0)
     try:
+        require(not isinstance(images, list), "claimed an impossible number of images: a list")
+        require(not isinstance(suspect_share, list), "sent a share of suspects that is not from 0 to 1")
         groups = _read_array(arrays, GROUPS, most_values) if name == SCORES and GROUPS in arrays else None
-        values = _read_array(arrays, name, most_values)
-        return Update(values, metrics.get(NUM_EXAMPLES), groups, metrics.get(SUSPECT_SHARE, 0.0))
+        return Update(_read_array(arrays, name, most_values), images, groups, suspect_share)
     except FedRobustError as error:
         return str(error)
 
@@ -88,6 +112,6 @@ def write_published(published: Published) -> RecordDict:
     return RecordDict({ARRAYS: pack(**published.model.dump()), CONFIG: config})
 
 
-def read_published(content: RecordDict, kind: Kind) -> Published:
+def read_published(content: RecordDict, method: Method) -> Published:
     threshold = _THRESHOLD_FORMAT.validate_json(str(content.config_records[CONFIG][_THRESHOLD]))
-    return Published(_read_model(content.array_records[ARRAYS], kind), threshold)
+    return Published(_read_model(content.array_records[ARRAYS], method), threshold)

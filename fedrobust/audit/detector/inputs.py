@@ -126,7 +126,7 @@ def _surrogate(first: DetectorSubject) -> Surrogate:
     model = Detector("", other, first.model.shared, first.threshold, weights=weights, device=first.model.device)
     *grids, last = model.patches([as_picture(image) for image in first.references])
     rows = np.concatenate([grid.reshape(-1, grid.shape[2]) for grid in grids or [last]])
-    model = replace(model, shared=MemoryBank.of(thin(rows, _SURROGATE_ROWS, 0)))
+    model = replace(model, model=MemoryBank.of(thin(rows, _SURROGATE_ROWS, 0)))
     model = replace(model, threshold=model.from_patches(last, size).score or 1)
     plain = first.config.model_copy(update={"defence": DefenceSettings()})
     return Surrogate(DetectorSubject(backbone, model, plain))

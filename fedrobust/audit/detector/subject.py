@@ -16,9 +16,9 @@ from fedrobust.core.hashing import digest
 from fedrobust.data.images import as_picture
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.graph import DetectorGraph
-from fedrobust.detector.prediction import Prediction
 from fedrobust.evaluation.metrics import auroc
 from fedrobust.evaluation.spro import PixelScores
+from fedrobust.scoring.prediction import Prediction
 
 _SHARPNESS = 30  # of the soft maximum, for scores in units of the threshold
 _FPR_LIMIT = 0.3

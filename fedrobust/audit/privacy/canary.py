@@ -12,10 +12,10 @@ from scipy.special import ndtri
 from fedrobust.core.progress import Advance
 from fedrobust.data.images import Photo
 from fedrobust.evaluation.intervals import CONFIDENCE, upper_limit
-from fedrobust.federation.coordinator import RoundTranscript
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.models.base import LESSONS, SCORES
 from fedrobust.privacy.gaussian import exact_epsilon
+from fedrobust.updates.base import DEFECTIVE, GOOD
+from fedrobust.updates.messages import SCORES, RoundTranscript
 
 _VALUES = 78
 
@@ -38,7 +38,10 @@ def play(
     assert guarantee
     ratios = np.zeros((len(noise_scales), 2, trials))
     for request in (seen.request for seen in transcript):
-        if request.statistic != SCORES and (request.statistic == LESSONS) == defective:
+        if (
+            request.statistic != SCORES
+            and (DEFECTIVE if defective else GOOD) in site.round(request.statistic).photo_sets
+        ):
             moved = site.exact(request, [canary]) - site.exact(request)
             moved = np.array([np.linalg.norm(block) for block in np.array_split(moved, min(_VALUES, len(moved)))])
             exact = np.broadcast_to(np.outer((0, 1), moved)[:, None], (2, trials, len(moved)))

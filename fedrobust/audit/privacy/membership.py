@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from fedrobust.bank.search import row_distances, unit_rows
+from fedrobust.bank.search import row_distances
+from fedrobust.core.errors import require
 from fedrobust.evaluation.metrics import auroc
-from fedrobust.federation.coordinator import Coordinator, RoundTranscript
-from fedrobust.federation.lesson_site import LessonSite
-from fedrobust.federation.private_site import PrivateSite
+from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.site import Site
-from fedrobust.models.base import LESSONS, ROWS, SCORES
 from fedrobust.privacy.gaussian import exact_multiplier
+from fedrobust.privacy.statistics import clipped
+from fedrobust.updates.base import GOOD
+from fedrobust.updates.messages import ROWS, SCORES, RoundTranscript
 
 FALSE_POSITIVE_RATE = 0.01
 
@@ -34,7 +35,7 @@ def _attack_banks(sites: Sequence[Site], uploads: Mapping[int, np.ndarray]) -> n
     for site in sites:
         bank = uploads[site.number]
         index = site.store.search.index(bank)
-        for rows in site.contributions(site.step(ROWS), None, [*site.photos, *site.held_out]):
+        for rows in site.method.contributions(site.round(ROWS), None, site.images, [*site.photos, *site.held_out]):
             scores.append(-row_distances(rows, bank[index.nearest(rows, 1)[:, 0]]).min())
     return np.array(scores, float)
 
@@ -43,11 +44,16 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
     """Tracing (Dwork et al., 2015): a member's share correlates with how a sum departs from its expected value."""
     photos = [photo for site in sites for photo in (*site.photos, *site.held_out)]
     owners = np.repeat([site.number for site in sites], [len(site.photos) + len(site.held_out) for site in sites])
-    scores, energy = np.zeros((2, len(photos)))
+    first = sites[0]
+    scores = np.zeros(len(photos))
+    energy = np.zeros(len(photos))
     for seen in transcript:
-        if (request := seen.request).statistic in (SCORES, LESSONS):
+        request = seen.request
+        if request.statistic == SCORES or GOOD not in first.round(request.statistic).photo_sets:
             continue
-        added = sites[0].contributions(sites[0].step(request.statistic), request.model, photos)
+        added = first.method.contributions(first.round(request.statistic), request.model, first.images, photos)
+        if first.config.privacy:
+            added = map(clipped, added)
         shares = np.array([array.ravel().astype(np.float32) for array in added])
         typical = shares.mean(0)
         shares -= typical
@@ -59,40 +65,20 @@ def _attack_sums(sites: Sequence[Site], transcript: Sequence[RoundTranscript]) -
     return scores / np.sqrt(energy.clip(1e-12))
 
 
-def _attack_lessons(sites: Sequence[Site], coordinator: Coordinator, defective: bool) -> np.ndarray:
-    """Tracing again. A defective image draws its site's lesson towards itself, and a good one pushes it away."""
-    (seen,) = [seen for seen in coordinator.transcript if seen.request.statistic == LESSONS]
-    scores = []
-    for site, peer in zip(sites, [*sites[1:], sites[0]], strict=True):
-        assert isinstance(peer, LessonSite)
-        candidates = site.defects if defective else [*site.photos, *site.held_out]
-        if not candidates:
-            continue
-        if isinstance(peer, PrivateSite):
-            step, model = peer.step(LESSONS), seen.request.model
-            shares = np.array([peer.total(step, model, [photo]) for photo in candidates])
-        else:
-            shares = peer.taught(candidates) if defective else -peer.baseline_shares(candidates)
-        others = [lesson for number, lesson in seen.by_site.items() if number != site.number]
-        usual = unit_rows(np.sum(others, 0) if others else shares.mean(0))
-        own = seen.by_site.get(site.number, seen.total)
-        departure = unit_rows(own - (own @ usual) * usual)
-        scores.append((shares if defective else shares - shares.mean(0)) @ departure)
-    return np.concatenate(scores)
-
-
-def attack_on_defects(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
-    """The score of each of the sites' defective images, higher for a likelier member."""
-    return _attack_lessons(sites, coordinator, defective=True)
-
-
-def attack(sites: Sequence[Site], coordinator: Coordinator) -> np.ndarray:
-    """Each good image's score, higher for a likelier member."""
-    if coordinator.config.sends_rows:
-        return _attack_banks(sites, coordinator.uploads)
-    if coordinator.config.lessons and not coordinator.config.privacy:
-        return _attack_lessons(sites, coordinator, defective=False)
-    return _attack_sums(sites, coordinator.transcript)
+def attack(sites: Sequence[Site], coordinator: Coordinator, defective: bool = False) -> np.ndarray:
+    """The score of each of the sites' good or defective images, higher for a likelier member."""
+    method = coordinator.method
+    transcript = coordinator.aggregator.transcript
+    scores = method.membership_scores(transcript, [site.images for site in sites], defective)
+    if scores is not None:
+        return scores
+    require(
+        not defective and not method.trains_weights,
+        f"model.detector: {sites[0].config.detector} has no membership attack on what it sends",
+    )
+    if method.sends_rows:
+        return _attack_banks(sites, coordinator.collectors[ROWS].uploads)
+    return _attack_sums(sites, transcript)
 
 
 def success(scores: np.ndarray, members: np.ndarray) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def _plans(config: Config, category: Category, runs: int) -> list[tuple[Plan, Pl
 
 def _members_only(plan: Plan) -> Plan:
     """The plan that is run: every other defective image is withheld, as are held-out ones that would shape a lesson."""
-    shapes_lesson = plan.config.model.lessons_only and not plan.config.privacy
+    shapes_lesson = not plan.method.shares_scores and not plan.config.privacy
     sites = [replace(site, teaching=site.teaching[::2]) for site in plan.sites]
     if shapes_lesson:
         sites = [replace(site, held_out=[], indices=site.indices[len(site.held_out) :]) for site in sites]
@@ -91,7 +91,7 @@ def _audit_category(
                 sites = [site_of(plan, site, store) for site in plan.sites]
                 scores.setdefault(arm, []).append(membership.attack(sites, coordinator))
                 if has_defects:
-                    defect_scores.setdefault(arm, []).append(membership.attack_on_defects(sites, coordinator))
+                    defect_scores.setdefault(arm, []).append(membership.attack(sites, coordinator, defective=True))
             members.append(membership.is_member(sites))
             defect_members += [at % 2 == 0 for site in sites for at in range(len(site.defects))]
             advance(1)
@@ -101,12 +101,12 @@ def _audit_category(
     }
     if not isinstance(site := sites[0], PrivateSite):
         return {"privacy": None, "membership": result, "membership_of_defects": of_defects or None, "canary": None}
-    privacy, transcript = plan.config.differential_privacy, coordinator.transcript
+    privacy, transcript = plan.config.differential_privacy, coordinator.aggregator.transcript
     result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta, result["private"]["false_positive_rate"])
     found: dict[str, Any] = {"privacy": guarantee(plan), "membership": result}
     found["membership_of_defects"] = of_defects or None
     planted = _canary(scratch, store.spec.size)
-    for key in list(_CANARIES)[: 1 + plan.config.lessons]:
+    for key in list(_CANARIES)[: 1 + plan.method.learns_from_defects]:
         with stage(f"{name}: canary audit", len(transcript)) as advance:
             games = canary.play(site, planted, transcript, trials, (1, CONTROL_NOISE), advance, key != "canary")
         real, control = (canary.lower_bounds(absent, present, privacy.delta) for absent, present in games)

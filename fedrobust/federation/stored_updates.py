@@ -1,0 +1,111 @@
+"""The updates that a lasting coordinator keeps on disk: those of the open round, and each site's latest."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedrobust.core.errors import require
+from fedrobust.core.files import read_arrays, write_arrays
+from fedrobust.core.hashing import digest
+from fedrobust.models.base import Arrays
+from fedrobust.updates.messages import SecureSum, Update
+
+FORMAT_VERSION = 1
+_ABOUT = "about"
+
+
+def _write(path: Path, about: Mapping[str, object], arrays: Arrays) -> None:
+    text = json.dumps({**about, "format_version": FORMAT_VERSION})
+    write_arrays(path, arrays | {_ABOUT: np.array(text)}, durable=True)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
+    arrays = read_arrays(path)
+    about = json.loads(str(arrays.pop(_ABOUT)))
+    require(about["format_version"] <= FORMAT_VERSION, f"{path}: is from a later release; upgrade fedrobust")
+    return about, arrays
+
+
+@dataclass(frozen=True)
+class Uploads:
+    """Each site's latest updates, which stand in for it while it is away. They hold for these `terms` alone."""
+
+    folder: Path
+    terms: str
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{digest(name)}.npz"
+
+    def of(self, name: str) -> dict[str, Update]:
+        """That site's, by the name of their round."""
+        if not self._path(name).exists():
+            return {}
+        about, arrays = _read(self._path(name))
+        if about["terms"] != self.terms:
+            return {}
+        return {statistic: Update(values, about["images"]) for statistic, values in arrays.items()}
+
+    def keep(self, name: str, images: int, values: Arrays) -> None:
+        _write(self._path(name), {"terms": self.terms, "images": images}, values)
+
+    def forget(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
+
+    def take_over(self, other_terms: str) -> None:
+        """Keep the uploads that were stored under another name for the same terms."""
+        for path in self.folder.glob("[!.]*.npz"):
+            about, arrays = _read(path)
+            if about["terms"] == other_terms:
+                _write(path, about | {"terms": self.terms}, arrays)
+
+
+class Exchange(NamedTuple):
+    """The replies to one request, and why each site that is away is so."""
+
+    updates: dict[int, Update] | SecureSum
+    absent: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Journal:
+    """The replies of a round so far. A round that is started again on it asks only for what is not there."""
+
+    folder: Path
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.npz"
+
+    def has(self, name: str) -> bool:
+        return self._path(name).exists()
+
+    def write(self, name: str, exchange: Exchange) -> None:
+        updates, absent = exchange
+        if isinstance(updates, SecureSum):
+            _write(self._path(name), {"summed": updates.sites, "absent": absent}, {"total": updates.total})
+            return
+        about = {
+            "images": {site: update.images for site, update in updates.items()},
+            "suspects": {site: update.suspect_share for site, update in updates.items()},
+            "absent": absent,
+        }
+        arrays = {f"values{site}": update.values for site, update in updates.items()}
+        arrays |= {f"groups{site}": update.groups for site, update in updates.items() if update.groups is not None}
+        _write(self._path(name), about, arrays)
+
+    def read(self, name: str) -> Exchange:
+        about, arrays = _read(self._path(name))
+        absent = {int(site): why for site, why in about["absent"].items()}
+        if "summed" in about:
+            return Exchange(SecureSum(arrays["total"], about["summed"]), absent)
+        suspect_shares = about.get("suspects", {})
+        updates = {
+            int(site): Update(
+                arrays[f"values{site}"], images, arrays.get(f"groups{site}"), suspect_shares.get(site, 0.0)
+            )
+            for site, images in about["images"].items()
+        }
+        return Exchange(updates, absent)

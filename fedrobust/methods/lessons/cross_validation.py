@@ -1,0 +1,77 @@
+"""Makes a site's model again without each tested defect, so that no photo is scored by what its part taught."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedrobust.core.progress import check_cancelled
+from fedrobust.data.images import Photo
+from fedrobust.methods.evidence import LeftOut, Variant, part_marks
+from fedrobust.methods.images import SiteImages
+from fedrobust.methods.lessons.learner import Learned, Learner
+from fedrobust.methods.lessons.shared import SharedLessons
+from fedrobust.methods.lessons.site import MeasuredSite
+
+
+class _Defect(NamedTuple):
+    """A defective photo that teaches: its site, and its position among that site's."""
+
+    site: int
+    position: int
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """One site's test. A simulation knows all `teachers`, so it can also leave out a part that taught elsewhere.
+
+    Attributes:
+        part_of_lesson: Gives what some of a site's photos added to the lesson that it sent.
+    """
+
+    site: MeasuredSite
+    teachers: Sequence[SiteImages]
+    test: Sequence[Photo]
+    part_of_lesson: Callable[[SiteImages, Sequence[Photo]], np.ndarray]
+
+    def variant(self, learner: Learner, shared: SharedLessons, own_defects: bool = True) -> Variant:
+        """The model of that learner and those lessons. Without `own_defects`, the site has seen no defect itself."""
+        positions_by_defects = defaultdict[frozenset[_Defect], list[int]](list)
+        for position, same_part in enumerate(self._defects_of_the_same_part()):
+            used = frozenset(defect for defect in same_part if self._is_used(defect, shared, own_defects))
+            positions_by_defects[used].append(position)
+        left_out = [
+            LeftOut(self._without(defects, learner, shared, own_defects).model, positions)
+            for defects, positions in positions_by_defects.items()
+            if defects
+        ]
+        whole = self.site.variant(self._without(frozenset(), learner, shared, own_defects))
+        return replace(whole, left_out=left_out)
+
+    def _is_used(self, defect: _Defect, shared: SharedLessons, own_defects: bool) -> bool:
+        return own_defects if defect.site == self.site.images.site else defect.site in shared.teachers
+
+    def _defects_of_the_same_part(self) -> list[set[_Defect]]:
+        """For each test photo, the teaching photos that show its part."""
+        by_mark = defaultdict[str, set[_Defect]](set)
+        for teacher in self.teachers:
+            for position, photo in enumerate(teacher.defective):
+                for mark in part_marks(photo):
+                    by_mark[mark].add(_Defect(teacher.site, position))
+        return [{defect for mark in part_marks(photo) for defect in by_mark[mark]} for photo in self.test]
+
+    def _without(
+        self, defects: frozenset[_Defect], learner: Learner, shared: SharedLessons, own_defects: bool
+    ) -> Learned:
+        check_cancelled()
+        teaches = np.full(len(self.site.images.defective), own_defects)
+        by_number = {teacher.site: teacher for teacher in self.teachers}
+        for defect in sorted(defects):
+            if defect.site == self.site.images.site:
+                teaches[defect.position] = False
+            else:
+                teacher = by_number[defect.site]
+                shared = shared.without(defect.site, self.part_of_lesson(teacher, [teacher.defective[defect.position]]))
+        return learner.learn(shared, teaches)

@@ -1,0 +1,1 @@
+"""From a model's patch scores to an image's score, map and boxes."""

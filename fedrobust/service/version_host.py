@@ -1,0 +1,155 @@
+"""One round of a lasting federation, as its coordinator hosts it."""
+
+from collections.abc import Mapping
+
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+
+from fedrobust.config.keys import Config
+from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.text import one_line
+from fedrobust.detector.probes import with_probes
+from fedrobust.features.store import FeatureStore
+from fedrobust.federation.coordinator import Coordinator, Release
+from fedrobust.federation.lasting import OFFLINE, LastingCoordinator, Standing, taking_part
+from fedrobust.federation.publishing import as_detector
+from fedrobust.federation.stored_updates import Journal
+from fedrobust.planning.cautions import majority_notes
+from fedrobust.planning.plan import Schedule
+from fedrobust.round import Host, RoundLog, run_round
+from fedrobust.service.coordinator_folder import CoordinatorFolder, Round
+from fedrobust.service.exchange import GATE, LATEST_VERSION, MOST_VERSIONS, About, job_name
+from fedrobust.transport import protocol
+from fedrobust.transport.grid import Answers, WatchedGrid
+
+_MOST_SKIPPED = 1000  # versions in one round, or a member could use up all numbers at once
+_MOST_RECEIPT = 300  # characters
+
+
+class SitesAreAhead(FedRobustError):
+    """Some sites have a version of this round's number, as after the coordinator was restored from a backup."""
+
+    def __init__(self, latest: int) -> None:
+        super().__init__(f"sites already have version {latest}")
+        self.latest = latest
+
+
+def check_still_members(folder: CoordinatorFolder, record: Round, names: list[str]) -> None:
+    gone = record.gone(folder.members(), names)
+    require(not gone, f"{', '.join(gone)} left while it ran, and no model may hold them; start another round")
+
+
+class VersionHost(Host):
+    """Makes the version that `record` describes. Its sites are numbered in the order of `record.sites`."""
+
+    def __init__(
+        self,
+        folder: CoordinatorFolder,
+        record: Round,
+        config: Config,
+        category: str,
+        store: FeatureStore,
+        grid: WatchedGrid,
+    ) -> None:
+        self._folder = folder
+        self._record = record
+        self._names = record.sites
+        self._config = config
+        self._category = category
+        self._store = store
+        self._notes = majority_notes(config, Schedule.of(config, list(range(len(self._names)))))
+        self.grid = grid
+        self.job = job_name(record.number)
+        self.sites = list(range(len(self._names)))
+        self.timeout = config.federated.round_timeout
+
+    def run(self) -> None:
+        """Run the round, and record what came of it."""
+        result = run_round(self)
+        coordinator = result.coordinator
+        assert isinstance(coordinator, LastingCoordinator)
+        names = self._names
+        release = result.release
+        failures = coordinator.roster.left_out | coordinator.absent | _as_failures(result.receipts)
+        self._folder.save(
+            self._record,
+            state="done",
+            holds=[names[site] for site in release.holds],
+            sent={names[site]: _word_on_its_gate(reply) for site, reply in result.receipts.replies.items()},
+            failures={names[site]: why for site, why in failures.items() if names[site] not in self._record.offline},
+            notes=[*self._notes, *coordinator.aggregator.notes, *filter(None, [release.withheld])],
+            images=coordinator.noisy_images,
+            for_all=not release.withheld,
+            figures=result.log,
+        )
+
+    def _about(self, site: int, holds: list[str]) -> About:
+        record = self._record
+        return About(version=record.number, asked=record.asked, number=site, enrolled=len(self.sites), holds=holds)
+
+    def calls_to_get_ready(self) -> Mapping[int, RecordDict]:
+        online = [site for site in self.sites if self._names[site] not in self._record.offline]
+        return {site: self._about(site, []).beside(RecordDict()) for site in online}
+
+    def coordinator(self, ready: Answers) -> Coordinator:
+        absent = {site: OFFLINE for site in self.sites if self._names[site] in self._record.offline}
+        absent |= _as_failures(ready) | self._sites_ahead(ready)
+        uploads = self._folder.uploads(self._record.terms)
+        causes = "".join(f". {self._names[site]} {why}" for site, why in absent.items())
+        require(len(absent) < len(self.sites), f"no site is ready{causes}")
+        members = self._folder.members()
+        away = members.keys() - {self._names[site] for site in self.sites if site not in absent}
+        try:
+            taking_part(members, away, uploads, self._config.federated.min_clients)
+        except FedRobustError as error:
+            raise FedRobustError(f"{error}{causes}") from None
+        return LastingCoordinator.of(
+            self._config,
+            self._store.shape,
+            self._store.search,
+            names=self._names,
+            uploads=uploads,
+            journal=Journal(self._folder.path / "journal" / str(self._record.number)),
+            standing=self._standing(),
+            absent=absent,
+        )
+
+    def _sites_ahead(self, ready: Answers) -> dict[int, str]:
+        """The sites that are past this round. Raises `SitesAreAhead` if a higher number is worth a try."""
+        number = self._record.number
+        latest = {}
+        for site, reply in ready.replies.items():
+            claimed = reply.metric_records.get(protocol.METRICS, MetricRecord()).get(LATEST_VERSION)
+            if isinstance(claimed, int) and claimed >= number:
+                latest[site] = claimed
+        believable = [
+            claimed for claimed in latest.values() if claimed < min(number + _MOST_SKIPPED, MOST_VERSIONS - 1)
+        ]
+        if believable and not self._record.is_renumbered:
+            raise SitesAreAhead(max(believable))
+        return {site: f"is past this round, at version {claimed}" for site, claimed in latest.items()}
+
+    def _standing(self) -> Standing:
+        members = self._folder.members()
+        latest = self._folder.latest_version()
+        still_stands = latest and latest.terms == self._record.terms and not latest.gone(members, latest.holds)
+        served = {name for each in self._folder.rounds() for name in each.sent if not each.gone(members, [name])}
+        return Standing(latest.images if latest and still_stands else None, served)
+
+    def publish(self, coordinator: Coordinator, release: Release, log: RoundLog) -> None:
+        check_still_members(self._folder, self._record, [self._names[site] for site in release.holds])
+        if not release.withheld:
+            notes = [*self._notes, *coordinator.aggregator.notes]
+            shared = as_detector(release.published, self._category, self._store.spec, self._config, notes)
+            with_probes(shared, self._store).save(self._folder.path / "model")
+
+    def delivery(self, site: int, model: RecordDict, release: Release) -> RecordDict:
+        return self._about(site, [self._names[held] for held in release.holds]).beside(model)
+
+
+def _as_failures(answers: Answers) -> dict[int, str]:
+    return {site: f"failed: {why}" for site, why in answers.failures.items()}
+
+
+def _word_on_its_gate(receipt: RecordDict) -> str:
+    text = receipt.config_records.get(protocol.CONFIG, ConfigRecord()).get(GATE, "")
+    return one_line(str(text), _MOST_RECEIPT)
