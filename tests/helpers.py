@@ -19,7 +19,7 @@ import psutil
 import pytest
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from fedrobust import load_model
 from fedrobust.config.files import overridden
@@ -93,6 +93,20 @@ class LocalGrid:
         return self.pull_messages(self.push_messages(list(messages)))
 
 
+def grid_of(contents):
+    """A site sends its content, raises it if it is an exception, and stays silent if it is None."""
+
+    def app(message, context):
+        content = contents[context.node_config["partition-id"]]
+        if isinstance(content, Exception):
+            raise content
+        if message.metadata.message_type == "evaluate":
+            content = RecordDict({"arrays": protocol.pack(scores=np.arange(4.0))})
+        return None if content is None else Message(content, reply_to=message)
+
+    return LocalGrid(app, len(contents))
+
+
 def local_federation(sites, _training, scratch, work, _verbose=False, preload=False, replies=None):
     from fedrobust.simulation.launch import simulated_sites
     from fedrobust.transport.grid import convene
@@ -131,6 +145,19 @@ def write_plants(root, names="abc"):
             image = draw_part(rng, 0, "stain" if "NG" in file else None)[0].resize((96, 96))
             CameraProfile(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
     return root
+
+
+def draw_frames(folder, seed, count, variant=0, dot=False):
+    """Parts as plant `a` sees them. The dot is a defect that it has never seen."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for n in range(count):
+        image = CameraProfile().apply(draw_part(rng, variant, None)[0].resize((96, 96)), 0)
+        x, y = rng.integers(25, 65, 2)
+        if dot:
+            ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), (60, 60, 200))
+        image.save(folder / f"{seed}_{n}.png")
+    return sorted(folder.glob(f"{seed}_*"))
 
 
 def write_autovi(data, train=5, test=2):

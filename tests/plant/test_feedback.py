@@ -6,13 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import recorded
-from PIL import ImageDraw
+from helpers import draw_frames, recorded
 
 from fedrobust import load_model
 from fedrobust.cli import main
-from fedrobust.data.images import CameraProfile
-from fedrobust.data.synthetic import draw_part
 from fedrobust.line.operating_point import Costs, Scores
 from fedrobust.line.samples import Labelled, Samples
 from fedrobust.models.false_alarms import GoodScores
@@ -23,24 +20,11 @@ from fedrobust.plant.learning import EQUAL_COSTS, Judged, Trial, candidate
 pytestmark = pytest.mark.usefixtures("remembered")
 
 
-def draw(folder, seed, count, variant=0, dot=False):
-    """Parts as plant `a` sees them. The dot is a defect that it has never seen."""
-    rng = np.random.default_rng(seed)
-    folder.mkdir(parents=True, exist_ok=True)
-    for n in range(count):
-        image = CameraProfile().apply(draw_part(rng, variant, None)[0].resize((96, 96)), 0)
-        x, y = rng.integers(25, 65, 2)
-        if dot:
-            ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), (60, 60, 200))
-        image.save(folder / f"{seed}_{n}.png")
-    return sorted(folder.glob(f"{seed}_*"))
-
-
 @pytest.fixture
 def fedrobust(line_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    draw(tmp_path / "samples/OK", 10, 14)
-    draw(tmp_path / "samples/NG", 11, 6, dot=True)
+    draw_frames(tmp_path / "samples/OK", 10, 14)
+    draw_frames(tmp_path / "samples/NG", 11, 6, dot=True)
     return lambda command: main(command.split())
 
 
@@ -60,8 +44,11 @@ LEARN = "feedback learn --model model --output_dir line --samples samples"
 
 
 def test_missed_defects_become_a_lesson_that_can_be_shared_or_rolled_back(fedrobust, line_model, lesson_run, tmp_path):
-    missed, unseen = draw(tmp_path / "camera", 20, 5, dot=True), draw(tmp_path / "unseen", 21, 10, dot=True)
-    good, model = draw(tmp_path / "unseen", 22, 10), load_model(line_model)
+    missed, unseen = (
+        draw_frames(tmp_path / "camera", 20, 5, dot=True),
+        draw_frames(tmp_path / "unseen", 21, 10, dot=True),
+    )
+    good, model = draw_frames(tmp_path / "unseen", 22, 10), load_model(line_model)
     highest = max(found.score for found in model.predict_batch([*missed, *unseen]))
     replace(model, threshold=1.2 * highest).save(line_model)
     before = {path.name: path.read_bytes() for path in line_model.glob("*.[jn]*")}
@@ -87,7 +74,7 @@ def test_the_gate_scores_good_samples_by_a_lesson_that_was_not_fitted_to_them(li
     model = load_model(line_model)
     samples = Samples(model, tmp_path, keep=True)
     missed, good, defective = (
-        samples.photos(draw(tmp_path / "images", seed, count, dot=seed != 10))
+        samples.photos(draw_frames(tmp_path / "images", seed, count, dot=seed != 10))
         for seed, count in ((20, 5), (10, 14), (11, 6))
     )
     labelled = samples.grouped(Labelled(good, defective), [tmp_path], [tmp_path])
@@ -103,9 +90,9 @@ def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_mea
     fedrobust, line_model, tmp_path, capsys
 ):
     replace(load_model(line_model), private=True).save(line_model)
-    draw(tmp_path / "camera", 30, 8, variant=2)
-    draw(tmp_path / "samples/OK", 31, 4, variant=2)
-    unseen = draw(tmp_path / "unseen", 32, 6, variant=2)
+    draw_frames(tmp_path / "camera", 30, 8, variant=2)
+    draw_frames(tmp_path / "samples/OK", 31, 4, variant=2)
+    unseen = draw_frames(tmp_path / "unseen", 32, 6, variant=2)
     assert mark_wrong(fedrobust, tmp_path, "defective") == 8 and rejected(line_model, unseen) == 6
     fedrobust(LEARN)
     assert rejected(line_model, unseen) <= 2 and "does not cover the new model" in capsys.readouterr().out
@@ -114,7 +101,7 @@ def test_false_alarms_join_a_private_models_good_parts_and_it_says_what_that_mea
 
 @pytest.mark.parametrize("count", [1, 10])
 def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line_model, lesson_run, tmp_path, count):
-    draw(tmp_path / "camera", 20, count, dot=True)
+    draw_frames(tmp_path / "camera", 20, count, dot=True)
     before = (line_model / "model.json").read_bytes()
     assert mark_wrong(fedrobust, tmp_path, "defective") == count
     with pytest.raises(SystemExit, match=r"stays, as the new one is worse.*Check the marks"):
@@ -128,7 +115,7 @@ def test_defects_that_are_marked_as_good_are_stopped_at_the_gate(fedrobust, line
 
 
 def test_the_gate_counts_samples_in_the_models_groups_or_in_those_given(fedrobust, line_model, tmp_path, capsys):
-    draw(tmp_path / "camera", 20, 1, dot=True)
+    draw_frames(tmp_path / "camera", 20, 1, dot=True)
     mark_wrong(fedrobust, tmp_path, "defective")
     with pytest.raises(SystemExit, match=r"needs 10 good parts.*there are 2 and 6"):
         fedrobust(f"{LEARN} --group_pattern 10(_1?)[0-9].png")
@@ -144,7 +131,7 @@ def test_the_gate_counts_samples_in_the_models_groups_or_in_those_given(fedrobus
 
 def test_a_model_without_lessons_says_that_it_cannot_learn_a_defect(fedrobust, line_model, plant_run, tmp_path):
     load_model(plant_run / "out/default/sites/a").save(line_model)
-    draw(tmp_path / "camera", 20, 3)
+    draw_frames(tmp_path / "camera", 20, 3)
     assert mark_wrong(fedrobust, tmp_path, "good")
     with pytest.raises(SystemExit, match="missed defects teach nothing"):
         fedrobust(LEARN)

@@ -3,12 +3,11 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import python, small_config
+from helpers import REPOSITORY, python, small_config
 
 from fedrobust import FedRobustError, Prediction, load_model
 from fedrobust.core.folder import as_command, claim, publish, refuse_finished
@@ -22,7 +21,7 @@ QUICK = ("export", "calibrate", "exclude", "predict", "deploy", "train", "corrup
 @pytest.mark.parametrize("command", [*QUICK, "simulate", "audit", "study", "timeline"])
 def test_after_a_kill_the_result_is_old_or_new_and_the_same_command_finishes(weights, command, tmp_path):
     moments = os.environ.get("KILLS", 20 if command in QUICK else 4)
-    result = python(Path(__file__).with_name("kills.py"), command, moments, cwd=tmp_path)
+    result = python(REPOSITORY / "tests/kills.py", command, moments, cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-3000:]
 
 

@@ -5,11 +5,10 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.multikrum import select_multikrum
-from helpers import clustered_banks, distances, upload
+from helpers import clustered_banks, distances, grid_of, upload
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
-from test_strategies import grid_of
 
 from fedrobust.bank.search import Search
 from fedrobust.models.memory_bank import MemoryBank

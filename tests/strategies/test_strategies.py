@@ -2,27 +2,13 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import Strategy
-from helpers import LocalGrid, clustered_banks, distances, upload
+from helpers import LocalGrid, clustered_banks, distances, grid_of, upload
 
 from fedrobust import FedRobustError
 from fedrobust.robustness import RobustnessConfig
 from fedrobust.robustness.defences import DEFENCES
 from fedrobust.strategies import BankStrategy, CoordinateMedian, FedAvg, FederatedCoreset, ZScoreFilter, robust_strategy
 from fedrobust.transport import protocol
-
-
-def grid_of(contents):
-    """A site sends its content, raises it if it is an exception, and stays silent if it is None."""
-
-    def app(message, context):
-        content = contents[context.node_config["partition-id"]]
-        if isinstance(content, Exception):
-            raise content
-        if message.metadata.message_type == "evaluate":
-            content = RecordDict({"arrays": protocol.pack(scores=np.arange(4.0))})
-        return None if content is None else Message(content, reply_to=message)
-
-    return LocalGrid(app, len(contents))
 
 
 def merged(rule, contents, **options):

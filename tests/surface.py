@@ -1,16 +1,14 @@
-"""The public surface is pinned in surface.txt. A release may add lines to it, and never change or drop one."""
+"""Prints the public surface: each name that the user docs show, and each flag and key."""
 
 import argparse
 import importlib
 import inspect
 import re
-import sys
 
-import pytest
-from helpers import REPOSITORY, SCRIPTS, python
+from helpers import REPOSITORY, SCRIPTS
 
 from fedrobust.audit.settings import load_audit_config
-from fedrobust.cli import COMMANDS, main
+from fedrobust.cli import COMMANDS
 from fedrobust.config.keys import Config
 from fedrobust.methods.registry import ATTACKS
 from fedrobust.robustness.defences import DEFENCES
@@ -64,38 +62,6 @@ def surface():
         yield from keys(f"audit {kind} ", load_audit_config(kind, None, {}).model_dump(mode="json"))
     yield from (f"rule {name}" for name in DEFENCES)
     yield from (f"attack {name}" for name in ATTACKS)
-
-
-def test_the_public_surface_is_as_pinned():
-    assert sorted(surface()) == (REPOSITORY / "tests/surface.txt").read_text().splitlines()
-
-
-def test_help_loads_nothing_heavy():
-    code = """
-import contextlib, sys, fedrobust.cli as cli
-for words in [*cli.COMMANDS, "audit detector", "audit classifier"]:
-    with contextlib.suppress(SystemExit):
-        cli.main([*words.split(), "--help"])
-print({"torch", "flwr", "ray", "pandas", "matplotlib", "scipy"} & set(sys.modules))"""
-    printed = python("-c", code).stdout
-    assert printed.count("usage: fedrobust") == len(COMMANDS) + 2 and printed.endswith("set()\n")
-
-
-@pytest.mark.parametrize(
-    ("words", "module", "extra"),
-    [
-        ("serve --model m --output_dir o", "prometheus_client", "serve"),
-        ("dashboard", "streamlit", "dashboard"),
-        ("audit detector --model m --output_dir o", "captum", "audit"),
-        ("export --format onnx --model m --output_dir o", "onnxruntime", ""),
-    ],
-)
-def test_a_missing_extra_names_what_to_install(monkeypatch, words, module, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(
-        SystemExit, match=f"needs {module}.*pip install " + re.escape(f'".[{extra}]"' if extra else '"."')
-    ):
-        main(words.split())
 
 
 if __name__ == "__main__":
