@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from federations import Federation
 from helpers import REPOSITORY, local_federation, python, small_config, write_plants
 from hypothesis import HealthCheck, settings
 
@@ -119,6 +120,16 @@ def docs_package(_docs_package, monkeypatch):
     monkeypatch.syspath_prepend(_docs_package)
     yield _docs_package
     find_method.cache_clear()
+
+
+@pytest.fixture
+def federation(tmp_path, weights, monkeypatch):
+    """Starts real coordinators and sites in `tmp_path`, and ends them."""
+    for name, value in (offline.VARIABLES | {"FLWR_HOME": str(tmp_path / "flwr")}).items():
+        monkeypatch.setenv(name, value)
+    made = Federation(tmp_path)
+    yield made
+    made.close()
 
 
 @pytest.fixture

@@ -60,9 +60,10 @@ class Federation:
         self.start("coordinator", " ".join([START[0], *(shlex.quote(f"{k}={v}") for k, v in dict(settings).items())]))
         self.wait(lambda: "is listening" in (self.folder / "coordinator.log").read_text())
 
-    def join(self, *names, flags=""):
+    def join(self, *names, flags="", program="fedrobust"):
+        """`program` names a module in the folder that changes fedrobust, and then runs it."""
         for name in names:
-            self.start(name, JOIN[0].replace("north", name) + flags)
+            self.start(name, JOIN[0].replace("north", name).replace("fedrobust", program) + flags)
         self.wait(lambda: set(names) <= set(self.read("coordinator/connected.json")["sites"]))
 
     def serve(self, name):

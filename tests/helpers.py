@@ -143,7 +143,7 @@ def write_plants(root, names="abc"):
         for file in [*(f"OK/{n:02}.png" for n in range(20)), *(f"NG/n{n}.png" for n in range(4))]:
             (root / name / file).parent.mkdir(parents=True, exist_ok=True)
             image = draw_part(rng, 0, "stain" if "NG" in file else None)[0].resize((96, 96))
-            CameraProfile(gamma=(1, 0.7, 1.3)[seed]).apply(image, 0).save(root / name / file)
+            CameraProfile(gamma=(1, 0.7, 1.3)[seed % 3]).apply(image, 0).save(root / name / file)
     return root
 
 

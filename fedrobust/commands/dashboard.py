@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    require_extra("dashboard", "streamlit", "plotly", *MODULES)
+    require_extra("dashboard", "streamlit", *MODULES)
     for folder in filter(None, [*arguments.folders, arguments.data_root]):
         require(folder.is_dir(), f"{folder}: is not a folder")
     require(0 < arguments.port < 2**16, "--port: must be from 1 to 65535")

@@ -1,1 +1,1 @@
-"""Every use of a private name of Flower, Ray or Streamlit."""
+"""All uses of other libraries' private names. README.md beside this says why each is needed."""

@@ -14,7 +14,6 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
-from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE, Stage
 from flwr.common.secure_aggregation.secaggplus_constants import Key as Field
@@ -113,7 +112,7 @@ def _check_lists(asked: Any, node: int) -> None:
         )
 
 
-def secure_sum_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+def secure_sum_mod(message: Message, context: Context, call_next: Callable[[Message, Context], Message]) -> Message:
     """Flower's mod would claim every `train` message, plain runs' too."""
     if not is_secure(message):
         return call_next(message, context)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import httpx
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_private_key
 from flwr.app import Message
 from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
@@ -22,7 +23,6 @@ from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable import inflatable_utils as transfer
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, iterate_object_tree
-from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
@@ -67,8 +67,10 @@ def node_id(public_key: bytes) -> int:
 
 class SuperNode:
     def __init__(self, address: str, certificate: str, private_key: bytes) -> None:
-        key, self._address, self._token = bytes_to_private_key(private_key), address, ""
-        self.public_key = public_key_to_bytes(key.public_key())
+        key: Any = load_pem_private_key(private_key, None)
+        self.public_key: bytes = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+        self._address = address
+        self._token = ""
         signing: Any = [NodeAuthHttpInterceptor(key, key.public_key()), SimpleNamespace(intercept=self._with_token)]
         self._client = FleetHttpClient.from_server_address(address, False, certificate.encode(), signing)
         self._client._client.follow_redirects = False  # or the SuperLink could aim it at any host

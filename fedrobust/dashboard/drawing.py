@@ -1,29 +1,29 @@
-"""What the dashboard's pages share in drawing."""
+"""What the dashboard's pages share in drawing. Its charts are those of the reports."""
 
 import html
-import textwrap
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 
 import streamlit as st
-from plotly.graph_objects import Figure
+from matplotlib.figure import Figure
 
 from fedrobust.core.text import markdown_text
+from fedrobust.report import charts
+from fedrobust.report.page import draw
 from fedrobust.report.words import Glossary
 
-
-def label(text: str, width: int = 20) -> str:
-    """Plotly reads tags in its text. Short lines leave a phone room for the chart."""
-    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, width))
+_DRAWING = threading.Lock()  # each visitor has a thread, and matplotlib's style is the whole process's
 
 
-def chart(figure: Figure, title: str = "") -> None:
-    if title:
-        st.markdown(f"**{markdown_text(title)}**")
-    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "title": None}
-    figure.update_layout(legend=legend, margin={"t": 10, "r": 0}, dragmode=False, coloraxis_showscale=False)
-    st.plotly_chart(figure.update_yaxes(automargin=True), config={"displayModeBar": False})
+def chart(make: Callable[[], Figure]) -> None:
+    with _DRAWING, charts.styled():
+        drawn = draw(make(), "png")
+    for_a_phone = f'<source media="(max-width: 600px)" srcset="{drawn.narrow}">' if drawn.narrow else ""
+    image = f'<img alt="{html.escape(drawn.title)}" src="{drawn.uri}" style="max-width: 100%">'
+    st.html(f"<picture>{for_a_phone}{image}</picture>")
 
 
 def explain(glossary: Glossary, texts: Iterable[str]) -> None:
-    if terms := glossary.new_in(texts):
+    terms = glossary.new_in(texts)
+    if terms:
         st.caption("  \n".join(f"*{markdown_text(term)}*: {markdown_text(text)}." for term, text in terms.items()))

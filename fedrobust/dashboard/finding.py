@@ -9,6 +9,7 @@ import streamlit as st
 
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.text import markdown_text
+from fedrobust.line.record import MODELS, RECORD_FILE
 
 _DEEPEST = 5
 _PASSED_OVER = (
@@ -18,6 +19,8 @@ _PASSED_OVER = (
     "cells",
     "share",
     "previous",
+    "versions",
+    "offered",
     "kept",
     "generated_parts",
     "site-packages",
@@ -30,9 +33,11 @@ def holding(folders: list[Path], *markers: str) -> list[Path]:
     found = []
     for top in folders:
         for place, below, files in os.walk(top):
-            deep = len(Path(place).relative_to(top).parts) >= _DEEPEST
-            below[:] = [] if deep else sorted(n for n in below if n not in _PASSED_OVER and not n.startswith("."))
-            found += [Path(place)] * any(marker in files for marker in markers)
+            is_deep = len(Path(place).relative_to(top).parts) >= _DEEPEST
+            passed_over = (*_PASSED_OVER, MODELS) if RECORD_FILE in files else _PASSED_OVER
+            below[:] = [] if is_deep else sorted(n for n in below if n not in passed_over and not n.startswith("."))
+            if any(marker in files for marker in markers):
+                found.append(Path(place))
     return list(dict.fromkeys(found))
 
 

@@ -3,12 +3,15 @@
 import io
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import plotly.express as px
 import streamlit as st
+from matplotlib.dates import ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
@@ -17,7 +20,7 @@ from fedrobust.dashboard.finding import naming_errors
 from fedrobust.data.images import read_image
 from fedrobust.line.marks import mark
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, Record
-from fedrobust.report.charts import COLOURS
+from fedrobust.report import charts
 
 _CHARTED, _LISTED, _QUEUED, _SHOWN_SIDE = 100_000, 50, 6, 480
 _PERIODS = {"1s": "second", "1min": "minute", "1h": "hour", "1D": "day"}
@@ -55,16 +58,25 @@ def forget_queue() -> None:
             del st.session_state[key]
 
 
-def _rates(decisions: pd.DataFrame) -> None:
+def _rates(decisions: pd.DataFrame) -> Figure:
     span = decisions["time"].max() - decisions["time"].min()
-    period = next((p for p in _PERIODS if span <= _MOST_PERIODS * pd.Timedelta(p)), "1D")
-    flags = {"rejected": decisions["decision"] == DEFECTIVE, "errors": decisions["decision"] == ERROR}
-    flags["with drift"] = decisions["drift"] != ""
+    period = next((each for each in _PERIODS if span <= _MOST_PERIODS * pd.Timedelta(each)), "1D")
+    flags = {
+        "rejected": decisions["decision"] == DEFECTIVE,
+        "errors": decisions["decision"] == ERROR,
+        "with drift": decisions["drift"] != "",
+    }
     shares = pd.DataFrame(flags).groupby(decisions["time"].dt.floor(period)).mean()
-    figure = px.line(
-        shares, markers=True, labels={"value": "", "time": ""}, color_discrete_sequence=COLOURS, height=280
-    )
-    chart(figure.update_yaxes(tickformat=".0%", rangemode="tozero"), f"Share of the frames in each {_PERIODS[period]}")
+    lines = {name: (shares.index, shares[name]) for name in flags}
+    figure = charts.curves(f"Share of the frames in each {_PERIODS[period]}", lines, "", "")
+    (axes,) = figure.axes
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlim(shares.index[0] - pd.Timedelta(period), shares.index[-1] + pd.Timedelta(period))
+    figure.set_figheight(2.8)
+    highest = max(0.1, shares.to_numpy().max())
+    axes.set_ylim(-0.03 * highest, 1.05 * highest)
+    return figure
 
 
 def _drift(decisions: pd.DataFrame) -> None:
@@ -140,7 +152,7 @@ def line(found: list[Path]) -> None:
             f"**{counts.get(DEFECTIVE, 0):,} were rejected** and **{counts.get(ERROR, 0):,} gave an error**."
         )
         _drift(decisions)
-        _rates(decisions)
+        chart(partial(_rates, decisions))
         _queue(record)
         _any_decision(record)
         st.subheader("Recent decisions")

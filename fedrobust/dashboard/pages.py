@@ -1,50 +1,42 @@
 """The dashboard's frame, and its pages for studies and audits."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import plotly.express as px
 import streamlit as st
-from plotly.graph_objects import Figure
+from matplotlib.figure import Figure
 
 from fedrobust.core.text import markdown_text
-from fedrobust.dashboard.drawing import chart, explain, label
+from fedrobust.dashboard.drawing import chart, explain
 from fedrobust.dashboard.finding import holding, naming_errors
 from fedrobust.dashboard.line import forget_queue, line
 from fedrobust.dashboard.runs import runs
 from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.line.record import RECORD_FILE
+from fedrobust.report import charts
 from fedrobust.report.audit_record import AUDIT_FILE, read_audit
-from fedrobust.report.audit_views import TOPICS, View, cautions, labels_of, views
-from fedrobust.report.charts import COLOURS
+from fedrobust.report.audit_views import TOPICS, cautions, labels_of, views
+from fedrobust.report.audits import figure_of
 from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, OTHER_METRICS, Metric, arrange
 from fedrobust.report.statistics import half_width
 from fedrobust.report.words import Glossary
 from fedrobust.results.outputs import SUMMARY_FILE
 from fedrobust.study.results import MANIFEST, read_results
 
+_INTERVAL = "95% interval over seeds"
 _ARMS = {"federated": "federated", "each site alone": "local", "all images pooled": "centralized"}
 
 
-def _names(index: pd.Index) -> list[str]:
-    return list(map(label, labels_of(index)))
-
-
-def _figure(view: View) -> Figure:
-    frame = view.frame.set_axis(_names(view.frame.columns), axis="columns")
-    if view.kind == "lines":
-        labels = {"value": view.label, "variable": ""}
-        return px.line(frame, markers=True, labels=labels, range_y=(-0.03, 1.03), color_discrete_sequence=COLOURS)
-    frame = frame.set_axis(_names(frame.index))
-    height = 160 + 32 * len(frame)
-    if view.kind == "heat":
-        options = {"text_auto": ".2f", "aspect": "auto", "color_continuous_scale": "cividis", "range_color": (0, 1)}
-        return px.imshow(frame, height=height, **options).update_xaxes(type="category")
-    value, low, high = frame.to_numpy().T
-    errors = {"error_x": high - value, "error_x_minus": value - low}
-    figure = px.scatter(x=value, y=frame.index, labels={"x": view.label, "y": ""}, height=height, **errors)
-    return figure.update_yaxes(autorange="reversed")
+def _by_setting(frame: pd.DataFrame, metric: str) -> Figure:
+    """A row for each setting of a study, with a marker for each attack."""
+    settings = list(dict.fromkeys(frame["setting"]))
+    series = {}
+    for attack, rows in frame.groupby("attack", sort=False):
+        aligned = rows.set_index("setting").reindex(settings)
+        series[f" {attack}"] = aligned[metric], aligned[_INTERVAL]  # a leading _ would hide a name
+    return charts.dots(metric, settings, series, f"mean and {_INTERVAL}")
 
 
 def _audit(folder: Path) -> None:
@@ -66,7 +58,7 @@ def _audit(folder: Path) -> None:
             for at in range(0, len(drawn), 2):
                 for column, view in zip(st.columns(2), drawn[at : at + 2], strict=False):
                     with column:
-                        chart(_figure(view), view.title)
+                        chart(partial(figure_of, view))
             for view in (view for view in items if view.kind == "table"):
                 st.caption(markdown_text(view.title))
                 st.dataframe(view.frame.reset_index(), hide_index=True)
@@ -84,11 +76,8 @@ def _study(folder: Path) -> None:
     metric, arm = columns[1].selectbox("Metric", list(metrics)), columns[2].selectbox("Model", list(_ARMS))
     found = [(group, group.values(metrics[metric], _ARMS[arm])) for group in datasets[name].groups]
     rows = [(g.method, g.threat, values.mean(), half_width(values), len(values)) for g, values in found]
-    frame = pd.DataFrame(rows, columns=["setting", "attack", metric, "95% interval over seeds", "seeds"])
-    escaped = frame.assign(setting=_names(frame["setting"]), attack=_names(frame["attack"]))
-    options = {"error_x": "95% interval over seeds", "color_discrete_sequence": COLOURS, "symbol": "attack"}
-    figure = px.scatter(escaped, metric, "setting", color="attack", height=200 + 30 * len(frame), **options)
-    chart(figure.update_traces(marker_size=10, orientation="h").update_layout(scattermode="group", yaxis_title=None))
+    frame = pd.DataFrame(rows, columns=["setting", "attack", metric, _INTERVAL, "seeds"])
+    chart(partial(_by_setting, frame, metric))
     explain(Glossary(), [metric, arm, "seeds", *frame["setting"], *frame["attack"]])
     st.dataframe(frame, hide_index=True)
     st.caption("The study's report.html has the findings, the intervals over test images, and the caveats.")

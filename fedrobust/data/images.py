@@ -27,22 +27,32 @@ def _depth_for(peak: int) -> int:
     return max(8, 2 * ((peak.bit_length() + 1) // 2))
 
 
+def _white_level(values: np.ndarray, decoded: Decoded, bit_depth: int | None) -> int:
+    """The value that stands for white, in an image that does not have 8 bits."""
+    is_float = values.dtype.kind == "f"
+    highest = values.max()
+    most = 1 if is_float else max(65535, decoded.white or 0)
+    require(values.min() >= 0 and highest <= most, f"its values must lie between 0 and {most}")
+    white = 1 if is_float else decoded.white or 2 ** (bit_depth or _depth_for(int(highest))) - 1
+    require(highest <= white, f"its values reach {highest}, too high for a preprocessing.bit_depth of {bit_depth}")
+    return white
+
+
 def to_rgb(decoded: Decoded, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
-    """Floats run from 0 to 1, and 16-bit values fill `bit_depth` bits: with None, as many as they need."""
-    if isinstance(values := decoded.pixels, Image.Image):
+    """The picture in 8-bit colour. Floats run from 0 to 1, and 16-bit values fill `bit_depth` bits, or with None as
+    many as they need."""
+    values = decoded.pixels
+    if isinstance(values, Image.Image):
         return values.convert("RGBA").convert("RGB") if values.mode == "P" else values.convert("RGB")
-    values, facts = values[..., : 1 if values.shape[2] < 3 else 3], {}
+    values = values[..., : 1 if values.shape[2] < 3 else 3]
+    facts = {}
     if values.dtype != np.uint8:
-        floats, low, high = values.dtype.kind == "f", values.min(), values.max()
-        most = 1 if floats else max(65535, decoded.white or 0)
-        require(low >= 0 and high <= most, f"its values must lie between 0 and {most}")
-        white = 1 if floats else decoded.white or 2 ** (bit_depth or _depth_for(int(high))) - 1
-        require(high <= white, f"its values reach {high}, too high for a preprocessing.bit_depth of {bit_depth}")
-        facts = {} if floats or decoded.white else {_PEAK: int(high)}
-        high_byte = decoded.format and values.shape[2] == 3 and white == 65535  # as stored models have seen such files
-        values = values >> 8 if high_byte else np.rint(values.astype(np.float32) * (255 / white))
-    values = values.astype(np.uint8, copy=False)
-    values = 255 - values if decoded.white_is_zero else values
+        white = _white_level(values, decoded, bit_depth)
+        if values.dtype.kind != "f" and not decoded.white:
+            facts[_PEAK] = int(values.max())
+        values = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    if decoded.white_is_zero:
+        values = 255 - values
     picture = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values).convert("RGB")
     picture.info.update(facts)
     return picture

@@ -15,16 +15,8 @@ from fedrobust.report.words import plain
 _MOST_PICTURES = 6
 
 
-def _item(name: str, view: View) -> Item:
+def _correlations(view: View) -> Figure:
     frame = view.frame
-    if view.kind == "table":
-        return Table(name, view.title, *as_text(frame))
-    if view.kind == "heat":
-        rows, columns = labels_of(frame.index), labels_of(frame.columns)
-        return Chart(name, charts.heat_table(view.title, rows, columns, frame.to_numpy(float), view.label))
-    if view.kind == "lines":
-        lines = {f" {column}": (frame.index, frame[column]) for column in frame}  # a leading _ would hide a name
-        return Chart(name, charts.curves(view.title, lines, frame.index.name, view.label))
     figure, axes = charts.canvas(view.title, 1.2 + 0.25 * len(frame))
     value, low, high = frame.to_numpy().T
     axes.hlines(frame.index, low, high, color=charts.COLOURS[0], linewidth=1)
@@ -32,7 +24,25 @@ def _item(name: str, view: View) -> Item:
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlim=(-1.03, 1.03), ylim=(len(frame) - 0.5, -0.5), xlabel=view.label)
     axes.tick_params("y", labelsize=8)
-    return Chart(name, figure)
+    return figure
+
+
+def figure_of(view: View) -> Figure:
+    """The chart of any view but a table."""
+    frame = view.frame
+    if view.kind == "heat":
+        values = frame.to_numpy(float)
+        return charts.heat_table(view.title, labels_of(frame.index), labels_of(frame.columns), values, view.label)
+    if view.kind == "lines":
+        lines = {f" {column}": (frame.index, frame[column]) for column in frame}  # a leading _ would hide a name
+        return charts.curves(view.title, lines, frame.index.name, view.label)
+    return _correlations(view)
+
+
+def _item(name: str, view: View) -> Item:
+    if view.kind == "table":
+        return Table(name, view.title, *as_text(view.frame))
+    return Chart(name, figure_of(view))
 
 
 def _picture(picture: dict[str, Any]) -> Chart:

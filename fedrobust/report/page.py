@@ -64,6 +64,26 @@ def _uri(image: bytes, kind: str) -> str:
     return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image).decode()}"
 
 
+@dataclass(frozen=True)
+class Drawn:
+    """A chart as a page shows it. `narrow` is the address of its layout for a phone, if it has one."""
+
+    title: str
+    image: bytes
+    uri: str
+    narrow: str
+    is_wide: bool
+
+
+def draw(figure: Figure, kind: str) -> Drawn:
+    """Render a figure, inside `charts.styled()`. This leaves it laid out for a phone."""
+    image = charts.render(figure, kind)
+    title = re.sub(r"\s+", " ", figure.get_suptitle())
+    is_wide = figure.get_figwidth() > 1.2 * charts.WIDTH
+    narrow = _uri(charts.render(figure, kind), kind) if charts.narrowed(figure) else ""
+    return Drawn(title, image, _uri(image, kind), narrow, is_wide)
+
+
 def _words(section: Section) -> Iterator[str]:
     for item in section.items:
         if isinstance(item, Table):
@@ -94,14 +114,11 @@ def _write_items(
             write_text(out / f"{name}.tex", latex_table(item.title, header, rows))
             markdown += [f"### {markdown_text(item.title)}", markdown_table(item.header, item.rows)]
             continue
-        image = charts.render(item.figure, kind)
+        chart = draw(item.figure, kind)
         with atomic(out / f"{name}.{kind}") as file:
-            file.write(image)
-        title = re.sub(r"\s+", " ", item.figure.get_suptitle())
-        markdown.append(f"![{markdown_text(title)}]({name}.{kind})")
-        wide = item.figure.get_figwidth() > 1.2 * charts.WIDTH
-        narrow = charts.narrowed(item.figure) and _uri(charts.render(item.figure, kind), kind)
-        drawn.append({"title": title, "uri": _uri(image, kind), "wide": wide, "narrow": narrow})
+            file.write(chart.image)
+        markdown.append(f"![{markdown_text(chart.title)}]({name}.{kind})")
+        drawn.append(chart)
     tables = [item for item in section.items if isinstance(item, Table)]
     return {"title": section.title, "text": section.text, "terms": terms, "charts": drawn, "tables": tables}
 

@@ -1,84 +1,17 @@
-"""What a run's page says first, in plain words, and its tables."""
+"""The cautions and the tables of a run's page."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from fedrobust.core.text import shown, site_label
 from fedrobust.data.truth import GOOD
-from fedrobust.evaluation.intervals import interval
 from fedrobust.report.page import Table
 from fedrobust.report.run_folder import CategoryRun
 from fedrobust.report.words import plain
-from fedrobust.results.summary import ARMS, Summary
-from fedrobust.results.verdict import CANNOT_TELL, DONT, FEDERATE
+from fedrobust.results.headlines import ANSWERS, verdict_of
+from fedrobust.results.summary import ARMS
 
-_ANSWERS = {FEDERATE: "Yes", DONT: "No", CANNOT_TELL: "Cannot tell yet"}
 _RATES = ("escape_rate", "false_alarm_rate", "escapes_at_false_alarm_rate")
 _METRICS = ("image_auroc", "average_precision", "f1_max", "aupimo")
-
-
-def verdict_of(site: Summary) -> Summary | None:
-    found: Summary | None = site["verdict"] or site.get("verdict_on_common_test")
-    return found
-
-
-def _what_would_settle(verdict: Summary) -> str:
-    counts = {"defective": verdict["caught"], "good": verdict["false_alarms"]}
-    more = [
-        f"{n:,} more {kind} parts or lots" for kind, found in counts.items() if (n := found.get("more_groups_needed"))
-    ]
-    return f" Roughly {' and '.join(more)} would settle it." * bool(more and verdict["verdict"] == CANNOT_TELL)
-
-
-def _should_federate(run: CategoryRun) -> tuple[str, str]:
-    if whole := run.summary.get("verdict"):
-        return _ANSWERS[whole["verdict"]], f"Over all sites together, {whole['reason']}.{_what_would_settle(whole)}"
-    verdicts = [verdict for site in run.honest if (verdict := verdict_of(site))]
-    if not verdicts:
-        return "Cannot tell", "This run holds no image-by-image comparison with going alone."
-    ((reason, count),) = Counter(verdict["reason"] for verdict in verdicts).most_common(1)
-    usual, sites = next(verdict for verdict in verdicts if verdict["reason"] == reason), len(run.honest)
-    agreed = sum(verdict["verdict"] == usual["verdict"] for verdict in verdicts)
-    answer = _ANSWERS[usual["verdict"]] + f", for {agreed} of {sites} sites" * (agreed < sites)
-    return answer, f"At {count} of {sites} sites, {reason}.{_what_would_settle(usual)}"
-
-
-def _evidence(run: CategoryRun, defective: bool) -> tuple[float, int] | None:
-    """The rate of mistakes, and the independent parts behind it. Sites that share a test set add none."""
-    if (rate := run.summary["federated"][_RATES[not defective]]) is None:
-        return None
-    key = "caught" if defective else "false_alarms"
-    if whole := run.summary.get("verdict"):
-        rejected = whole[key]["federated"]["count"] / whole[key]["images"]
-        return 1 - rejected if defective else rejected, whole[key]["groups"]
-    if verdict := run.honest[0].get("verdict_on_common_test"):
-        return rate, verdict[key]["groups"]
-    counts = [sum(n for kind, n in site["test_images"].items() if (kind != GOOD) == defective) for site in run.honest]
-    return rate, sum(counts) if all(site["verdict"] for site in run.honest) else max(counts)
-
-
-def _alone(run: CategoryRun, defective: bool) -> float | None:
-    if not (whole := run.summary.get("verdict")):
-        rate: float | None = run.summary["local"][_RATES[not defective]]
-        return rate
-    counts = whole["caught" if defective else "false_alarms"]
-    rejected = counts["local"]["count"] / counts["images"]
-    return float(1 - rejected if defective else rejected)
-
-
-def headlines(run: CategoryRun) -> Iterator[tuple[str, str, str]]:
-    """Each a question, its short answer, and how sure that is."""
-    yield "Should we federate?", *_should_federate(run)
-    for question, defective in (("How many defects pass?", True), ("How many good parts are rejected?", False)):
-        parts = "defective" if defective else "good"
-        if not (found := _evidence(run, defective)):
-            yield question, "Not measured", f"It takes {parts} test images, and a threshold."
-            continue
-        rate, groups = found
-        low, high = interval(rate * groups, groups)
-        sure = "Over all sites' test images together. " * bool(run.summary.get("verdict"))
-        sure += f"From {groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}."
-        yield question, f"{rate:.1%}", f"{sure} Going alone: {shown(_alone(run, defective), '.1%')}."
 
 
 def cautions(run: CategoryRun) -> Iterator[str]:
@@ -131,7 +64,7 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
             "changes": changes,
             "auroc": "{} alone, {} federated".format(*ranked)
             + f" ({shown(site['gain_over_local']['image_auroc'], '+.3f')})",
-            "verdict": f"Federate? {_ANSWERS[verdict['verdict']]}." if verdict else "",
+            "verdict": f"Federate? {ANSWERS[verdict['verdict']]}." if verdict else "",
         }
 
 

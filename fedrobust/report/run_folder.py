@@ -13,6 +13,7 @@ from fedrobust.core.folder import settle
 from fedrobust.data.truth import GOOD
 from fedrobust.detector.loading import load_model
 from fedrobust.results import doubtful_photos, wrong_images
+from fedrobust.results.headlines import honest_sites
 from fedrobust.results.outputs import SUMMARY_FILE
 from fedrobust.results.per_image import SCORES_FILE
 from fedrobust.results.summary import FORMAT_VERSION, Summary
@@ -46,8 +47,7 @@ class CategoryRun:
 
     @property
     def honest(self) -> list[Summary]:
-        clients = sorted(self.summary["clients"].items(), key=lambda item: int(item[0]))
-        return [site for number, site in clients if int(number) not in self.summary["attackers"]]
+        return honest_sites(self.summary)
 
     def model_of(self, site: str) -> Path:
         own = self.folder / "sites" / Path(site).name

@@ -13,6 +13,7 @@ from fedrobust.report import run_findings
 from fedrobust.report.page import rendered
 from fedrobust.report.run_folder import CategoryRun, Row, read_run
 from fedrobust.report.words import Glossary
+from fedrobust.results.headlines import headlines
 from fedrobust.results.outputs import REPORT_FILE, SUMMARY_FILE
 from fedrobust.results.wrong_images import MOST_SHOWN, worst_first
 
@@ -69,7 +70,7 @@ def _category(run: CategoryRun, pictures: int) -> dict[str, Any]:
     ordered = (run.rows[at] for at in worst_first([row.decided for row in run.rows]))
     return {
         "name": run.name,
-        "headlines": list(run_findings.headlines(run)),
+        "headlines": headlines(run.summary),
         "cautions": list(run_findings.cautions(run)),
         "site_rows": list(run_findings.site_rows(run)),
         "sites": _sites(run),

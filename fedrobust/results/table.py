@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedrobust.core.text import print_table, say, shown, site_label
+from fedrobust.results.headlines import headlines
 from fedrobust.results.summary import ARMS, Summary
 from fedrobust.results.verdict import CANNOT_TELL
 
@@ -158,6 +159,9 @@ def _print_category(name: str, category: Summary) -> None:
         )
     for note in category["notes"]:
         say(f"note: {note}")
+    say("")
+    for headline in headlines(category):
+        say(f"{headline.question} {headline.answer}. {headline.evidence}")
 
 
 def _fairness_line(indices: Summary) -> str:

@@ -69,7 +69,8 @@ class VersionHost(Host):
         assert isinstance(coordinator, LastingCoordinator)
         names = self._names
         release = result.release
-        failures = coordinator.roster.left_out | coordinator.absent | _as_failures(result.receipts)
+        flagged = {site: f"was flagged and left out: {why}" for site, why in coordinator.roster.flagged.items()}
+        failures = flagged | coordinator.roster.dropped | coordinator.absent | _as_failures(result.receipts)
         self._folder.save(
             self._record,
             state="done",

@@ -56,6 +56,12 @@ def shoot(page, name):
         page.screenshot(path=Path(SHOTS) / f"{name}_{page.viewport_size['width']}.png")
 
 
+def assert_is_drawn_for(chart, width):
+    """A chart that is shrunk much cannot be read."""
+    expect(chart).to_be_visible()
+    assert 0.65 * chart.evaluate("image => image.naturalWidth") < chart.bounding_box()["width"] <= width
+
+
 def open_page(page, name):
     page.get_by_test_id("stRadio").get_by_text(name, exact=True).click()
 
@@ -77,7 +83,7 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
         open_page(page, "Line")
         expect(page.get_by_text(f"<b>n{number - 2}.png").first).to_be_visible()
-        assert page.locator(".nsewdrag").first.bounding_box()["width"] > 0.6 * width  # the legend leaves it room
+        assert_is_drawn_for(page.get_by_alt_text("Share of the frames"), width)
         shoot(page, "line")
         page.get_by_role("button", name="Wrong", exact=True).first.click()
         expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
@@ -85,10 +91,10 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
         open_page(page, "Audits")
         page.get_by_role("tab", name="Shifted images").click()
-        expect(page.locator(".legendtext", has_text="<b>x").first).to_be_visible()
+        expect(page.get_by_role("tabpanel").locator("picture img").locator("visible=true").first).to_be_visible()
         shoot(page, "audits")
         open_page(page, "Studies")
-        expect(page.locator(".ytick", has_text="robust")).to_be_visible()
+        assert_is_drawn_for(page.get_by_alt_text("escapes", exact=True), width)
         shoot(page, "studies")
         assert page.evaluate("document.querySelector('[data-testid=stMain]').scrollWidth") <= width
 

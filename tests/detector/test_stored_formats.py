@@ -16,6 +16,7 @@ from fedrobust.classifiers.loading import load_classifier
 from fedrobust.cli import main
 from fedrobust.config.files import load_config
 from fedrobust.core.hashing import digest
+from fedrobust.deployment.full_terms import STORED_DEFAULTS, present_defaults
 from fedrobust.privacy.ledger import Ledger
 from fedrobust.report.audit_record import read_audit
 from fedrobust.report.timeline import write_timeline_page
@@ -117,3 +118,30 @@ def test_a_stored_federation_its_invitation_and_its_timeline_open(tmp_path, caps
     assert model.predict(FIXTURES / "part.png").score == pytest.approx(0.80671, rel=1e-3)
     write_timeline_page(json.loads((tmp_path / "timeline.json").read_text()), tmp_path)
     assert "Site south" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("folder", "score"),
+    [
+        ("three_sites/north/model", 0.684465),
+        ("three_sites/north/model/previous/b78a06333709", 0.677679),
+        ("three_sites/north/model/previous/602b9d86d471", 0.678585),
+        ("lesson_run/sites/north", 0.684465),
+    ],
+)
+def test_a_model_with_lessons_of_version_0_2_scores_as_it_did(folder, score):
+    model = load_model(FIXTURES / folder, weights=FIXTURES / "bundle/backbone.safetensors")
+    assert model.predict(FIXTURES / "part.png").score == pytest.approx(score, rel=1e-4)
+
+
+def test_a_run_with_lessons_of_version_0_2_is_made_again_without_a_site_as_it_was_then(tmp_path):
+    main(["exclude", "--model", str(FIXTURES / "lesson_run"), "--sites", "2", "--output_dir", str(tmp_path)])
+    model = load_model(tmp_path / "sites/north", weights=FIXTURES / "bundle/backbone.safetensors")
+    assert model.predict(FIXTURES / "part.png").score == pytest.approx(0.663407, rel=1e-4)
+
+
+def test_every_term_has_a_meaning_in_files_that_lack_it():
+    def dotted(settings):
+        return {(name, key) for name, section in settings.items() for key in (section if name != "seed" else [""])}
+
+    assert dotted(STORED_DEFAULTS) == dotted(present_defaults())

@@ -16,7 +16,7 @@ import httpx
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives import serialization
-from federations import JOIN, ROUND, Federation
+from federations import JOIN, ROUND
 from flwr.app import Message, RecordDict
 from flwr.common.serde import message_to_proto
 from flwr.proto.fleet_pb2 import PushMessagesRequest
@@ -27,7 +27,6 @@ from helpers import SMALL, wait_for, write_plants
 
 from fedrobust import load_model
 from fedrobust.cli import main
-from fedrobust.compat import offline
 from fedrobust.compat.supernode import Refused, SuperNode, node_id
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.images import Photo
@@ -40,13 +39,9 @@ THREE = ("north", "south", "west")
 QUICK = SMALL | {"model.precision": "float32", "model.blocks": []}
 
 
-@pytest.fixture
-def federation(tmp_path, weights, monkeypatch):
-    for name, value in (offline.VARIABLES | {"FLWR_HOME": str(tmp_path / "flwr")}).items():
-        monkeypatch.setenv(name, value)
+@pytest.fixture(autouse=True)
+def _plants(tmp_path):
     write_plants(tmp_path / "plants", THREE)
-    yield (made := Federation(tmp_path))
-    made.close()
 
 
 def add_good_parts(folder, count, seed):

@@ -62,9 +62,7 @@ class Plant:
         self.sources = [shared_version(sites, count) for count in range(2, 2 + VERSIONS)]
         self.folder = ModelFolder(root / "model")
         first = offer(ModelFolder(root / "first"), self.sources[0], self.store, overrule=True).model
-        self.stored = (
-            None if has_photos else replace(first, threshold=3 * first.threshold)
-        )
+        self.stored = None if has_photos else replace(first, threshold=3 * first.threshold)
         if has_photos:
             shutil.copytree(root / "first", self.folder.path)
         else:

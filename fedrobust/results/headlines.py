@@ -1,0 +1,123 @@
+"""A run's answers to a user's first three questions. The terminal, the run's page and the dashboard all show these."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fedrobust.core.text import shown
+from fedrobust.data.truth import GOOD
+from fedrobust.evaluation.intervals import interval
+from fedrobust.results.summary import Summary
+from fedrobust.results.verdict import CANNOT_TELL, DONT, FEDERATE
+
+ANSWERS = {FEDERATE: "Yes", DONT: "No", CANNOT_TELL: "Cannot tell yet"}
+
+
+@dataclass(frozen=True)
+class Headline:
+    question: str
+    answer: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class ErrorRate:
+    """The share of defects that pass, or of good parts that are rejected.
+
+    Attributes:
+        groups: The independent parts or lots behind it. Sites that share a test set add none.
+        is_pooled: It counts all sites' own test images together, and is no mean over the sites.
+    """
+
+    federated: float
+    alone: float | None
+    groups: int
+    is_pooled: bool = False
+
+
+def honest_sites(category: Summary) -> list[Summary]:
+    """The sites that did not attack, in the order of their numbers."""
+    numbers = sorted(map(int, category["clients"]))
+    return [category["clients"][str(number)] for number in numbers if number not in category["attackers"]]
+
+
+def verdict_of(site: Summary) -> Summary | None:
+    found: Summary | None = site["verdict"] or site.get("verdict_on_common_test")
+    return found
+
+
+def _pooled_rate(counts: Summary, defective: bool) -> ErrorRate:
+    def share_wrong(arm: str) -> float:
+        rejected: float = counts[arm]["count"] / counts["images"]
+        return 1 - rejected if defective else rejected
+
+    return ErrorRate(share_wrong("federated"), share_wrong("local"), counts["groups"], is_pooled=True)
+
+
+def error_rate(category: Summary, defective: bool) -> ErrorRate | None:
+    """The escapes, or else the false alarms, if they were measured."""
+    figure = "escape_rate" if defective else "false_alarm_rate"
+    tally = "caught" if defective else "false_alarms"
+    if category["federated"][figure] is None:
+        return None
+    if category.get("verdict"):
+        return _pooled_rate(category["verdict"][tally], defective)
+
+    sites = honest_sites(category)
+    images = [sum(n for kind, n in site["test_images"].items() if (kind != GOOD) == defective) for site in sites]
+    if sites[0].get("verdict_on_common_test"):
+        groups = sites[0]["verdict_on_common_test"][tally]["groups"]
+    elif all(site["verdict"] for site in sites):
+        groups = sum(images)
+    else:
+        groups = max(images)
+    return ErrorRate(category["federated"][figure], category["local"][figure], groups)
+
+
+def _mistakes(category: Summary, defective: bool) -> Headline:
+    question = "How many defects pass?" if defective else "How many good parts are rejected?"
+    parts = "defective" if defective else "good"
+    rate = error_rate(category, defective)
+    if not rate:
+        return Headline(question, "Not measured", f"It takes {parts} test images, and a threshold.")
+    low, high = interval(rate.federated * rate.groups, rate.groups)
+    evidence = ["Over all sites' test images together."] if rate.is_pooled else []
+    evidence += [
+        f"From {rate.groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}.",
+        f"Going alone: {shown(rate.alone, '.1%')}.",
+    ]
+    return Headline(question, f"{rate.federated:.1%}", " ".join(evidence))
+
+
+def _what_would_settle(verdict: Summary) -> str:
+    needed = {
+        "defective": verdict["caught"].get("more_groups_needed"),
+        "good": verdict["false_alarms"].get("more_groups_needed"),
+    }
+    more = [f"{count:,} more {kind} parts or lots" for kind, count in needed.items() if count]
+    if not more or verdict["verdict"] != CANNOT_TELL:
+        return ""
+    return f" Roughly {' and '.join(more)} would settle it."
+
+
+def _should_federate(category: Summary) -> Headline:
+    question = "Should we federate?"
+    whole = category.get("verdict")
+    if whole:
+        evidence = f"Over all sites together, {whole['reason']}.{_what_would_settle(whole)}"
+        return Headline(question, ANSWERS[whole["verdict"]], evidence)
+
+    sites = honest_sites(category)
+    verdicts = list(filter(None, map(verdict_of, sites)))
+    if not verdicts:
+        return Headline(question, "Cannot tell", "This run holds no image-by-image comparison with going alone.")
+    ((reason, count),) = Counter(verdict["reason"] for verdict in verdicts).most_common(1)
+    usual = next(verdict for verdict in verdicts if verdict["reason"] == reason)
+    agreed = sum(verdict["verdict"] == usual["verdict"] for verdict in verdicts)
+    answer = ANSWERS[usual["verdict"]]
+    if agreed < len(sites):
+        answer += f", for {agreed} of {len(sites)} sites"
+    return Headline(question, answer, f"At {count} of {len(sites)} sites, {reason}.{_what_would_settle(usual)}")
+
+
+def headlines(category: Summary) -> list[Headline]:
+    return [_should_federate(category), _mistakes(category, defective=True), _mistakes(category, defective=False)]
