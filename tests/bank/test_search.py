@@ -50,7 +50,8 @@ def test_torch_stands_in_for_a_faiss_that_is_absent_or_has_no_gpu(monkeypatch):
     assert Search.best("cpu").backend == "torch-cpu"
 
 
-def test_faiss_multiplies_with_the_kernels_that_numpy_chose():
+def test_faiss_multiplies_with_the_kernels_that_numpy_chose(monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     code = """
 import os, threadpoolctl
 from fedrobust.bank.search import Search

@@ -59,7 +59,7 @@ def test_an_image_on_which_the_model_fails_adds_nothing_and_stops_nothing(
 ):
     site = joined_sites(make_config(differential_privacy={"epsilon": 5}, federated__num_clients=1), tmp_path)[0]
     request = Request(statistic, 1, Whitening(np.eye(384, 16, dtype=np.float32)))
-    target = site._behind(statistic)[0]
+    target = site._good_photos(held_out=statistic == "scores")[0]
     without = replace(
         site, **{name: [p for p in getattr(site, name) if p != target] for name in ("photos", "held_out")}
     )

@@ -144,7 +144,7 @@ def test_a_file_that_changes_before_it_is_embedded_is_left_out(root, monkeypatch
 def test_copies_under_the_other_label_move_the_sums_as_one_unit_may(root, settings, copies):
     first = Node(root, settings)
     before = first.sums()
-    for number, photo in enumerate(first.site._behind("moments")[:copies]):
+    for number, photo in enumerate(first.site._good_photos(held_out=False)[:copies]):
         shutil.copy(photo.path, root / f"NG/recall1_{number}.png")
     assert 0 < np.linalg.norm(Node(root, settings).sums() - before) <= 1 + 1e-6
 
@@ -161,7 +161,7 @@ def test_a_mask_whose_photo_is_gone_takes_no_other_photo_from_the_sums(root):
 
 def test_a_contradicted_photo_stays_in_the_release_and_out_of_the_sites_model(root):
     first = Node(root, {"data.check_labels": False})
-    before, photo = first.sums(), first.site._behind("moments")[0]
+    before, photo = first.sums(), first.site._good_photos(held_out=False)[0]
     save(mask(), photo.path.with_stem(f"{photo.path.stem}_mask"))
     second = Node(root, {"data.check_labels": False})
     np.testing.assert_allclose(second.sums(), before, atol=1e-6)

@@ -15,6 +15,7 @@ from fedrobust.bank.search import Search
 from fedrobust.cli import main
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.probes import probe_images, score_factor
+from fedrobust.models.own_bank import WithOwnBank
 
 
 def command(*words):
@@ -147,13 +148,17 @@ def other_machine(monkeypatch):
     return lambda factor: monkeypatch.setattr(Embedder, "_patches", lambda *given: patches(*given) * np.float32(factor))
 
 
-def test_a_machine_that_scores_lower_is_corrected_and_one_far_off_must_calibrate(plant_run, other_machine, tmp_path):
+def test_a_machine_that_scores_lower_is_corrected(plant_run, monkeypatch):
     folder, stain = plant_run / "out/default/sites/a", plant_run / "plants/a/NG/n0.png"
     expected = load_model(folder).predict(stain).score
-    other_machine(0.93)
-    uncorrected = replace(load_model(folder), probe_scores=[]).predict(stain).score
-    assert abs(load_model(folder).predict(stain).score - expected) < abs(uncorrected - expected)
+    scorer = WithOwnBank.scorer
+    monkeypatch.setattr(WithOwnBank, "scorer", lambda *given: lambda patches: 0.93 * scorer(*given)(patches))
+    assert replace(load_model(folder), probe_scores=[]).predict(stain).score == pytest.approx(0.93 * expected)
+    assert load_model(folder).predict(stain).score == pytest.approx(expected)
 
+
+def test_a_machine_that_is_far_off_must_calibrate(plant_run, other_machine, tmp_path):
+    folder, stain = plant_run / "out/default/sites/a", plant_run / "plants/a/NG/n0.png"
     other_machine(1.6)
     with pytest.raises(FedRobustError, match="threshold does not fit"):
         load_model(folder).predict(stain)

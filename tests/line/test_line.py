@@ -73,8 +73,8 @@ def test_calibrate_sets_the_threshold_from_unseen_images_only(model, plant_run, 
         command("calibrate", "--model", source, "--output_dir", tmp_path / "no", *in_bank)
     with pytest.raises(SystemExit, match="NG: is named as a folder of defective parts"):
         command("calibrate", "--model", source, "--output_dir", tmp_path / "no", good.parent)
-    with pytest.raises(SystemExit, match="must differ from --model"):
-        command("calibrate", "--model", source, "--output_dir", source, "--overwrite", good)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        command("calibrate", "--model", source, "--output_dir", source, good)
 
 
 def test_adding_a_new_good_variant_lets_it_pass_and_no_defect_with_it(model, plant_run, tmp_path):
