@@ -48,7 +48,8 @@ class Run:
         """The category's model, or the one that a site installed, given by its name or number."""
         categories = self.summary["categories"]
         require(category in categories, unknown("category", category, categories))
-        folder, names = self.output_dir / category, {n: s["name"] for n, s in categories[category]["clients"].items()}
+        folder = self.output_dir / category
+        names = {n: s["name"] for n, s in categories[category]["clients"].items()}
         if site is None:
             return load_model(folder)
         name = site if site in names.values() else names.get(str(site))
@@ -118,7 +119,8 @@ def run_study(
         from fedrobust.study.results import read_results, write_results_csv
         from fedrobust.study.runner import run_cells
 
-        failures, results = run_cells(study, base, points, overwrite, verbose), read_results(base.output.dir)
+        failures = run_cells(study, base, points, overwrite, verbose)
+        results = read_results(base.output.dir)
         write_results_csv(results)
         if report and results.finished:
             from fedrobust.report.build import Options, write_report

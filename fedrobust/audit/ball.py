@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BISECTIONS, _LARGEST_SCALE = 16, 32
+_BISECTIONS = 16
+_LARGEST_SCALE = 32
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class Ball:
 
     def in_whole_levels(self, clean: Tensor, x: Tensor) -> Tensor:
         """An 8-bit image near `x` in the ball. Rounding can add length, so an L2 change is scaled until it fits."""
-        levels, change, room = (255 * clean).round(), 255 * (x - clean), 255 * self.epsilon + 1e-6
+        levels = (255 * clean).round()
+        change = 255 * (x - clean)
+        room = 255 * self.epsilon + 1e-6
         if self.norm == "linf":
             return (levels + change.round().clamp(-math.floor(room), math.floor(room))).clamp(0, 255) / 255
         scale = torch.zeros_like(self.size(change))

@@ -86,7 +86,8 @@ class Cascade:
         self._closest.clear()
         images = list(self.examples.images)
         noise_broke = self.subject.decide(images, vote=True).labels != self.examples.labels
-        by, steps = np.where(noise_broke, "clean", "").astype(object), []
+        by = np.where(noise_broke, "clean", "").astype(object)
+        steps = []
         for ball in (Ball(norm, epsilon) for epsilon in epsilons):
             for name in [*self.attacks(norm), NOISE] if ball.epsilon else ():
                 if name == NOISE:
@@ -95,7 +96,8 @@ class Cascade:
                 else:
                     found = self._broken(EVASIONS[name].function, np.flatnonzero(by == ""), ball)
                 for i in (i for i in found if not by[i]):
-                    images[i], by[i] = found[i], name
+                    images[i] = found[i]
+                    by[i] = name
             steps.append(Step(ball, list(images), by.copy(), noise_broke.copy()))
             advance(1)
         return steps
@@ -103,7 +105,9 @@ class Cascade:
     def rows(self, steps: Sequence[Step]) -> Iterator[Row]:
         for step in steps:
             for aim, group in self.subject.aims(self.examples.labels).items():
-                total, right, by = int(group.sum()), int((step.by[group] == "").sum()), Counter(step.by[group])
+                total = int(group.sum())
+                right = int((step.by[group] == "").sum())
+                by = Counter(step.by[group])
                 low, high = interval(right, total)
                 yield {
                     "model": self.subject.name,
@@ -120,7 +124,8 @@ class Cascade:
 
     def check(self, last: Step) -> None:
         """Warn of what makes a model look more robust than it is (Athalye et al., 2018)."""
-        attacks, subject = self.attacks(last.ball.norm), self.subject
+        attacks = self.attacks(last.ball.norm)
+        subject = self.subject
         white = [name for name in attacks if EVASIONS[name].white_box]
         if subject.draws > 1:
             averaged = {"momentum", "apgd", "bpda"} & set(attacks) or (
@@ -129,12 +134,16 @@ class Cascade:
             self.warn(
                 f"its outputs are random, so attacks are judged by the majority of {subject.draws} draws, and "
                 f"all else by one"
-                + "; only momentum, apgd, bpda and AutoAttack's version rand average over them, and none ran"
-                * (not averaged)
+                + (
+                    ""
+                    if averaged
+                    else "; only momentum, apgd, bpda and AutoAttack's version rand average over them, and none ran"
+                )
             )
         sample = np.flatnonzero(last.by != "clean")[: max(_CHECKED_IMAGES, subject.batch_size)]
         gradients = [searches.with_gradient(t.objective, t.clean)[2] for _, t in self._targets(sample, last.ball)]
-        if flat := sum(int((gradient.flatten(1) == 0).all(1).sum()) for gradient in gradients):
+        flat = sum(int((gradient.flatten(1) == 0).all(1).sum()) for gradient in gradients)
+        if flat:
             remedy = (
                 "bpda ran as well"
                 if "bpda" in attacks
@@ -149,7 +158,8 @@ class Cascade:
                 "ones had not, so stronger attacks would break more"
             )
         tried = [self._closest[i] for i in np.flatnonzero(last.by == "").tolist() if i in self._closest]
-        if close := tried and subject.close_calls(subject.decide(tried)):
+        close = tried and subject.close_calls(subject.decide(tried))
+        if close:
             self.warn(
                 f"in {last.ball.norm}, {close} of the images that held came within 10% of the threshold, so more "
                 "adversarial.steps would probably break them"

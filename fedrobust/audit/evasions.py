@@ -47,9 +47,11 @@ class Surrogate:
 
 def apgd(target: Target) -> Tensor:
     """From the clean image, then from random starts. The runs share the steps."""
-    settings, draws = target.subject.config.adversarial, target.subject.draws
+    settings = target.subject.config.adversarial
+    draws = target.subject.draws
     steps = max(1, settings.steps // (1 + settings.restarts))
-    best, left = target.clean.clone(), torch.arange(len(target.clean), device=target.clean.device)
+    best = target.clean.clone()
+    left = torch.arange(len(target.clean), device=target.clean.device)
     for restart in range(1 + settings.restarts):
         rest = replace(target, clean=target.clean[left], labels=target.labels[left])
         start = rest.clean.lerp(rest.ball.random(rest.clean), 0.5) if restart else rest.clean
@@ -62,7 +64,8 @@ def apgd(target: Target) -> Tensor:
 
 
 def momentum(target: Target) -> Tensor:
-    steps, draws = target.subject.config.adversarial.steps, target.subject.draws
+    steps = target.subject.config.adversarial.steps
+    draws = target.subject.draws
     return searches.momentum(target.objective, target.clean, target.start, target.ball, steps, draws)
 
 
@@ -79,7 +82,8 @@ def square(target: Target) -> Tensor:
 
 def transfer(target: Target) -> Tensor:
     assert target.surrogate is not None
-    found, key = target.surrogate.found, digest(target.clean.cpu().numpy(), target.labels.tolist(), target.ball)
+    found = target.surrogate.found
+    key = digest(target.clean.cpu().numpy(), target.labels.tolist(), target.ball)
     if key not in found:
         found[key] = momentum(replace(target, subject=target.surrogate.subject, start=target.clean, stop_early=False))
     return found[key]
@@ -117,19 +121,22 @@ def autoattack(target: Target) -> Tensor:
     classes the plain margin takes its place."""
     from pyautoattack import AutoAttack
 
-    subject, settings = target.subject, target.subject.config.adversarial
+    subject = target.subject
+    settings = target.subject.config.adversarial
     options = {"eps": target.ball.epsilon, "norm": target.ball.norm.capitalize(), "seed": subject.config.seed}
     suite = AutoAttack(
         _Logits(subject), attacks=settings.custom or None, version=settings.version, device=subject.device, **options
     )
-    classes, targeted = subject.outputs(target.clean[:1]).shape[1], suite.apgd_targeted
+    classes = subject.outputs(target.clean[:1]).shape[1]
+    targeted = suite.apgd_targeted
     targeted.n_target_classes = suite.fab.n_target_classes = min(9, classes - 1)
     if classes < _FEW_CLASSES:
         suite.apgd.dlr_loss = subject.loss
         targeted.dlr_loss_targeted = lambda z, y: (z.gather(1, targeted.y_target[:, None]) - z.gather(1, y[:, None]))[
             :, 0
         ]
-    suite.logger.handlers, suite.logger.propagate = [_Warnings(target.warn)], False
+    suite.logger.handlers = [_Warnings(target.warn)]
+    suite.logger.propagate = False
     return suite.run_standard_evaluation(target.clean, target.labels, batch_size=len(target.clean))[0]
 
 

@@ -36,7 +36,8 @@ def baseline_for(subject: Subject, image: np.ndarray) -> np.ndarray:
 
 def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Tensor, label: int) -> Explanation:
     """With twice the steps until the attributions add up to the change in score. New steps lie between the old."""
-    method, most = IntegratedGradients(lambda z: subject.explained(z, label)), subject.config.explanations.max_steps
+    method = IntegratedGradients(lambda z: subject.explained(z, label))
+    most = subject.config.explanations.max_steps
 
     def summed(steps: int, rule: str) -> torch.Tensor:
         return method.attribute(
@@ -45,9 +46,11 @@ def _integrated_gradients(subject: Subject, x: torch.Tensor, baseline: torch.Ten
 
     with torch.no_grad():
         change = float(subject.explained(x, label) - subject.explained(baseline, label))
-    parts = summed(steps := min(FIRST_STEPS, most), "riemann_right")
+    steps = min(FIRST_STEPS, most)
+    parts = summed(steps, "riemann_right")
     while (error := abs(float(parts.sum()) - change) / max(abs(change), 1e-12)) > COMPLETENESS and 2 * steps <= most:
-        parts, steps = (parts + summed(steps, "riemann_middle")) / 2, 2 * steps
+        parts = (parts + summed(steps, "riemann_middle")) / 2
+        steps = 2 * steps
     return Explanation(parts[0].sum(0).abs().cpu().numpy(), error)
 
 
@@ -61,7 +64,8 @@ def explain(subject: Subject, image: np.ndarray, method: str, label: int, baseli
     with subject.passing_through():
         if method == "integrated_gradients":
             return _integrated_gradients(subject, x, as_tensor([baseline], subject.device), label)
-        if (layer := subject.layer(x)) is None:
+        layer = subject.layer(x)
+        if layer is None:
             return None
         coarse = LayerGradCam(lambda z: subject.explained(z, label), layer).attribute(x, relu_attributions=True)
     return Explanation(LayerAttribution.interpolate(coarse, image.shape[:2], "bilinear")[0, 0].detach().cpu().numpy())
@@ -72,10 +76,12 @@ def similarity(a: np.ndarray, b: np.ndarray) -> dict[str, float | None]:
 
     Distances never fall to zero, and the offset that two anomaly maps share would make them look alike.
     """
-    a, b = a - a.min(), b - b.min()
+    a = a - a.min()
+    b = b - b.min()
     if not a.any() or not b.any():
         return dict.fromkeys(("ssim", "cosine"), 0.0 if a.any() or b.any() else None)
-    a, b = a.astype(float) / a.max(), b.astype(float) / b.max()
+    a = a.astype(float) / a.max()
+    b = b.astype(float) / b.max()
     cosine = (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())
     return {"ssim": float(structural_similarity(a, b, data_range=1)), "cosine": float(cosine)}
 

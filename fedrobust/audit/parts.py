@@ -26,8 +26,14 @@ Figures = dict[str, float | None]
 
 def gaps(clean: Figures, found: Figures) -> tuple[Figures, Figures]:
     """Clean less found, and that as a share of clean."""
-    gap = {key: None if a is None or (b := found[key]) is None else a - b for key, a in clean.items()}
-    return gap, {key: None if g is None or not (base := clean[key]) else g / base for key, g in gap.items()}
+    absolute: Figures = dict.fromkeys(clean)
+    relative: Figures = dict.fromkeys(clean)
+    for key, before in clean.items():
+        after = found[key]
+        if before is not None and after is not None:
+            absolute[key] = before - after
+            relative[key] = (before - after) / before if before else None
+    return absolute, relative
 
 
 @dataclass
@@ -60,11 +66,13 @@ class Audit:
     @cached_property
     def under_shifts(self) -> dict[tuple[str, int], dict[Subject, tuple[Decisions, Figures]]]:
         """Each image is corrupted once for all models."""
-        sample, found = self.examples.head(self.config.shifts.images), dict[Any, Any]()
+        sample = self.examples.head(self.config.shifts.images)
+        found = dict[Any, Any]()
         conditions = [CLEAN, *(condition for condition in self.config.shifts.conditions if condition[1])]
         with stage("shifts", len(conditions)) as advance:
             for condition in conditions:
-                images, found[condition] = [shifted(i, *condition, self.config.seed) for i in sample.images], {}
+                images = [shifted(i, *condition, self.config.seed) for i in sample.images]
+                found[condition] = {}
                 for subject in self.subjects:
                     decisions = subject.decide(images)
                     found[condition][subject] = replace(decisions, maps=[]), subject.figures(decisions, sample)
@@ -77,7 +85,8 @@ class Audit:
     def curve(self, subject: Subject, norm: str, only_largest: bool = False) -> list[Step]:
         if (subject, norm) in self._curves and (self.carry_over or not only_largest):
             return self._curves[subject, norm]
-        epsilons, cascade = self.config.adversarial.epsilons(norm)[-1 if only_largest else 0 :], self.cascade(subject)
+        epsilons = self.config.adversarial.epsilons(norm)[-1 if only_largest else 0 :]
+        cascade = self.cascade(subject)
         cascade.stop_early = self.carry_over or not only_largest
         with stage(f"{subject.name}: attacks in {norm}", len(epsilons)) as advance:
             steps = cascade.run(norm, epsilons, advance)
@@ -90,7 +99,7 @@ class Audit:
     def unknown(self) -> dict[str, list[Images]]:
         """Sets of images of no known class, by kind."""
         nothing = unrecognisable(self.examples.images[: self.config.shifts.images], self.config.seed)
-        return {"novel": [self.novel] * bool(self.novel), "unrecognisable": list(nothing.values())}
+        return {"novel": [self.novel] if self.novel else [], "unrecognisable": list(nothing.values())}
 
 
 def clean(audit: Audit) -> Tables:
@@ -123,8 +132,10 @@ def adversarial(audit: Audit) -> Tables:
 
 def dar(audit: Audit) -> Tables:
     """The share handled rightly: averaged over the sets of each kind, then over the kinds."""
-    labels, rows = audit.examples.labels, list[Row]()
-    if not audit.carry_over and (mild := _END_AT_THE_BOUNDARY & set(audit.config.adversarial.attacks)):
+    labels = audit.examples.labels
+    rows = list[Row]()
+    mild = _END_AT_THE_BOUNDARY & set(audit.config.adversarial.attacks)
+    if mild and not audit.carry_over:
         audit.warnings[
             f"{', '.join(sorted(mild))} end where confidence is lowest, which flatters the adversarial DAR"
         ] = None
@@ -145,7 +156,7 @@ def dar(audit: Audit) -> Tables:
             for kind in (kind for kind, mean in means.items() if mean is None):
                 audit.notes.append(
                     f"the DAR leaves out the kind '{kind}', of which there are no images"
-                    + " (dar.novel)" * (kind == "novel")
+                    + (" (dar.novel)" if kind == "novel" else "")
                 )
             overall = float(np.mean([mean for mean in means.values() if mean is not None]))
             rows.append({"model": subject.name, "confidence": confidence, "dar": overall, **means})
@@ -159,13 +170,17 @@ def _thumbnail(values: np.ndarray) -> list[Any]:
 
 
 def _explained(audit: Audit, subject: Subject, number: int, draw: bool) -> Iterator[Row]:
-    settings, image, truth = audit.config.explanations, audit.examples.images[number], audit.examples.truths[number]
-    mask, baseline = truth.union() if truth else None, explanations.baseline_for(subject, image)
+    settings = audit.config.explanations
+    image = audit.examples.images[number]
+    truth = audit.examples.truths[number]
+    mask = truth.union() if truth else None
+    baseline = explanations.baseline_for(subject, image)
     versions = {condition: shifted(image, *condition, audit.config.seed) for condition in settings.conditions}
     label, *labels = subject.decide([image, *versions.values()]).labels.tolist()
     pictures = {"image": [image, list(versions.values())[-1]]}
     for method in settings.methods:
-        if not (before := explanations.explain(subject, image, method, label, baseline)):
+        before = explanations.explain(subject, image, method, label, baseline)
+        if not before:
             audit.notes.append(f"{subject.name} has no {method}")
             continue
         for ((name, severity), version), new_label in zip(versions.items(), labels, strict=True):
@@ -191,7 +206,8 @@ def _explained(audit: Audit, subject: Subject, number: int, draw: bool) -> Itera
 
 
 def explanation_stability(audit: Audit) -> Tables:
-    sample, rows = audit.examples.head(audit.config.explanations.images), list[Row]()
+    sample = audit.examples.head(audit.config.explanations.images)
+    rows = list[Row]()
     drawn = next((number for number, truth in enumerate(sample.truths) if truth), 0)
     with stage("explanations", len(audit.subjects) * len(sample.images)) as advance:
         for subject in audit.subjects:

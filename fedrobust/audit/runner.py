@@ -89,5 +89,6 @@ def run_audit(audit: Audit, chosen: Sequence[Part], facts: Mapping[str, Any], ou
             _write(record(), out, scratch / "staged")
             log.warning("the parts that had finished are in %s", out)
         raise
-    _write(found := record(), out, scratch / "staged")
+    found = record()
+    _write(found, out, scratch / "staged")
     return found

@@ -51,7 +51,8 @@ def _clouds(shape: tuple[int, ...], rng: Generator, decay: float) -> np.ndarray:
 
 
 def _streaked(x: np.ndarray, radius: int, sigma: float, degrees: float) -> np.ndarray:
-    steps, kernel = np.arange(2 * radius + 1), np.zeros((4 * radius + 1,) * 2)
+    steps = np.arange(2 * radius + 1)
+    kernel = np.zeros((4 * radius + 1,) * 2)
     cells = 2 * radius - np.rint(np.outer([np.sin(np.radians(degrees)), np.cos(np.radians(degrees))], steps)).astype(
         int
     )
@@ -70,7 +71,8 @@ def _defocus(x: Pixels, _: Generator, radius: float, softness: float) -> Pixels:
 
 def _glass(x: Pixels, rng: Generator, sigma: float, reach: int, passes: int) -> Pixels:
     """Last pixel first, each takes the value that a random neighbour has at that moment."""
-    x, place = _blur(x, sigma), np.arange(x[..., 0].size)
+    x = _blur(x, sigma)
+    place = np.arange(x[..., 0].size)
     for _ in range(passes):
         moved = np.indices(x.shape[:2]) + rng.integers(-reach, reach, (2, *x.shape[:2]))
         source = np.ravel_multi_index(tuple(moved), x.shape[:2], "clip").ravel()
@@ -119,7 +121,8 @@ def _brightness(x: Pixels, _: Generator, added: float) -> Pixels:
 
 
 def _saturate(x: Pixels, _: Generator, factor: float, added: float) -> Pixels:
-    value, chroma = x.max(2, keepdims=True), np.ptp(x, 2, keepdims=True)
+    value = x.max(2, keepdims=True)
+    chroma = np.ptp(x, 2, keepdims=True)
     hue = np.where(chroma > 0, (value - x) / chroma.clip(1e-9), (0, 1, 1))  # grey has the hue of red
     return value * (1 - (chroma / value.clip(1e-9) * factor + added).clip(0, 1) * hue)
 
@@ -137,7 +140,8 @@ def _pixelate(x: Pixels, _: Generator, share: float) -> Pixels:
 
 
 def _jpeg(x: Pixels, _: Generator, quality: int) -> Pixels:
-    _picture(x).save(file := io.BytesIO(), "JPEG", quality=quality)
+    file = io.BytesIO()
+    _picture(x).save(file, "JPEG", quality=quality)
     return np.asarray(Image.open(file)) / 255
 
 

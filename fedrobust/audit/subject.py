@@ -44,7 +44,8 @@ class Examples:
 
 def balanced_order(labels: np.ndarray, seed: int) -> np.ndarray:
     """A shuffle in which the labels take turns."""
-    order, turn = np.random.default_rng(seed).permutation(len(labels)), np.zeros(len(labels))
+    order = np.random.default_rng(seed).permutation(len(labels))
+    turn = np.zeros(len(labels))
     for label in np.unique(labels):
         turn[labels[order] == label] = np.arange((labels == label).sum())
     return order[np.argsort(turn, kind="stable")]
@@ -74,7 +75,9 @@ class Subject(ABC):
     references: Images = ()  # typical inputs, from which an explanation's baseline is chosen
 
     def __init__(self, name: str, config: AuditConfig, device: str) -> None:
-        self.name, self.config, self.device = name, config, device
+        self.name = name
+        self.config = config
+        self.device = device
         self._preprocess = config.defence.preprocess and plugins.import_function(config.defence.preprocess)
         self.through = False
         self.draws = 1  # more than one once the model is found to be random

@@ -28,7 +28,8 @@ def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, tuple[float, i
     if count >= len(values):
         return np.arange(len(values)), (-np.inf, 0)
     cut = np.partition(values, -count - 1)[-count - 1]
-    above, tied = np.flatnonzero(values > cut), np.flatnonzero(values == cut)
+    above = np.flatnonzero(values > cut)
+    tied = np.flatnonzero(values == cut)
     room = count - len(above)
     return np.sort(np.concatenate([above, tied[:room]])), (float(cut), -int(tied[room]))
 

@@ -34,7 +34,8 @@ def farthest_first_on(
     while (wanted := min(k - len(picks), len(x) - len(picks), _PICKS_BETWEEN_WAITS)) > 0:
         found = []
         for _ in range(wanted):
-            found.append(best := nearest.max(0, keepdim=True))
+            best = nearest.max(0, keepdim=True)
+            found.append(best)
             meet(x.index_select(0, best.indices))
             nearest.index_fill_(0, best.indices, -torch.inf)
         distances, indices = map(torch.cat, zip(*found, strict=True))

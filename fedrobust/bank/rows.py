@@ -17,7 +17,8 @@ class RowsOnDisk:
     """Maps its file only for the moment of a read, so that pages do not pile up in the process."""
 
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
-        self._path, self._shape = path, shape
+        self._path = path
+        self._shape = shape
 
     def __len__(self) -> int:
         return self._shape[0]

@@ -50,7 +50,10 @@ def _from_folders(path: Path, labelled: bool) -> LabelledImages:
     folders = (
         {folder.name: images_below(folder) for folder in subfolders(path)} if labelled else {"0": images_below(path)}
     )
-    require(any(folders.values()), f"{path}: holds no images" + " in class folders, such as <class>/a.png" * labelled)
+    require(
+        any(folders.values()),
+        f"{path}: holds no images" + (" in class folders, such as <class>/a.png" if labelled else ""),
+    )
     require(
         not labelled or not list_images(path), f"{path}: has images beside its class folders, which belong to no class"
     )

@@ -19,7 +19,9 @@ from fedrobust.features.spec import Size
 from fedrobust.features.weights import find_weights
 
 FORMAT_VERSION = 1
-CLASSIFIER_FILE, WEIGHTS_FILE, INITIAL_FILE = "classifier.json", "weights.safetensors", "initial.safetensors"
+CLASSIFIER_FILE = "classifier.json"
+WEIGHTS_FILE = "weights.safetensors"
+INITIAL_FILE = "initial.safetensors"
 Side = Annotated[int, Field(ge=8, le=512)]
 
 
@@ -83,7 +85,8 @@ def _from_timm(name: str, weights: Path | None) -> Classifier:
     weights = find_weights(name, weights)
     network = timm.create_model(name)
     config = network.pretrained_cfg
-    if (head := read_tensors(weights).get(f"{config.get('classifier')}.weight")) is not None:
+    head = read_tensors(weights).get(f"{config.get('classifier')}.weight")
+    if head is not None:
         network.reset_classifier(len(head))
     _, height, width = config["input_size"]
     return Classifier(
@@ -92,7 +95,8 @@ def _from_timm(name: str, weights: Path | None) -> Classifier:
 
 
 def load_classifier(name: str, weights: Path | None = None) -> Classifier:
-    if (folder := Path(name)).is_dir():
+    folder = Path(name)
+    if folder.is_dir():
         training = read_training(folder)
         require(weights or (folder / WEIGHTS_FILE).exists(), f"{folder}: its training has not finished; run it again")
         initial = _filled(training.untrained(), folder / INITIAL_FILE) if (folder / INITIAL_FILE).exists() else None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 
 
 class Normalise(nn.Module):
@@ -28,9 +29,13 @@ class _Block(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int, project: bool) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _convolution(inputs, outputs, stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = _convolution(outputs, outputs), nn.BatchNorm2d(outputs)
-        self.stride, self.padding, self.projection = stride, (outputs - inputs) // 2, None
+        self.conv1 = _convolution(inputs, outputs, stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = _convolution(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.stride = stride
+        self.padding = (outputs - inputs) // 2
+        self.projection = None
         if project and (stride > 1 or inputs != outputs):
             self.projection = nn.Sequential(_convolution(inputs, outputs, stride, 1), nn.BatchNorm2d(outputs))
 
@@ -46,7 +51,9 @@ class _Block(nn.Module):
 class ResNet(nn.Module):
     def __init__(self, classes: int, stem: int, widths: Sequence[int], blocks: int, project: bool) -> None:
         super().__init__()
-        self.normalise, self.conv1, self.bn1 = Normalise(), _convolution(3, stem), nn.BatchNorm2d(stem)
+        self.normalise = Normalise()
+        self.conv1 = _convolution(3, stem)
+        self.bn1 = nn.BatchNorm2d(stem)
         self.stages = [f"layer{number + 1}" for number in range(len(widths))]
         for name, inputs, width in zip(self.stages, [stem, *widths], widths, strict=False):
             first = _Block(inputs, width, 1 if name == "layer1" else 2, project)

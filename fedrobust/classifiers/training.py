@@ -57,7 +57,8 @@ def train(
 
 def _fit(training: Training, images: Tensor, labels: Tensor, folder: Path, device: str) -> None:
     torch.manual_seed(training.seed)
-    network, done = training.untrained().to(device), 0
+    network = training.untrained().to(device)
+    done = 0
     _save(folder / INITIAL_FILE, network.state_dict())
     optimiser = torch.optim.SGD(network.parameters(), 0, momentum=0.9, weight_decay=5e-4, nesterov=True)
     if (folder / _CHECKPOINT).exists():

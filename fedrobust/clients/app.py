@@ -67,11 +67,13 @@ def client_app(
             return respond(message, context)
 
     def respond(message: Message, context: Context) -> Message:
-        secure, content = secagg.is_secure(message), message.content
+        secure = secagg.is_secure(message)
+        content = message.content
         if secure:
             arrays, config = secagg.read_request(message)
         else:
-            arrays, config = content.array_records[protocol.ARRAYS], content.config_records[protocol.CONFIG]
+            arrays = content.array_records[protocol.ARRAYS]
+            config = content.config_records[protocol.CONFIG]
         site = open_site(context, str(config[protocol.JOB]))
         try:
             return Message(_reply(site, answer, arrays, config, context if secure else None), reply_to=message)

@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
         "uncertainty": uncertainty,
         "measures": partial(measures, initials=initials, train=train),
     }
-    names = arguments.parts or [*_PARTS, *["measures"] * bool(train)]
+    names = arguments.parts or [*_PARTS, *(["measures"] if train else [])]
     facts = {"kind": "classifier", "models": sources, "data": arguments.data.absolute(), "size": size}
     with claim(arguments.output_dir) as scratch:
         chosen = [part for name, part in parts.items() if name in names]

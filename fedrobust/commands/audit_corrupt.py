@@ -24,13 +24,15 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.schema import validate
 
     given = {"images": 1, "names": arguments.shift, "severities": arguments.severity}
-    settings, out = validate(ShiftSettings, {k: v for k, v in given.items() if v}, "--shift"), arguments.output_dir
+    settings = validate(ShiftSettings, {k: v for k, v in given.items() if v}, "--shift")
+    out = arguments.output_dir
     files = [f"{name}.npy" for name in ("labels", *SHIFTS)]
     refuse_finished([out / name for name in files], arguments.overwrite)
     data = read_labelled(arguments.data)
     images = data.pixels(np.arange(len(data.labels)), checked_size(arguments.size) or data.size)
     with claim(out) as scratch, stage("corrupting", len(settings.names)) as advance:
-        (staged := scratch / "staged").mkdir()
+        staged = scratch / "staged"
+        staged.mkdir()
         for name in settings.names:
             np.save(
                 staged / name,

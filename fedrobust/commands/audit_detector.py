@@ -18,7 +18,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.audit.runner import SHARED_PARTS, run_audit
     from fedrobust.core.folder import claim
 
-    names, root = arguments.parts or auditing.PARTS, arguments.data_root and arguments.data_root.absolute()
+    names = arguments.parts or auditing.PARTS
+    root = arguments.data_root and arguments.data_root.absolute()
     with claim(arguments.output_dir) as scratch:
         audit = open_audit(sources, root, config, arguments.device, scratch, bool({"adversarial", "dar"} & set(names)))
         announce(audit, names)

@@ -23,7 +23,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.report.comparison import write_comparison
     from fedrobust.report.methods import read_methods
 
-    found, methods = read_methods(arguments.metrics_dir, arguments.fpr_limit), {}
+    found = read_methods(arguments.metrics_dir, arguments.fpr_limit)
+    methods = {}
     for method in arguments.methods:
         objects = {k: v for k, v in found.get(method, {}).items() if not arguments.objects or k in arguments.objects}
         if objects:

@@ -65,7 +65,7 @@ def _show(record: "Round") -> None:
     for name, gate in record.sent.items():
         say(f"{name}: {gate or 'has it; what its gate decided stays at the site'}")
     for name in record.offline:
-        say(f"{name}: is offline{', and its last upload stands in' * (name in record.holds)}")
+        say(f"{name}: is offline{', and its last upload stands in' if name in record.holds else ''}")
     for note in record.notes:
         say(f"note: {note}")
 

@@ -24,5 +24,6 @@ def run(arguments: Namespace) -> None:
 
     from fedrobust.compat.streamlit_server import serve
 
-    script, folders = Path(__file__).parents[1] / "dashboard/script/main.py", arguments.folders or [Path()]
+    script = Path(__file__).parents[1] / "dashboard/script/main.py"
+    folders = arguments.folders or [Path()]
     serve(script, [str(arguments.data_root or ""), *map(str, folders)], arguments.port)

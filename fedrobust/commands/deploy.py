@@ -16,7 +16,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.folder import claim, publish, refuse_finished
     from fedrobust.deployment.terms import schedule_of, write_app
 
-    config, out = load_config(arguments.config, parse_overrides(arguments.set)), arguments.output_dir
+    config = load_config(arguments.config, parse_overrides(arguments.set))
+    out = arguments.output_dir
     refuse_finished([out / name for name in ("pyproject.toml", "config.yaml")], arguments.overwrite)
     schedule_of(config)  # refuses what cannot be deployed, before a folder is made
     with claim(out) as scratch:

@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from fedrobust.commands import add_output_arguments, add_set_argument, simulate
 
-_PLANTS, _DEFECTS = 8, 5
+_PLANTS = 8
+_DEFECTS = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +20,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.text import say
     from fedrobust.data import elpv
 
-    out, plants = arguments.output_dir, arguments.output_dir / "plants"
+    out = arguments.output_dir
+    plants = arguments.output_dir / "plants"
     overrides = {"data.group_pattern": elpv.GROUP_PATTERN, "data.defects_per_site": _DEFECTS}
     overrides |= parse_overrides(arguments.set)
     load_config("recommended", overrides)  # so that a misspelt key is named before anything is written

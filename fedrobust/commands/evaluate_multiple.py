@@ -42,8 +42,10 @@ def _objects_with_maps(dataset: Path, objects: list[str], maps: Path) -> list[st
 
 
 def run(arguments: Namespace) -> None:
-    source, dataset = arguments.experiment_configs, arguments.dataset_base_dir
-    experiments, objects = validate(_Experiments, read_json(source), source), list_objects(dataset)
+    source = arguments.experiment_configs
+    dataset = arguments.dataset_base_dir
+    experiments = validate(_Experiments, read_json(source), source)
+    objects = list_objects(dataset)
     require(objects, f"{dataset}: holds no object with a defects_config.json or a ground_truth folder")
     base = experiments.exp_base_dir.expanduser()
     if not base.exists() and (source.parent / base).exists():

@@ -35,7 +35,8 @@ def _to_onnx(arguments: Namespace) -> None:
     path = arguments.output_dir / "model.onnx"
     refuse_shared(arguments.output_dir)
     refuse_finished([path], arguments.overwrite)
-    files, model = list_inputs(arguments.inputs), open_model(arguments)
+    files = list_inputs(arguments.inputs)
+    model = open_model(arguments)
     trials = list(map(model.read, files))
     size: Any = arguments.frame_size or model.frame_size or (trials and trials[0].size)
     require(size, "--frame_size: this model does not record its images' size; give it, or an image of the line")
@@ -44,10 +45,12 @@ def _to_onnx(arguments: Namespace) -> None:
         min(size) >= 1 and max(size) <= _MOST_SIDE and width * height <= MAX_IMAGE_PIXELS,
         f"--frame_size: sides run from 1 to {_MOST_SIDE:,}, with at most {MAX_IMAGE_PIXELS:,} pixels",
     )
-    if misfit := model.misfit((width, height)):
+    misfit = model.misfit((width, height))
+    if misfit:
         log.warning("--frame_size: %s, so its threshold holds only if the frames show the same view", misfit)
     worst = export_onnx(model, path, (width, height), trials, arguments.batch)
-    print(f"{path}: takes uint8 RGB [{'frames, ' * arguments.batch}{height}, {width}, 3]")
+    frames = "frames, " if arguments.batch else ""
+    print(f"{path}: takes uint8 RGB [{frames}{height}, {width}, 3]")
     print(f"On {1 + len(trials)} images, onnxruntime's scores are within {worst:.1e} of ours")
 
 

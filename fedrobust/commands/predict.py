@@ -34,7 +34,10 @@ def run(arguments: Namespace) -> None:
     photos, skipped = sort_inputs(arguments.inputs)
     paths = [path for path in photos if not path.resolve().is_relative_to(drawn)]
     require(paths, f"{out / 'overlays'}: holds earlier results, and there is no other image to score")
-    model, rows, boxes, learned = open_model(arguments), [], [], []
+    model = open_model(arguments)
+    rows = []
+    boxes = []
+    learned = []
     with claim(out) as scratch:
         refuse_finished([out / "predictions.csv"], arguments.overwrite)  # another run may have ended meanwhile
         staged = scratch / "staged"

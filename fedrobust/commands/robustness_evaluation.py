@@ -32,7 +32,8 @@ def _rows(arguments: Namespace) -> list[dict[str, Any]]:
     from fedrobust.planning.sources import load_categories
     from fedrobust.study.scenarios import gaussian_trial, image_trial, scenario_rows
 
-    seeds, size = range(arguments.seed, arguments.seed + arguments.num_runs), arguments.samples_per_client
+    seeds = range(arguments.seed, arguments.seed + arguments.num_runs)
+    size = arguments.samples_per_client
     grid = arguments.malicious_fractions, arguments.attack_types, arguments.global_bank_size, arguments.zscore_threshold
     if not arguments.data_root:
         require(not arguments.set and not arguments.categories, "--set and --categories need --data_root")
@@ -46,7 +47,8 @@ def _rows(arguments: Namespace) -> list[dict[str, Any]]:
             key.startswith(("data", "federated", "model", "preprocessing", "training")),
             f"--set {key}: has no effect here",
         )
-    config, rows = validate(Config, overridden({}, keys), "the command line"), []
+    config = validate(Config, overridden({}, keys), "the command line")
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for category in load_categories(config, Path(scratch)):
             trials = {
@@ -65,7 +67,8 @@ def run(arguments: Namespace) -> None:
     require(arguments.seed >= 0, "--seed: must be 0 or more")
     require(all(0 <= share < 1 for share in arguments.malicious_fractions), "--malicious_fractions: must be in [0, 1)")
     rows = [{"experiment_id": number} | row for number, row in enumerate(_rows(arguments))]
-    out, header = arguments.output_dir, list(rows[0])
+    out = arguments.output_dir
+    header = list(rows[0])
     write_csv(out / "robustness_results.csv", header, [list(row.values()) for row in rows])
     stamp = {"format_version": 1, "timestamp": datetime.now().astimezone().isoformat(), "num_experiments": len(rows)}
     write_json(out / "robustness_results.json", stamp | {"results": rows})

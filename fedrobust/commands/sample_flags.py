@@ -51,7 +51,7 @@ def print_outcomes(outcomes: Mapping[str, "Outcome"], costs: "Costs | None") -> 
     from fedrobust.core.text import print_table
     from fedrobust.line.operating_point import PARTS
 
-    header = ["", "good parts rejected", "defects passed", *[f"expected cost of {PARTS:,} parts"] * bool(costs)]
+    header = ["", "good parts rejected", "defects passed", *([f"expected cost of {PARTS:,} parts"] if costs else [])]
     rows = []
     for name, outcome in outcomes.items():
         rows.append([name, str(outcome.false_alarms), str(outcome.escapes)])

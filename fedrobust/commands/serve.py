@@ -9,7 +9,8 @@ from fedrobust.core.errors import FedRobustError, require, require_extra
 from fedrobust.core.limits import MAX_FRAME_BYTES
 from fedrobust.core.sockets import bound, is_loopback
 
-_SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 8192
+_SHORTEST_TOKEN = 16
+_LONGEST_TOKEN = 8192
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,7 +50,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.line.http_api import make_app
     from fedrobust.line.http_guards import Limits
 
-    limits, host = Limits(_token(arguments), arguments.max_megabytes * MEGABYTE, arguments.max_queue), arguments.host
+    limits = Limits(_token(arguments), arguments.max_megabytes * MEGABYTE, arguments.max_queue)
+    host = arguments.host
     require(limits.token or is_loopback(host), f"--host: other machines can reach {host}, so it needs --token_file")
     require(
         0 < limits.most_bytes <= MAX_FRAME_BYTES, f"--max_megabytes: must be from 1 to {MAX_FRAME_BYTES // MEGABYTE}"
@@ -64,6 +66,8 @@ def run(arguments: Namespace) -> None:
     with bound(host, arguments.port) as listener, inspector(arguments) as line:
         server = limited_server(make_app(line, limits), log_level="warning", ssl_certfile=certificate, ssl_keyfile=key)
         listener.listen()
-        address = f"http{'s' * bool(key)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        scheme = "https" if key else "http"
+        bracketed = f"[{host}]" if ":" in host else host
+        address = f"{scheme}://{bracketed}:{listener.getsockname()[1]}"
         log.info("serving model %s on %s; the record is %s", line.model.current.version, address, line.record.path)
         server.run([listener])

@@ -15,7 +15,8 @@ def run(arguments: Namespace) -> None:
     from fedrobust.study.grid import load_study
 
     report.check_limits(arguments)
-    overrides, failure = simulate.overrides_of(arguments), None
+    overrides = simulate.overrides_of(arguments)
+    failure = None
     _, base, points = load_study(arguments.config, overrides)
 
     from fedrobust.study.results import read_results

@@ -18,7 +18,8 @@ def load() -> Any:
     from threadpoolctl import threadpool_info
 
     found = [each["architecture"] for each in threadpool_info() if each["prefix"] == "libscipy_openblas"]
-    if told := bool(found) and _KERNELS not in os.environ:
+    told = bool(found) and _KERNELS not in os.environ
+    if told:
         os.environ[_KERNELS] = found[0]
     try:
         import faiss

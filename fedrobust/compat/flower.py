@@ -66,7 +66,9 @@ class LocalGrid:
 
     def __init__(self, app: ClientApp, contexts: Iterable[Context]) -> None:
         TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-        self._app, self._waiting, self._contexts = app, deque[Message](), {each.node_id: each for each in contexts}
+        self._app = app
+        self._waiting = deque[Message]()
+        self._contexts = {each.node_id: each for each in contexts}
 
     def get_node_ids(self) -> list[int]:
         return list(self._contexts)

@@ -12,7 +12,8 @@ def session(graph: bytes, threads: int) -> Any:
 
     onnxruntime.disable_telemetry_events()  # where the calling program started it before
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
     # Waiting threads would take the cores from the search that follows.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])

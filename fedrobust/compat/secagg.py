@@ -41,7 +41,8 @@ def masks(secret: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np
 def _our_masks(user: Callable[..., Any]) -> Iterator[None]:
     """Flower's own come from a seed of 32 bits. Other apps in this process keep them, as their peers do."""
     names = user.__globals__
-    theirs, names["pseudo_rand_gen"] = names["pseudo_rand_gen"], masks
+    theirs = names["pseudo_rand_gen"]
+    names["pseudo_rand_gen"] = masks
     try:
         yield
     finally:

@@ -25,7 +25,8 @@ _OPTIONS = {
     "theme.primaryColor": "#0072B2",
 }
 # No option stops Streamlit from looking up this machine's addresses when a page of another origin connects.
-EXTERNAL_IP, INTERNAL_IP = "streamlit.net_util:get_external_ip", "streamlit.net_util:get_internal_ip"
+EXTERNAL_IP = "streamlit.net_util:get_external_ip"
+INTERNAL_IP = "streamlit.net_util:get_internal_ip"
 MIDDLEWARE = "streamlit.web.server.starlette.starlette_app:create_streamlit_middleware"
 _OWN_NAMES = ["127.0.0.1", "localhost"]  # under any other, a web page could reach it through a rebound name
 

@@ -110,7 +110,8 @@ class SuperLink:
             thread.join(5)
 
     def admit_only(self, keys: Collection[bytes]) -> None:
-        state, ids = self._state, {key: node_id(key) for key in keys}
+        state = self._state
+        ids = {key: node_id(key) for key in keys}
         with state.lock:
             state.node_public_key_to_node_id = ids
             state.nodes = {
@@ -135,7 +136,9 @@ class SuperLink:
         )
         task = state.task_store[state.run_ids[run_id].run.primary_task_id or 0]
         task.status.status = Status.RUNNING
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = task.task_id, run_id, SUPERLINK_NODE_ID
+        TaskIdentity.task_id = task.task_id
+        TaskIdentity.run_id = run_id
+        TaskIdentity.node_id = SUPERLINK_NODE_ID
         try:
             yield FleetGrid(state, run_id, received)
         finally:
@@ -148,7 +151,9 @@ class FleetGrid:
     """Hands messages to the nodes. One that connects anew is given again the message that it had not answered."""
 
     def __init__(self, state: _State, run_id: int, received: Callable[[Message], None]) -> None:
-        self._state, self._received, self.run = state, received, SimpleNamespace(run_id=run_id)
+        self._state = state
+        self._received = received
+        self.run = SimpleNamespace(run_id=run_id)
         self._waiting = dict[str, tuple[Message, int]]()
 
     def get_node_ids(self) -> set[int]:
@@ -166,7 +171,8 @@ class FleetGrid:
     def _reply(self, asked: Message) -> Message | None:
         """None until all of it has arrived. Of what the node wrote, only the content is believed."""
         store = self._state.object_store
-        if not (name := self._state.message_ins_id_to_message_res_id.get(asked.metadata.message_id)):
+        name = self._state.message_ins_id_to_message_res_id.get(asked.metadata.message_id)
+        if not name:
             return None
         try:
             pieces: Any = {
@@ -189,10 +195,12 @@ class FleetGrid:
         del self._waiting[name]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        online, replies = self.get_node_ids(), []
+        online = self.get_node_ids()
+        replies = []
         for name in message_ids:
             asked, activation = self._waiting[name]
-            node, reply = asked.metadata.dst_node_id, self._reply(asked)
+            node = asked.metadata.dst_node_id
+            reply = self._reply(asked)
             if reply or node not in online:
                 replies.append(reply or Message(Error(ErrorCode.NODE_UNAVAILABLE, "it is offline"), reply_to=asked))
                 self._forget(name)

@@ -118,18 +118,21 @@ class SuperNode:
 
     def _beat(self, stop: threading.Event) -> None:
         while not stop.wait(_SECONDS_BETWEEN_BEATS):
-            if node := self._node:
+            node = self._node
+            if node:
                 with suppress(httpx.HTTPError, ValueError):
                     beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_SECONDS)
                     self._client.SendNodeHeartbeat(beat)
 
     def _answer_next(self, node: Node, handle: Handler) -> None:
         client = self._client
-        if not (pulled := client.PullMessages(fleet.PullMessagesRequest(node=node))).messages_list:
+        pulled = client.PullMessages(fleet.PullMessagesRequest(node=node))
+        if not pulled.messages_list:
             time.sleep(_SECONDS_BETWEEN_PULLS)
             return
         header = message_from_proto(pulled.messages_list[0])
-        name, run_id = header.metadata.message_id, header.metadata.run_id
+        name = header.metadata.message_id
+        run_id = header.metadata.run_id
 
         def fetch() -> Message:
             names = [tree.object_id for tree in iterate_object_tree(pulled.message_object_trees[0])]

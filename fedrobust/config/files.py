@@ -44,7 +44,8 @@ def read_settings(source: Source) -> Settings:
         f"config: must be a path, a shipped name or a dict, not {source!r:.60}",
     )
     if isinstance(source, Mapping):
-        path, settings = Path(name_of(source)), overridden({}, source)
+        path = Path(name_of(source))
+        settings = overridden({}, source)
     else:
         path = find_config(source)
         settings = parse_yaml(read_limited(path, MAX_SETTINGS_BYTES), path)
@@ -110,5 +111,5 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    name = name_of(source) + " with its overrides" * bool(overrides)
+    name = name_of(source) + (" with its overrides" if overrides else "")
     return validate(Config, overridden(read_settings(source), overrides or {}), name)

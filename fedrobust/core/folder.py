@@ -18,7 +18,8 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import flush, read_versioned, write_json
 from fedrobust.core.hashing import digest
 
-SHARE, PRIVACY_REPORT = "share", "privacy_report.json"  # the folder that a guarantee covers, and its mark
+SHARE = "share"  # the folder that a guarantee covers
+PRIVACY_REPORT = "privacy_report.json"  # the mark of that folder
 # These are deleted or moved, so they have names that no other program would give its own files.
 SCRATCH = ".fedrobust-partial"
 _LOCK = ".fedrobust-lock"
@@ -156,7 +157,8 @@ def _mark_stale(staged: Path, target: Path, owned: Sequence[Path]) -> None:
     """Mark the old files that are to go. In an owned folder, those that the user has added stay."""
     listing = target / _MADE
     made = set(read_versioned(listing, _MADE_VERSION)["files"]) if listing.exists() else None
-    stale, new = set[Path](), set[Path]()
+    stale = set[Path]()
+    new = set[Path]()
     for name in owned:
         new.update(name / file for file in _files_in(staged / name))
         if (target / name).is_dir() and not (target / name).is_symlink():
@@ -184,7 +186,8 @@ def publish(staged: Path, target: Path, owned: Iterable[str | Path] = ()) -> Non
     """Move finished files into `target`, durably. What was published at `owned` paths before goes; all else stays."""
     staged.mkdir(parents=True, exist_ok=True)
     _mark_stale(staged, target, list(map(Path, owned)))
-    if staged.absolute().is_relative_to(scratch := target.absolute() / SCRATCH):
+    scratch = target.absolute() / SCRATCH
+    if staged.absolute().is_relative_to(scratch):
         shutil.copyfile(scratch / _UNFINISHED, staged / _UNFINISHED)
     target.mkdir(parents=True, exist_ok=True)
     _flush_tree(staged)

@@ -19,7 +19,8 @@ def loggers_kept(*names: str) -> Iterator[None]:
     finally:
         for logger, level, propagate, handlers in before:
             logger.setLevel(level)
-            logger.propagate, logger.handlers = propagate, handlers
+            logger.propagate = propagate
+            logger.handlers = handlers
 
 
 @contextmanager
@@ -36,7 +37,10 @@ def signals_kept() -> Iterator[dict[int, object]]:
 
 @contextmanager
 def settings_kept() -> Iterator[None]:
-    environment, hook, path, tracing = dict(os.environ), sys.excepthook, [*sys.path], faulthandler.is_enabled()
+    environment = dict(os.environ)
+    hook = sys.excepthook
+    path = [*sys.path]
+    tracing = faulthandler.is_enabled()
     try:
         with loggers_kept("root"), signals_kept(), warnings.catch_warnings():
             yield
@@ -44,6 +48,7 @@ def settings_kept() -> Iterator[None]:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
-        sys.excepthook, sys.path[:] = hook, path
+        sys.excepthook = hook
+        sys.path[:] = path
         if not tracing:
             faulthandler.disable()

@@ -23,7 +23,8 @@ def _switch_off_reduced_precision(device: str) -> None:
 
     backends: Any = torch.backends
     try:
-        if (before := torch.get_float32_matmul_precision()) != "highest":
+        before = torch.get_float32_matmul_precision()
+        if before != "highest":
             torch.set_float32_matmul_precision("highest")
             _restore.callback(torch.set_float32_matmul_precision, before)
     except RuntimeError:

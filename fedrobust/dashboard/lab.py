@@ -31,7 +31,8 @@ from fedrobust.report.words import plain
 
 _IMAGES = 40
 _SHOWN_WIDTH = 512
-_SHORTEST_SIDE, _LONGEST_SIDE = 16, 2048
+_SHORTEST_SIDE = 16
+_LONGEST_SIDE = 2048
 _METHODS = {"Anomaly map": "anomaly_map", "Grad-CAM": "grad_cam", "Integrated Gradients": "integrated_gradients"}
 _ONE_AT_A_TIME = threading.Lock()  # browser tabs share the models
 
@@ -65,7 +66,8 @@ def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], st
     source = _choice.source
     config = load_audit_config("classifier" if _choice.size else "detector", None, {"images": _IMAGES})
     if _choice.size and _choice.data:
-        data, classifier = read_labelled(_choice.data), load_classifier(source.model, source.weights)
+        data = read_labelled(_choice.data)
+        classifier = load_classifier(source.model, source.weights)
         subject = classifier_inputs.subject_of(source.name, classifier, data, _choice.size, config, "auto")
         examples = classifier_inputs.examples_of(data, _IMAGES, _choice.size, 0)
         names = [data.classes[label] if data.classes else f"class {label}" for label in examples.labels]
@@ -86,7 +88,8 @@ def _open(key: str, _choice: Choice) -> tuple[Subject, dict[str, np.ndarray], st
 def _uploaded(name: str, content: bytes, size: Size | None, subject: Subject) -> np.ndarray:
     depth = subject.model.features.bit_depth if isinstance(subject, DetectorSubject) else FULL_DEPTH
     picture = read_image(name, content, depth)
-    if note := shallow_note(peak_of(picture), depth):
+    note = shallow_note(peak_of(picture), depth)
+    if note:
         st.warning(markdown_text(f"{name}: {note}"))
     require(min(picture.size) >= _SHORTEST_SIDE, f"{name} is too small: a side needs {_SHORTEST_SIDE} pixels")
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
@@ -100,7 +103,8 @@ def _enlarged(image: np.ndarray) -> Image.Image:
 
 def _draw(subject: Subject, image: np.ndarray, shift: str, severity: int, method: str) -> None:
     versions = [image, shifted(image, shift, severity)]
-    decisions, baseline = [subject.decide([version]) for version in versions], baseline_for(subject, image)
+    decisions = [subject.decide([version]) for version in versions]
+    baseline = baseline_for(subject, image)
     label = int(decisions[0].labels[0])
     heats = [found.heat for version in versions if (found := explain(subject, version, method, label, baseline))]
     require(heats, "this model has no feature map for Grad-CAM")
@@ -126,7 +130,8 @@ def _draw(subject: Subject, image: np.ndarray, shift: str, severity: int, method
 
 def lab(folders: list[Path], data_root: Path | None) -> None:
     choices = _choices(folders, data_root)
-    if not (name := st.selectbox("Model", list(choices))):
+    name = st.selectbox("Model", list(choices))
+    if not name:
         st.info("No model was found. Make one with `fedrobust simulate`.")
         return
     choice = choices[name]

@@ -22,7 +22,10 @@ from fedrobust.line.marks import mark
 from fedrobust.line.record import DEFECTIVE, ERROR, GOOD, Record
 from fedrobust.report import charts
 
-_CHARTED, _LISTED, _QUEUED, _SHOWN_SIDE = 100_000, 50, 6, 480
+_CHARTED = 100_000
+_LISTED = 50
+_QUEUED = 6
+_SHOWN_SIDE = 480
 _PERIODS = {"1s": "second", "1min": "minute", "1h": "hour", "1D": "day"}
 _MOST_PERIODS = 300
 _MOST_DIGITS = 20
@@ -42,7 +45,8 @@ def _mark_shown(folder: Path, shown_row: dict[str, Any], right: bool) -> None:
 
 def _mark_typed(folder: Path, right: bool) -> None:
     """Mark the decision whose number was sent with this very click."""
-    typed, upload = st.session_state["number"].strip(), st.session_state["image"]
+    typed = st.session_state["number"].strip()
+    upload = st.session_state["image"]
     try:
         require(typed.isdecimal() and len(typed) < _MOST_DIGITS, "Type the number of the decision first.")
         with closing(Record(folder)) as record:
@@ -80,7 +84,8 @@ def _rates(decisions: pd.DataFrame) -> Figure:
 
 
 def _drift(decisions: pd.DataFrame) -> None:
-    last, drifting = decisions.iloc[0], decisions[decisions["drift"] != ""]
+    last = decisions.iloc[0]
+    drifting = decisions[decisions["drift"] != ""]
     if last["drift"]:
         st.warning(markdown_text(f"Drift: {last['drift']}. Check the lamp, the lens and the camera."))
     elif len(drifting):
@@ -92,7 +97,8 @@ def _drift(decisions: pd.DataFrame) -> None:
 
 def _queued(record: Record, row: dict[str, Any]) -> None:
     try:
-        picture, file = read_image(record.image_path(row["image"]), None, None), io.BytesIO()
+        picture = read_image(record.image_path(row["image"]), None, None)
+        file = io.BytesIO()
         picture.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
         picture.save(file, "PNG", compress_level=1)
         st.image(file, width="stretch")
@@ -141,7 +147,8 @@ def line(found: list[Path]) -> None:
     folder = st.selectbox("Line", found, on_change=forget_queue)
     st.button("Refresh", on_click=forget_queue)
     with naming_errors(folder), closing(Record(folder)) as record:
-        if not len(decisions := pd.DataFrame(record.latest(_CHARTED))):
+        decisions = pd.DataFrame(record.latest(_CHARTED))
+        if not len(decisions):
             st.info("This line has made no decision yet.")
             return
         local = datetime.now().astimezone().tzinfo

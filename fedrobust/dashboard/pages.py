@@ -40,13 +40,15 @@ def _by_setting(frame: pd.DataFrame, metric: str) -> Figure:
 
 
 def _audit(folder: Path) -> None:
-    record, glossary = read_audit(folder), Glossary()
+    record = read_audit(folder)
+    glossary = Glossary()
     names = [source.name for source in record.models]
     shown = st.multiselect("Models", names, names) or names
     tables = {
         name: [row for row in rows if row.get("model", shown[0]) in shown] for name, rows in record.tables.items()
     }
-    warnings, notes = st.container(), st.expander("Before you rely on this")
+    warnings = st.container()
+    notes = st.expander("Before you rely on this")
     for text in cautions(record):
         (warnings.warning if text.startswith("Unreliable") else notes.caption)(markdown_text(text))
     found = views(record.model_copy(update={"tables": tables}))
@@ -65,15 +67,18 @@ def _audit(folder: Path) -> None:
 
 
 def _study(folder: Path) -> None:
-    results, columns = read_results(folder), st.columns(3)
+    results = read_results(folder)
+    columns = st.columns(3)
     for status in {cell.status for cell in results.cells if cell.status.startswith("damaged")}:
         st.warning(markdown_text(status))
     datasets = {dataset.name: dataset for dataset in arrange(results)}
-    if not (name := columns[0].selectbox("Data", list(datasets))):
+    name = columns[0].selectbox("Data", list(datasets))
+    if not name:
         st.info("No run of this study has finished.")
         return
     metrics = {metric.name: metric for metric in (ESCAPES, FALSE_ALARMS, AUROC, Metric("auc_spro"), *OTHER_METRICS)}
-    metric, arm = columns[1].selectbox("Metric", list(metrics)), columns[2].selectbox("Model", list(_ARMS))
+    metric = columns[1].selectbox("Metric", list(metrics))
+    arm = columns[2].selectbox("Model", list(_ARMS))
     found = [(group, group.values(metrics[metric], _ARMS[arm])) for group in datasets[name].groups]
     rows = [(g.method, g.threat, values.mean(), half_width(values), len(values)) for g, values in found]
     frame = pd.DataFrame(rows, columns=["setting", "attack", metric, _INTERVAL, "seeds"])
@@ -85,7 +90,8 @@ def _study(folder: Path) -> None:
 
 def _one_of(name: str, draw: Callable[[Path], None]) -> Callable[[list[Path]], None]:
     def page(found: list[Path]) -> None:
-        with naming_errors(folder := st.selectbox(name, found)):
+        folder = st.selectbox(name, found)
+        with naming_errors(folder):
             draw(folder)
 
     return page

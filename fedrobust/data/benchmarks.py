@@ -63,9 +63,11 @@ def list_folders(folder: Path, good_labels: Sequence[str] = (), intake: Intake |
     intake = intake or Intake()
     good = {GOOD, "ok", *map(str.casefold, good_labels)}
     public = not (folder / TEST).is_dir() and (folder / "test_public").is_dir()
-    test, annotations = folder / ("test_public" if public else TEST), Annotations.of(folder)
+    test = folder / ("test_public" if public else TEST)
+    annotations = Annotations.of(folder)
     goods = [each for each in subfolders(folder / TRAIN) if each.name.casefold() in good]
-    train, marked = list[Path](), dict[Path, Path]()
+    train = list[Path]()
+    marked = dict[Path, Path]()
     for each in goods:
         files = list(files_below(each))
         photos, masks = separate(files, each, each_alone=intake.is_private)
@@ -116,7 +118,8 @@ def _list_real_iad(table: Path, folder: Path) -> Split:
 def _lister(folder: Path, good: Sequence[str], intake: Intake | None) -> Callable[[], Split] | None:
     if is_category(folder):
         return partial(list_folders, folder, good, intake)
-    name, above = own_name(folder), Path(os.path.normpath(folder / ".."))
+    name = own_name(folder)
+    above = Path(os.path.normpath(folder / ".."))
     if (folder / "Data/Images").is_dir() and (above / _VISA_TABLE).is_file():
         return partial(_list_visa, above / _VISA_TABLE, name)
     tables = (place / within / f"{name}.json" for place in (above, above / "..") for within in _REAL_IAD_TABLES)
@@ -126,10 +129,12 @@ def _lister(folder: Path, good: Sequence[str], intake: Intake | None) -> Callabl
 
 def categories_in(root: Path, good: Sequence[str] = (), intake: Intake | None = None) -> dict[str, Callable[[], Split]]:
     """By name, with the function that lists each. `root` holds them, or is one."""
-    if found := _lister(root, good, intake):
+    found = _lister(root, good, intake)
+    if found:
         return {own_name(root): found}
     folders = subfolders(root)
-    if sizes := [f for f in folders if f.name.startswith("realiad_") and not f.name.startswith(_REAL_IAD_TABLES[1])]:
+    sizes = [f for f in folders if f.name.startswith("realiad_") and not f.name.startswith(_REAL_IAD_TABLES[1])]
+    if sizes:
         require(len(sizes) == 1, f"data.root: {root} holds Real-IAD in several sizes; give one, such as {sizes[0]}")
         folders = subfolders(sizes[0])
     return {folder.name: found for folder in folders if (found := _lister(folder, good, intake))}

@@ -50,9 +50,11 @@ class _Namesakes:
 
     def nearest(self, name: str, file: Path) -> list[Path]:
         """Those beside the file, or else those that share the most folder names with it."""
-        if beside := self.beside(name, file):
+        beside = self.beside(name, file)
+        if beside:
             return beside
-        name, folders = name.casefold(), set(file.parent.parts)
+        name = name.casefold()
+        folders = set(file.parent.parts)
         candidates = self._by_name.get(name, [])
         if len(candidates) > _FEW_PHOTOS:  # the rarest folder name, such as a serial number, then says most
             sharing = filter(None, (self._by_folder_name.get((name, folder)) for folder in sorted(folders)))
@@ -148,7 +150,8 @@ def _owners_of_coco(path: Path, labels: Coco, photos: Collection[Path]) -> list[
     taken = dict[object, Path]()
     for photo in [photo for photo in photos if photo.is_relative_to(path.parent)] or photos:
         try:
-            if entry := labels.entry(photo):
+            entry = labels.entry(photo)
+            if entry:
                 first = taken.setdefault(entry.id, photo)
                 require(first == photo, f"its image {entry.file_name} could be {first} or {photo}")
         except FedRobustError as error:
@@ -162,7 +165,8 @@ def _json_files(files: Collection[Path]) -> list[Path]:
 
 def masks_of(defective: Collection[Path], files: Collection[Path], images: Masks) -> dict[Path, Path]:
     """The mask of each defective photo that has one. A mask image from `separate` goes before a label file."""
-    wanted, by_name = set(defective), _Namesakes(defective)
+    wanted = set(defective)
+    by_name = _Namesakes(defective)
     labelled: Masks = {}
     for path in _json_files(files):
         labels = _label_file(path, by_name)
@@ -205,7 +209,8 @@ def contradicted(
 
     A label that could also be another photo's contradicts none.
     """
-    filed_as_good, by_name = set(good), _Namesakes([*good, *defective])
+    filed_as_good = set(good)
+    by_name = _Namesakes([*good, *defective])
     claims = dict(images)
     of_many = set[Path]()  # files that label any number of photos
     for path in _json_files(files):

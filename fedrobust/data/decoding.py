@@ -133,12 +133,15 @@ def _tiff(content: bytes) -> Decoded:
         )
         require(colours != 1 or page.samplesperpixel == 1 + alpha, "it has several grey channels, and must have one")
         values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1)[:, 0], 0, 2)
-        values, white = values.reshape(*values.shape[:2], -1), 2**bits - 1 if 8 < bits < 16 else None
+        values = values.reshape(*values.shape[:2], -1)
+        white = 2**bits - 1 if 8 < bits < 16 else None
         if page.photometric == PHOTOMETRIC.PALETTE:
-            values, white = page.colormap.T[values[..., 0]], 65535 if page.colormap.max() > 255 else 255
+            values = page.colormap.T[values[..., 0]]
+            white = 65535 if page.colormap.max() > 255 else 255
         elif inks:
             left = 1 - values.astype(np.float32) / (1 if values.dtype.kind == "f" else 2**bits - 1)
-            values, white = left[..., :3] * left[..., 3:], None
+            values = left[..., :3] * left[..., 3:]
+            white = None
         else:
             values = values[..., : (colours or 0) + alpha]
             if values.dtype == np.int8 or (values.dtype.kind in "iu" and values.max() > 65535):
@@ -157,7 +160,8 @@ def _check_jpeg_data(content: bytes) -> None:
 
 def _check_jpeg(content: bytes, header_end: int, size: tuple[int, int]) -> None:
     """A camera may add smaller previews, but one of the same size is another frame."""
-    end, following = content.find(b"\xff\xd9", header_end), None
+    end = content.find(b"\xff\xd9", header_end)
+    following = None
     require(end >= 0, _UNFINISHED)
     scans = content.count(b"\xff\xda", header_end, end)
     require(scans <= MAX_PIECES_OF_AN_IMAGE, f"it is over the limit of {MAX_PIECES_OF_AN_IMAGE:,} scans")
@@ -170,7 +174,8 @@ def _check_jpeg(content: bytes, header_end: int, size: tuple[int, int]) -> None:
 def _other(file: IO[bytes]) -> Decoded:
     image: Any = Image.open(file, formats=list(FORMATS))
     check_size(*image.size)
-    header_end, tiles = file.tell(), list(image.tile)
+    header_end = file.tell()
+    tiles = list(image.tile)
     if image.format != "MPO":
         _check_pages(getattr(image, "n_frames", 1))
     file.seek(0)
@@ -180,7 +185,8 @@ def _other(file: IO[bytes]) -> Decoded:
     if image.format == "PPM":
         _check_pages(content.count(content[:header_end]))
     require(image.format not in _ALWAYS_COMPRESSED or not content.endswith(_ZEROS), _UNFINISHED)
-    if image.format == "JPEG2000" and (bits := content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 + 1) > 8:
+    bits = content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 + 1 if image.format == "JPEG2000" else 8
+    if bits > 8:
         from imagecodecs import jpeg2k_decode
 
         return Decoded("JPEG2000", np.atleast_3d(jpeg2k_decode(content)), 2**bits - 1 if bits < 16 else None)

@@ -37,7 +37,9 @@ def cells() -> list[Cell]:
     package = importlib.util.find_spec("elpv_dataset")
     require(package, 'the ELPV images are not installed; run pip install ".[elpv]", or pip install elpv-dataset')
     assert package and package.origin
-    folder, found, module = Path(package.origin).parent / "data", [], 0
+    folder = Path(package.origin).parent / "data"
+    found = []
+    module = 0
     rows = [line.split() for line in (folder / "labels.csv").read_text("utf-8").splitlines()]
     for wafer, same in groupby(rows, lambda row: row[2]):
         run = list(same)
@@ -49,7 +51,8 @@ def cells() -> list[Cell]:
 
 def deal(found: list[Cell], plants: int, seed: int) -> dict[str, list[Cell]]:
     """Half of the plants get mono cells and half poly. Whole modules are dealt, those with most good cells first."""
-    rng, dealt = np.random.default_rng(seed), dict[str, list[Cell]]()
+    rng = np.random.default_rng(seed)
+    dealt = dict[str, list[Cell]]()
     for wafer in ("mono", "poly"):
         modules = [list(same) for _, same in groupby((c for c in found if c.wafer == wafer), lambda cell: cell.module)]
         modules.sort(key=lambda module: -sum(cell.label == "OK" for cell in module))

@@ -28,7 +28,8 @@ def list_images(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> lis
 
 def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """A folder's own files, and then those of the folders under it. A link that leads back up is not followed."""
-    if (real := folder.resolve()) not in _above:
+    real = folder.resolve()
+    if real not in _above:
         folders = {path: path.is_dir() for path in visible(folder)}
         yield from (path for path, is_folder in folders.items() if not is_folder)
         for child in filter(folders.get, folders):

@@ -13,7 +13,8 @@ from fedrobust.data.layout import Category
 
 _FOLDS = 5
 _PRIVATE_SHARE = 0.25
-LEAST_SCORES, _ENOUGH_CLUSTERS = 4, 150
+LEAST_SCORES = 4
+_ENOUGH_CLUSTERS = 150
 
 Drawn = tuple[list[int], int]  # a site's images by position, with the held-out ones in front, and how many those are
 
@@ -27,7 +28,8 @@ def _shuffled_clusters(photos: Sequence[Photo], salt: object) -> list[list[Photo
 
 def draw_clusters(photos: Sequence[Photo], count: int, leave: int, salt: object) -> set[Photo]:
     """Whole clusters that come near `count` images, leaving at least `leave` clusters."""
-    order, drawn = _shuffled_clusters(photos, salt), list[Photo]()
+    order = _shuffled_clusters(photos, salt)
+    drawn = list[Photo]()
     for left, cluster in zip(range(len(order) - 1, leave - 1, -1), order, strict=False):
         if len(drawn) < count and (len(drawn) + len(cluster) / 2 <= count or (not drawn and left == leave)):
             drawn += cluster
@@ -59,7 +61,8 @@ def draw(photos: Sequence[Photo], site: Category | None, needed: int, seed: int)
     `site` is None for one that was dealt its images in a random order. A plant's go by cluster and by content, and up
     to a third of them if the false alarm rate has `needed` more.
     """
-    order, count = list(range(len(photos))), (len(photos) + 2) // 5
+    order = list(range(len(photos)))
+    count = (len(photos) + 2) // 5
     if site and site.listed:
         most = max(count, min(needed, len(photos) // 3))
         chosen = {photo for photo in photos if photo.calibration} or draw_clusters(photos, most, 1, seed)
@@ -77,7 +80,8 @@ def folds_of(photos: Sequence[Photo], held_out: Sequence[Photo], seed: int) -> l
     order = _shuffled_clusters([photo for photo in photos if photo.cluster not in apart], seed)
     if not order:
         return [list(held_out)]
-    folds, clusters = [[*held_out, *(photo for photo in photos if photo.cluster in apart)]], len(apart)
+    folds = [[*held_out, *(photo for photo in photos if photo.cluster in apart)]]
+    clusters = len(apart)
     for first in range(_FOLDS if len(order) > 1 else 0):
         if clusters < _ENOUGH_CLUSTERS:
             folds.append([photo for cluster in order[first::_FOLDS] for photo in cluster])

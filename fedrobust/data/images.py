@@ -101,14 +101,12 @@ def read_image(path: Path | str, content: bytes | None = None, bit_depth: int | 
 
 def _of_pillow(image: Image.Image, bit_depth: int | None) -> Image.Image:
     """One that has only been opened is read from its file, as Pillow would drop low bits and miss damage."""
-    name, several = getattr(image, "filename", "") or "a Pillow image", getattr(image, "n_frames", 1) > 1
+    name = getattr(image, "filename", "") or "a Pillow image"
+    several = getattr(image, "n_frames", 1) > 1
     check_size(*image.size)
-    if (
-        getattr(image, "tile", None)
-        and (file := getattr(image, "fp", None))
-        and image.format in FORMATS
-        and not several
-    ):
+    file = getattr(image, "fp", None)
+    is_not_decoded_yet = getattr(image, "tile", None)
+    if file and is_not_decoded_yet and image.format in FORMATS and not several:
         file.seek(0)
         return read_image(name, file.read(), bit_depth)
     if several and image.format != "MPO" and not image.tell():
@@ -220,7 +218,9 @@ class Photo:
 
 def check_depth(photos: Sequence[Photo], subject: object, is_chosen: bool = False) -> None:
     """Refuse photos that would be read as nearly black. At a depth that the user chose, they may be merely dim."""
-    if peaks := sorted(photo.peak for photo in photos if photo.peak):
-        usual, bit_depth = peaks[len(peaks) * 3 // 4], photos[0].bit_depth  # a few may have a stuck pixel
+    peaks = sorted(photo.peak for photo in photos if photo.peak)
+    if peaks:
+        usual = peaks[len(peaks) * 3 // 4]  # a few may have a stuck pixel
+        bit_depth = photos[0].bit_depth
         is_deep_enough = unused_bits(usual, bit_depth) < (4 if is_chosen else 2)
         require(is_deep_enough, f"{subject}: its images' {shallow_note(usual, bit_depth)}")

@@ -10,9 +10,11 @@ from fedrobust.core.progress import log
 from fedrobust.data.beside import separate
 from fedrobust.data.files import files_below, is_image
 
-MASK, NOT_AN_IMAGE = "mask", "not an image of a kind that is read, nor the label of a defective one"
+MASK = "mask"
+NOT_AN_IMAGE = "not an image of a kind that is read, nor the label of a defective one"
 CONTRADICTED = "filed as good, but a label marks a defect"
-_MOST_SUBFOLDERS, _MOST_NAMED = 20, 5
+_MOST_SUBFOLDERS = 20
+_MOST_NAMED = 5
 
 
 class Files(NamedTuple):
@@ -25,7 +27,8 @@ class Files(NamedTuple):
 
 def take_inventory(root: Path, files: Iterable[Path], uses: Mapping[Path, str], unused_image: str) -> list[Files]:
     """Files are summed up by their folder, or by the highest that is all unused or has very many subfolders."""
-    files, children = list(files), defaultdict(set)
+    files = list(files)
+    children = defaultdict(set)
     for folder in {path.parent for path in files if path.absolute() in uses}:
         for child in (folder, *folder.parents):
             children[child.parent].add(child)
@@ -35,7 +38,8 @@ def take_inventory(root: Path, files: Iterable[Path], uses: Mapping[Path, str], 
         whole = (f for f in below_root if f not in children[f.parent] or len(children[f]) > _MOST_SUBFOLDERS)
         return next(whole, folder)
 
-    places, rows = {folder: summed_up_in(folder) for folder in {path.parent for path in files}}, defaultdict(list)
+    places = {folder: summed_up_in(folder) for folder in {path.parent for path in files}}
+    rows = defaultdict(list)
     for path in files:
         use = uses.get(path.absolute())
         is_used = use not in (None, CONTRADICTED)
@@ -53,12 +57,13 @@ def left_out_notes(inventory: Sequence[Files]) -> list[str]:
         for row in rows[:_MOST_NAMED]
     ]
     more = sum(row.count_of_files for row in rows[_MOST_NAMED:])
-    return notes + [f"{more} more files are not used; --dry_run and files.csv list all folders"] * bool(more)
+    return notes + ([f"{more} more files are not used; --dry_run and files.csv list all folders"] if more else [])
 
 
 def sort_inputs(given: Sequence[Path]) -> tuple[list[Path], dict[Path, str]]:
     """The photos that a command line names, as files or as folders, and why each other file is skipped."""
-    photos, skipped = list[Path](), dict[Path, str]()
+    photos = list[Path]()
+    skipped = dict[Path, str]()
     for path in given:
         require(path.exists(), f"{path}: no such file or folder")
         files = list(files_below(path))

@@ -65,15 +65,18 @@ class Category:
 
     @classmethod
     def of_sites(cls, name: str, sites: list["Category"], notes: Sequence[str] = ()) -> "Category":
-        train, test = [p for site in sites for p in site.train], [s for site in sites for s in site.test]
-        notes, uses = [*notes, *(note for site in sites for note in site.notes)], [site.uses.items() for site in sites]
+        train = [p for site in sites for p in site.train]
+        test = [s for site in sites for s in site.test]
+        notes = [*notes, *(note for site in sites for note in site.notes)]
+        uses = [site.uses.items() for site in sites]
         return cls(name, train, test, sites=sites, notes=notes, uses=dict(chain(*uses)))
 
 
 def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotations) -> Sample:
     if mask is None:
         return Sample(photo, kind)
-    truth, (width, height) = annotations.read(mask, photo.path), photo.size
+    truth = annotations.read(mask, photo.path)
+    (width, height) = photo.size
     require(
         truth.shape == (height, width),
         f"{photo.path}: is {width} x {height}, but its mask {mask} is {truth.shape[1]} x {truth.shape[0]}",
@@ -125,7 +128,8 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, inta
         return None
 
     entries = [(path, GOOD, None) for path in split.train] + split.tests
-    samples, sketches = [], dict[Path, np.ndarray]()
+    samples = []
+    sketches = dict[Path, np.ndarray]()
     with stage(f"{name}: checking images", len(entries)) as advance:
         for sample in read_ahead(check, entries, min(cores(), 8)):
             samples.append(sample)
@@ -135,7 +139,8 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, inta
     intake.require_some(train, name)
     marked = train if synthetic else with_repeats(train, train, sketches)
     if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
-        train, test = marked, marking_repeats(test, train, sketches)
+        test = marking_repeats(test, train, sketches)
+        train = marked
     notes = list(map(contradiction_note, split.contradicted, split.contradicted.values()))
     return Category(name, train, test, synthetic, notes=notes, uses=_uses(split))
 

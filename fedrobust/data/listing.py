@@ -11,7 +11,9 @@ from fedrobust.data.files import files_below, images_below, list_images, subfold
 from fedrobust.data.intake import Intake
 
 DEFAULT_CATEGORY = "default"
-TRAIN, CALIBRATION, TEST = "train", "calibration", "test"
+TRAIN = "train"
+CALIBRATION = "calibration"
+TEST = "test"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def list_camera_folders(root: Path, labels: Labels, intake: Intake) -> Listing |
     def labelled(folder: Path) -> bool:
         return any(labels.defective(child.name) is not None for child in subfolders(folder))
 
-    listing, sites = Listing(root), [root] if labelled(root) else subfolders(root)
+    listing = Listing(root)
+    sites = [root] if labelled(root) else subfolders(root)
     for site in sites:
         name = own_name(site)
         nested = {child.name: child for child in subfolders(site) if labelled(child)}

@@ -15,7 +15,8 @@ from fedrobust.data.sheets import Rows, readings
 _REQUIRED = ("path", "label")
 _SWALLOWED_ROW = re.compile(rf"\n(?=[^\n]*[,;\t])[^\n]*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _ONE_SITE = "site"
-_VISA_COLUMNS, _VISA_LABEL = {"image": "path", "object": "category"}, "anomaly"
+_VISA_COLUMNS = {"image": "path", "object": "category"}
+_VISA_LABEL = "anomaly"
 _OPTIONAL = ("site", "category", "group", "mask", "split")
 _SPLITS = {"": "", TRAIN: TRAIN, CALIBRATION: CALIBRATION, "val": CALIBRATION, "validation": CALIBRATION, TEST: TEST}
 
@@ -33,7 +34,8 @@ def _below_header(rows: Rows) -> tuple[list[str], Rows] | None:
 def _table(path: Path) -> tuple[list[str], Rows, list[str]]:
     """The header, which is the first line with the required columns; the numbered rows below it; and other sheets."""
     for sheets in readings(path):
-        if found := {name: table for name, rows in sheets.items() if (table := _below_header(rows))}:
+        found = {name: table for name, rows in sheets.items() if (table := _below_header(rows))}
+        if found:
             require(len(found) == 1, f"{path}: its sheets {', '.join(found)} all list images; keep one")
             others = [name for name, rows in sheets.items() if name not in found and any(any(row) for _, row in rows)]
             return *found.popitem()[1], others
@@ -42,7 +44,8 @@ def _table(path: Path) -> tuple[list[str], Rows, list[str]]:
 
 def _root(path: Path, first: str) -> Path:
     """Paths start at the table's folder or, as in VisA, at the one above."""
-    folder, relative = path.absolute().parent, first.replace("\\", "/")
+    folder = path.absolute().parent
+    relative = first.replace("\\", "/")
     return folder.parent if os.path.isfile(folder.parent / relative) > os.path.isfile(folder / relative) else folder  # noqa: PTH113
 
 
@@ -65,7 +68,8 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
         require(os.path.isfile(found), f"its {column} {cells[column]!r} is not a file in or below {folder}")  # noqa: PTH113
         return found
 
-    defective, split = labels.defective(cells["label"]), cells.get("split", "").casefold()
+    defective = labels.defective(cells["label"])
+    split = cells.get("split", "").casefold()
     require(
         defective is not None,
         f"{unknown('label', cells['label'], [*labels.good, *labels.defect])}; "
@@ -97,7 +101,9 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
         rows = [(line, row) for line, row in rows if row[header.index("category") :][:1] == [category]]
         require(rows, f"{path}: lists no image of {category}")
     first = "".join(rows[0][1][header.index("path") :][:1])
-    listing, lines, names = Listing(_root(path, first)), dict[Path, int](), dict[str, str]()
+    listing = Listing(_root(path, first))
+    lines = dict[Path, int]()
+    names = dict[str, str]()
     listing.notes += [
         f"{path}: its sheet {name} has no columns path and label, and is not read" for name in other_sheets
     ]
@@ -106,7 +112,8 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
         labels = Labels(labels.good, [*labels.defect, _VISA_LABEL])
     for column in (*_REQUIRED, *_OPTIONAL):
         require(header.count(column) <= 1, f"{path}: has the column {column!r} twice; keep one")
-    if others := [column for column in header if column and column not in (*_REQUIRED, *_OPTIONAL)]:
+    others = [column for column in header if column and column not in (*_REQUIRED, *_OPTIONAL)]
+    if others:
         listing.notes.append(
             f"{path}: the columns {', '.join(others)} are not read; the optional ones are {', '.join(_OPTIONAL)}"
         )
@@ -128,11 +135,9 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
         with intake.passing_over():
             listing.entries.append(entry_of(line, row))
     intake.require_some(listing.entries, str(path))
-    if (
-        0
-        < (without := sum(not e.group for e in listing.entries if not e.defective))
-        < sum(not e.defective for e in listing.entries)
-    ):
+    good = [entry for entry in listing.entries if not entry.defective]
+    without = sum(not entry.group for entry in good)
+    if 0 < without < len(good):
         listing.notes.append(
             f"{path}: {without} good images have no group; a merged cell counts for its first row only"
         )

@@ -82,7 +82,8 @@ def _by_palette(numbers: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Class 0 is the ground, unless the palette is in another order: the reading that marks less is then right."""
     if not numbers.any():
         return levels == 255
-    classes, bright = numbers > 0, solid(levels)
+    classes = numbers > 0
+    bright = solid(levels)
     if numbers.min() or len(np.unique(numbers)) > _MOST_COLOURS:
         return bright
     return _fewer(classes, bright) if bright.any() and levels[~classes].any() else classes
@@ -104,7 +105,8 @@ def read_mask(path: Path) -> np.ndarray:
         return levels > levels.max() / 2
     if decoded.white_is_zero:  # tifffile saves booleans so, and a scanner means what it shows
         return _fewer(solid(levels), solid(levels.max() - levels))
-    return found if levels.all() and (found := _off_the_ground(colours)) is not None else solid(levels)
+    off_the_ground = _off_the_ground(colours) if levels.all() else None
+    return solid(levels) if off_the_ground is None else off_the_ground
 
 
 def read_plane(path: Path) -> np.ndarray:
@@ -130,7 +132,8 @@ class Annotations:
     @classmethod
     def of(cls, folder: Path) -> "Annotations":
         config = folder / "defects_config.json"
-        root, public = folder / "ground_truth", folder / "test_public/ground_truth"  # the second is MVTec AD 2's
+        root = folder / "ground_truth"
+        public = folder / "test_public/ground_truth"  # as MVTec AD 2 has it
         return cls(
             public if public.is_dir() and not root.is_dir() else root,
             read_defect_types(config) if config.exists() else None,

@@ -35,18 +35,22 @@ def by_category(
     images: int, category: str, assignments: Mapping[int, Sequence[str]], qc_ratio: float, rng: np.random.Generator
 ) -> Partition:
     """Sites assigned `all` draw their sample first, and the category's own sites split the rest."""
-    left, partition = rng.permutation(images), {}
+    left = rng.permutation(images)
+    partition = {}
     sample = max(1, math.floor(round(images * qc_ratio, 9)))
     for site in sorted(site for site, names in assignments.items() if "all" in names):
-        partition[site], left = left[:sample].tolist(), left[sample:]
-    if owners := sorted(site for site, names in assignments.items() if category in names and "all" not in names):
+        partition[site] = left[:sample].tolist()
+        left = left[sample:]
+    owners = sorted(site for site, names in assignments.items() if category in names and "all" not in names)
+    if owners:
         partition |= _dealt(left, owners)
     return {site: indices for site, indices in sorted(partition.items()) if indices}
 
 
 def by_variant(variants: Sequence[int], sites: int, holders: int, rng: np.random.Generator) -> Partition:
     """Each variant's images go to `holders` of the sites, which are spaced evenly round a shuffled ring."""
-    ring, kinds = rng.permutation(sites), max(variants) + 1
+    ring = rng.permutation(sites)
+    kinds = max(variants) + 1
     partition: Partition = {site: [] for site in range(sites)}
     for variant in range(kinds):
         owners = np.roll(ring, -(variant * sites // kinds))[:holders].tolist()
@@ -68,5 +72,6 @@ def camera_profile(site: int) -> CameraProfile:
 
 def sampled(sites: Sequence[int], share: float, rounds: int, seed: int) -> list[list[int]]:
     """Each round's sites. They take turns in a shuffled order, so none is asked twice before all have been once."""
-    order, count = np.random.default_rng([seed, 2]).permutation(sites), max(1, round(share * len(sites)))
+    order = np.random.default_rng([seed, 2]).permutation(sites)
+    count = max(1, round(share * len(sites)))
     return [sorted(order.take(range(n * count, (n + 1) * count), mode="wrap").tolist()) for n in range(rounds)]

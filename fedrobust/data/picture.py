@@ -8,7 +8,8 @@ from fedrobust.data.ignore import at_size
 # Stored models hold these measures of their training images, so changing one takes a new format version.
 MEASURES = ("brightness", "contrast", "sharpness across", "sharpness down", "noise", "structure")
 BRIGHTNESS, CONTRAST, ACROSS, DOWN, NOISE, STRUCTURE = range(len(MEASURES))
-_LINES, _BLOCKS = 128, 32
+_LINES = 128
+_BLOCKS = 32
 _EDGES = 0.01  # of the pixels
 _SMOOTH = 0.75  # of the pixels, whose second differences are taken for noise
 _NOISE_SCALE = 1.26  # the mean of those, for white noise of one grey level
@@ -53,10 +54,13 @@ def measure(picture: Image.Image, ignore: np.ndarray | None) -> np.ndarray:
     Sharpness is the second difference over one pixel against that over two, at the strongest edges. Noise is the mean
     of the smaller second differences, in grey levels.
     """
-    pixels, ignored = np.asarray(picture), None if ignore is None else at_size(ignore, picture.size)
+    pixels = np.asarray(picture)
+    ignored = None if ignore is None else at_size(ignore, picture.size)
     both = _lines(pixels, ignored), _lines(pixels.swapaxes(0, 1), None if ignored is None else ignored.T)
-    levels, fine = _sizes(*both), [_sizes(_curvature(lines, 1)) for lines in both]
-    bright, dark = _lowest(levels[::-1], 0.25), _lowest(levels, 0.25)
+    levels = _sizes(*both)
+    fine = [_sizes(_curvature(lines, 1)) for lines in both]
+    bright = _lowest(levels[::-1], 0.25)
+    dark = _lowest(levels, 0.25)
     sharpness = [
         _lowest(near[::-1], _EDGES) / _lowest(_sizes(_curvature(lines, 2))[::-1], _EDGES)
         for near, lines in zip(fine, both, strict=True)

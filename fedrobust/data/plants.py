@@ -47,7 +47,8 @@ def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, intake: Intake) -
     photo = replace(photo, ignore_file=ignore, contradicted=bool(entry.mask) and not entry.defective)
     if intake.must_not_fail and intake.by_group:
         require(entry.group or entry.split == TEST, f"{entry.path}: is in no group, and privacy protects groups")
-    if ignore and (mask := photo.ignore) is not None:
+    mask = photo.ignore if ignore else None
+    if ignore and mask is not None:
         require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
         require(
             abs(mask.shape[1] * image.height / (mask.shape[0] * image.width) - 1) < 0.02,
@@ -75,7 +76,8 @@ def _splits(name: str, good: Mapping[Photo, Entry], test_share: float) -> dict[P
     )
     if TEST in split.values():
         return split
-    free, leave = [photo for photo in good if not split[photo]], 0 if TRAIN in split.values() else 2
+    free = [photo for photo in good if not split[photo]]
+    leave = 0 if TRAIN in split.values() else 2
     return split | dict.fromkeys(holdout.draw_clusters(free, round(test_share * len(good)), leave, TEST), TEST)
 
 
@@ -106,12 +108,15 @@ def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) 
         not all(photo.calibration for photo in train),
         f"site {name}: of its {len(good)} good images, none is left for its bank",
     )
-    notes, sides = [], Counter(group for group, _ in {(photo.group, split[photo]) for photo in good if photo.group})
-    if torn := sorted(group for group, count in sides.items() if count > 1):
+    notes = []
+    sides = Counter(group for group, _ in {(photo.group, split[photo]) for photo in good if photo.group})
+    torn = sorted(group for group, count in sides.items() if count > 1)
+    if torn:
         notes.append(
             f"site {name}: {len(torn)} groups, such as {torn[0][:40]}, lie in several splits, which flatters it"
         )
-    if repeats := [photo for photo in good if photo.repeat_of]:
+    repeats = [photo for photo in good if photo.repeat_of]
+    if repeats:
         notes.append(
             f"site {name}: {len(repeats)} good images, such as {repeats[0].path.name}, nearly repeat each other, and "
             f"count as {len({photo.cluster for photo in repeats})}"
@@ -125,7 +130,8 @@ def _site(name: str, images: list[_Checked], test_share: float, intake: Intake) 
     teaching = [sample.photo for sample in once if sample.defective and sample.photo.sha256 not in held_back]
     if intake.is_private:  # no copy may speak for another, so they are left for the plan to refuse
         teaching = [image.sample.photo for image in images if image.entry.defective and image.entry.split != TEST]
-    if misplaced := sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images):
+    misplaced = sum(image.entry.defective and image.entry.split in (TRAIN, CALIBRATION) for image in images)
+    if misplaced:
         notes.append(f"site {name}: {misplaced} defective images are tested, whatever their split; none is in a bank")
     train += [replace(photo, accepted=True) for photo in accepted]
     return Category(name, train, once, listed=True, teaching=teaching, sketches=sketches, notes=notes)
@@ -157,7 +163,8 @@ def _without_conflicts(images: list[_Checked], intake: Intake) -> list[_Checked]
 
     usable = dict[Photo, _Checked]()
     for image in images:
-        entry, photo = image.entry, image.sample.photo
+        entry = image.entry
+        photo = image.sample.photo
         with intake.passing_over():
             require(len(filings[photo]) == 1, f"{entry.path}: is listed with two labels or splits")
             require(len(sides[entry.group]) <= 1, f"{entry.path}: its group has two splits")

@@ -20,7 +20,9 @@ from fedrobust.core.files import read_json
 from fedrobust.core.schema import validate
 from fedrobust.data.decoding import check_size, decode
 
-_LINE_WIDTH, _POINT_RADIUS = 10, 5  # as LabelMe draws them
+# As LabelMe draws them.
+_LINE_WIDTH = 10
+_POINT_RADIUS = 5
 _MOST_FOLDERS = 32  # of a file's name, that are compared
 _MOST_NAMESAKES = 20  # where more images have one name, it is their folders that name them
 _NO_DEFECT = ("_background_", "__ignore__")
@@ -41,7 +43,8 @@ def _check_drawable(outlines: Sequence[np.ndarray], width: int, height: int, who
     require(len(outlines) + whole_masks <= _MOST_SHAPES, f"an image is over the limit of {_MOST_SHAPES:,} shapes")
     require(sum(map(len, outlines)) <= _MOST_POINTS, f"an image is over the limit of {_MOST_POINTS:,} points")
     reach = max(width, height)
-    length, painted = 0.0, float(whole_masks * width * height)
+    length = 0.0
+    painted = float(whole_masks * width * height)
     for points in outlines:
         require(
             points.min() >= -reach and (points <= (width + reach, height + reach)).all(),
@@ -82,7 +85,9 @@ class LabelMe(BaseModel):
         image = Image.new("1", (self.width, self.height))
         draw = ImageDraw.Draw(image)
         for shape in self.shapes:
-            points, kind, ink = shape.points, shape.shape_type, int(shape.label not in _NO_DEFECT)
+            points = shape.points
+            kind = shape.shape_type
+            ink = int(shape.label not in _NO_DEFECT)
             box = [*np.min(points, 0).tolist(), *np.max(points, 0).tolist()]
             if kind == "rectangle":
                 draw.rectangle(box, ink)
@@ -211,9 +216,11 @@ class Coco:
     def mask(self, photo: Path) -> np.ndarray:
         from pycocotools import mask as tools
 
-        require(image := self.entry(photo), f"it has no image {photo.name}")
+        image = self.entry(photo)
+        require(image, f"it has no image {photo.name}")
         assert image
-        annotations, shape = self._annotations[image.id], (image.height, image.width)
+        annotations = self._annotations[image.id]
+        shape = (image.height, image.width)
         runs = [each.segmentation for each in annotations if isinstance(each.segmentation, _RunLengths)]
         outlines = [outline for each in annotations for outline in each.outlines]
         _check_drawable(outlines, image.width, image.height, len(runs))

@@ -53,7 +53,8 @@ class _Neighbours:
 
         sample = stack[:_IMAGES_SAMPLED]
         self._axes = np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2][:_AXES].T
-        self._stack, self._limit = stack, limit
+        self._stack = stack
+        self._limit = limit
         self._tree = KDTree(stack @ self._axes)
 
     def of(self, sketch: np.ndarray) -> np.ndarray:

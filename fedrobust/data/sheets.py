@@ -33,7 +33,9 @@ def _sheets(path: Path) -> dict[str, Rows]:
             size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
             require(size <= MAX_TABLE_BYTES, f"unpacked, it is over the limit of {MAX_TABLE_BYTES:,} bytes")
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-                sheets, rows, cells = dict[str, Rows](), 0, 0
+                sheets = dict[str, Rows]()
+                rows = 0
+                cells = 0
                 for sheet in book:
                     sheet.reset_dimensions()  # a formatted sheet can claim a billion cells
                     sheets[sheet.title] = []

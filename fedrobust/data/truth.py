@@ -16,7 +16,8 @@ _MOST_CLASSES = 64
 
 def solid(mask: np.ndarray) -> np.ndarray:
     """A mask as booleans. Small whole numbers are class labels; otherwise soft edges are cut at half height."""
-    peak, marked = mask.max(), mask > 0
+    peak = mask.max()
+    marked = mask > 0
     if mask.dtype.kind != "f" and peak <= _LARGEST_LABEL:
         return marked
     strong = mask > peak / 2
@@ -44,7 +45,8 @@ class Defect:
 
     @classmethod
     def of(cls, mask: np.ndarray, saturation_area: int) -> "Defect":
-        rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+        rows = np.flatnonzero(mask.any(1))
+        columns = np.flatnonzero(mask.any(0))
         box = (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1))
         return cls(box, mask[box].copy(), saturation_area)
 

@@ -152,7 +152,9 @@ class Detector:
 
     def holding_site_data(self, **changes: Any) -> "Detector":
         """The model with changes that come of one site's images, which a private model then has to warn of."""
-        return replace(self, notes=list(dict.fromkeys([*self.notes, *[SITE_DATA] * self.private])), **changes)
+        return replace(
+            self, notes=list(dict.fromkeys([*self.notes, *([SITE_DATA] if self.private else [])])), **changes
+        )
 
     def warm_up(self) -> None:
         """Load and check the backbone now, not at the first image."""
@@ -163,7 +165,8 @@ class Detector:
 
     def checked(self, picture: Image.Image) -> Image.Image:
         """Says once that a picture looks shallower than this model reads it."""
-        if (note := shallow_note(peak_of(picture), self.features.bit_depth)) and not vars(self).get("_warned"):
+        note = shallow_note(peak_of(picture), self.features.bit_depth)
+        if note and not vars(self).get("_warned"):
             vars(self)["_warned"] = True
             log.warning("an image's %s", note)
         return picture
@@ -191,7 +194,8 @@ class Detector:
         """Score several images, which may differ in size; or a stack `[n, height, width, channels]`."""
         require(not isinstance(images, str | PathLike | Image.Image), "predict_batch takes several images; use predict")
         require(not isinstance(images, np.ndarray) or images.ndim == 4, "a stack must be [n, height, width, channels]")
-        frames, found = iter(images), []
+        frames = iter(images)
+        found = []
         while pictures := [self.read(frame) for frame in islice(frames, self.embedder.batch_size)]:
             found += [self.from_patches(rows, p.size) for rows, p in zip(self.patches(pictures), pictures, strict=True)]
         return found

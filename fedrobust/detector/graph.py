@@ -35,7 +35,8 @@ class _Resize(nn.Module):
         self.high, self.low = (nn.Buffer(torch.tensor(half, dtype=torch.float32)) for half in (high, low))
 
     def forward(self, levels: Tensor, rounding: bool) -> Tensor:
-        high, low = levels @ self.high, levels @ self.low / _HALF_BITS
+        high = levels @ self.high
+        low = levels @ self.low / _HALF_BITS
         exact = (high + low) / _HALF_BITS
         return _through(exact, ((high + low.floor()) / _HALF_BITS + 0.5).floor()) if rounding else exact
 
@@ -50,7 +51,9 @@ class DetectorGraph(nn.Module):
         self, network: nn.Module, spec: FeatureSpec, model: Model, frame_size: Size, ignore: np.ndarray | None
     ) -> None:
         super().__init__()
-        self.network, self.model, self.rounding = network, model.module(), True
+        self.network = network
+        self.model = model.module()
+        self.rounding = True
         self.scores_images = model.scores_images
         self.features = nn.Identity()  # `[n, d, h, w]` passes through, for Grad-CAM
         device = next(network.parameters()).device

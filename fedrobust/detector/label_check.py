@@ -104,7 +104,8 @@ class LabelCheck:
             photo for photo, found in zip(self._ordered, stand_out, strict=True) if found and not photo.confirmed
         ]
 
-        patches, whole = patches[~stand_out], whole[~stand_out]
+        patches = patches[~stand_out]
+        whole = whole[~stand_out]
         limits = suspicion_limit(patches), suspicion_limit(whole, _WHOLE_IMAGE_DEVIATION)
         is_suspect = (self.scores(tested_as_good) > limits).any(1)
         looks_good = (self.scores(defective) < (np.quantile(patches, _ORDINARY), limits[1])).all(1)

@@ -25,7 +25,9 @@ _MOST_BYTES = 1.5e9  # one ONNX file holds 2 GB
 class _Frames(nn.Module):
     def __init__(self, graph: DetectorGraph, threshold: float | None, batch: bool) -> None:
         super().__init__()
-        self.detector, self.threshold, self.batch = graph, threshold, batch
+        self.detector = graph
+        self.threshold = threshold
+        self.batch = batch
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         maps = self.detector((image if self.batch else image[None]).permute(0, 3, 1, 2) / 255)

@@ -22,7 +22,8 @@ def with_probes(model: Detector, store: FeatureStore) -> Detector:
 
 def check_decides(model: Detector, setting: object, good_scores: np.ndarray, defects: Iterable[float] = ()) -> None:
     """Refuse a threshold under which every image would pass, or none. `defects` are defective samples' scores."""
-    if (threshold := model.threshold) is None:
+    threshold = model.threshold
+    if threshold is None:
         return
     require(
         threshold < max(*model.probe_scores, *defects),

@@ -15,7 +15,8 @@ from fedrobust.scoring.cached import Scoring
 
 LEAST_IMAGES = 10  # with fewer, no change could stand out from chance
 _MOST_IMAGES = 200
-_MOST_FIXED_SIZES, _IMAGES_OF_A_SIZE = 4, 4  # with more sizes than that, a new one is no sign of a fault
+_MOST_FIXED_SIZES = 4  # with more sizes than that, a new one is no sign of a fault
+_IMAGES_OF_A_SIZE = 4
 
 
 def _measured(photo: Photo) -> np.ndarray | None:
@@ -70,7 +71,8 @@ class Reference:
             fits = (self.sizes == size).all(1).any()
             known = " or ".join(f"{width} x {height}" for width, height in self.sizes)
         else:  # as where each part is cut out of a larger frame
-            least, most = self.sizes.min(0), self.sizes.max(0)
+            least = self.sizes.min(0)
+            most = self.sizes.max(0)
             margin = (most - least) / 2
             fits = ((least - margin <= size) & (size <= most + margin)).all()
             known = "from {} x {} to {} x {}".format(*least, *most)

@@ -22,7 +22,9 @@ FORMAT_VERSION = 3
 MODEL_FILE = "model.json"
 SITES = "sites"  # in a run's category: the folder of the sites' own models
 BANK_FILE = "global_memory_bank.npz"
-WEIGHTS_FILE, ONNX_FILE = "backbone.safetensors", "backbone.onnx"  # of a bundle
+# A bundle has these too.
+WEIGHTS_FILE = "backbone.safetensors"
+ONNX_FILE = "backbone.onnx"
 FILES = (MODEL_FILE, BANK_FILE, WEIGHTS_FILE, ONNX_FILE)
 _STORED_AS = {
     "bank": "features",
@@ -70,7 +72,8 @@ def write_model(folder: Path, description: Description, model: Arrays, others: A
 def _from_format_1(content: dict[str, Any], model: Arrays) -> None:
     """Migrate format 1, which named no method. A linear map meant a Gaussian, and a map or a clip meant privacy."""
     for name in ("quorum", "consensus", "neighbors", "clip"):
-        if (value := content.pop(name, None)) is not None:
+        value = content.pop(name, None)
+        if value is not None:
             model[name] = np.array(value, object)
     content["kind"] = "gaussian" if "matrix" in model else "patchcore"
     content["private"] = "matrix" in model or "clip" in model
@@ -84,7 +87,8 @@ def read_model(folder: Path) -> tuple[Description, Arrays, Arrays]:
         (folder / MODEL_FILE).exists(),
         f"{folder}: holds no {MODEL_FILE}" + (f"; the models in it are {inside}" if inside else ""),
     )
-    content, path = read_versioned(folder / MODEL_FILE, FORMAT_VERSION), folder / BANK_FILE
+    content = read_versioned(folder / MODEL_FILE, FORMAT_VERSION)
+    path = folder / BANK_FILE
     require(path.is_file(), f"{path}: is missing")
     sha256 = content.pop("bank_sha256", None)
     require(file_digest(path) == sha256, f"{path}: is damaged, or not the bank that {MODEL_FILE} describes")

@@ -50,7 +50,8 @@ def evaluate_folder(dataset: Path, name: str, maps: Path, threads: int = 0) -> d
     annotations = Annotations.of(dataset / name)
     entries = _pair(annotations, maps_parent(maps, name))
     good_images = {path.stem: path for path in list_images(dataset / name / "test" / GOOD)}
-    if left_out := good_images.keys() - {path.stem for path, folder, _ in entries if folder == GOOD}:
+    left_out = good_images.keys() - {path.stem for path, folder, _ in entries if folder == GOOD}
+    if left_out:
         log.warning("%d good test images have no map (first: %s)", len(left_out), good_images[min(left_out)])
 
     def read(entry: tuple[Path, str, Path | None]) -> tuple[Path, np.ndarray, str, GroundTruth | None]:

@@ -46,6 +46,8 @@ class Influence:
 def _ascending(parts: list[tuple[int, np.ndarray, float]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each pixel's image, score and weight, by score. The weights add up to 1."""
     images, scores, weights = zip(*parts, strict=True)
-    sizes, joined = list(map(len, scores)), np.concatenate(scores)
-    order, spread = joined.argsort(), np.repeat(weights, sizes)
+    sizes = list(map(len, scores))
+    joined = np.concatenate(scores)
+    order = joined.argsort()
+    spread = np.repeat(weights, sizes)
     return np.repeat(images, sizes)[order], joined[order], spread[order] / spread.sum()

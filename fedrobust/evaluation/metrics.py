@@ -17,7 +17,8 @@ _FALSE_ALARM_RATES = (0.01, 0.05, 0.1)
 
 def auroc(good: ArrayLike, defective: ArrayLike) -> float | None:
     """The share of (good, defective) pairs in the right order, ties counting half; None if there are none."""
-    good, defective = np.sort(good), np.asarray(defective)
+    good = np.sort(good)
+    defective = np.asarray(defective)
     if not good.size or not defective.size:
         return None
     wins = np.searchsorted(good, defective, "left").sum() + np.searchsorted(good, defective, "right").sum()
@@ -26,7 +27,8 @@ def auroc(good: ArrayLike, defective: ArrayLike) -> float | None:
 
 def escapes_at(good: ArrayLike, defective: ArrayLike, false_alarm_rate: float) -> float | None:
     """The share of defects that pass at the lowest threshold which rejects no more than that share of `good`."""
-    good, defective = np.sort(good), np.asarray(defective)
+    good = np.sort(good)
+    defective = np.asarray(defective)
     if not good.size or not defective.size:
         return None
     return float(np.mean(defective <= good[-1 - min(int(round(false_alarm_rate * good.size, 9)), good.size - 1)]))
@@ -34,11 +36,13 @@ def escapes_at(good: ArrayLike, defective: ArrayLike, false_alarm_rate: float) -
 
 def precision_figures(good: ArrayLike, defective: ArrayLike) -> dict[str, float | None]:
     """F1-max and average precision, over each threshold that a defect's score gives."""
-    good, defective = np.sort(good), np.sort(defective)
+    good = np.sort(good)
+    defective = np.sort(defective)
     if not good.size or not defective.size:
         return {"f1_max": None, "average_precision": None}
     caught, alarms = (len(scores) - np.searchsorted(scores, defective) for scores in (defective, good))
-    f1, precision = 2 * caught / (caught + alarms + defective.size), caught / (caught + alarms)
+    f1 = 2 * caught / (caught + alarms + defective.size)
+    precision = caught / (caught + alarms)
     return {"f1_max": float(f1.max()), "average_precision": float(precision.mean())}
 
 

@@ -28,22 +28,28 @@ class Pimo:
     """Takes maps one at a time, and keeps only those good pixels that can lie within the bounds."""
 
     def __init__(self, most_good_images: int = MOST_GOOD_IMAGES) -> None:
-        self._most, self._good, self._areas = most_good_images, 0, list[int]()
-        self._scores, self._cut = np.empty(0), -np.inf  # highest first
+        self._most = most_good_images
+        self._good = 0
+        self._areas = list[int]()
+        self._scores = np.empty(0)  # highest first
+        self._cut = -np.inf
         self._shares: np.ndarray = np.empty(0)  # of one image
         self._defects = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (`finish` closes it)
 
     def add_good(self, scores: np.ndarray) -> None:
-        room, values = _HIGH * self._most, scores[scores >= self._cut]
+        room = _HIGH * self._most
+        values = scores[scores >= self._cut]
         self._good += 1
-        if len(values) > (count := int(room * scores.size) + 1):
+        count = int(room * scores.size) + 1
+        if len(values) > count:
             values = values[values >= np.partition(values, -count)[-count]]
         if not len(values):
             return
         distinct, at = np.unique(np.concatenate([self._scores, values]), return_inverse=True)
         shares = np.bincount(at, np.concatenate([self._shares, np.full(len(values), 1 / scores.size)]))[::-1]
         kept = int(np.searchsorted(shares.cumsum(), room, "right")) + 1
-        self._scores, self._shares = distinct[::-1][:kept], shares[:kept]
+        self._scores = distinct[::-1][:kept]
+        self._shares = shares[:kept]
         self._cut = self._scores[-1] if kept <= len(shares) else self._cut
 
     def add_defect(self, scores: np.ndarray) -> None:
@@ -56,13 +62,15 @@ class Pimo:
         with self._defects as file:
             if not self._areas or not 0 < self._good <= self._most:
                 return None
-            fprs, found = np.concatenate([[0], self._shares.cumsum() / self._good]), []
+            fprs = np.concatenate([[0], self._shares.cumsum() / self._good])
+            found = []
             file.seek(0)
             for area in self._areas:
                 scores = np.frombuffer(file.read(8 * area))
                 scores = -scores[scores >= self._cut]
                 above, level = (fprs[np.searchsorted(-self._scores, scores, side)] for side in ("left", "right"))
-                credit, tied = _credit(above), level > above
+                credit = _credit(above)
+                tied = level > above
                 credit[tied] = (_integral(level[tied]) - _integral(above[tied])) / (level - above)[tied]
                 found.append(credit.sum() / area)
         return float(np.clip(np.mean(found), 0, 1))

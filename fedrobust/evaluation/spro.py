@@ -24,7 +24,8 @@ class Curve:
     """A sum of ramps over `free` defect-free pixels, whose weights add up to `total`."""
 
     def __init__(self, free: int, total: int, limits: Sequence[float]) -> None:
-        self._free, self._total = free, total
+        self._free = free
+        self._total = total
         self._areas = dict.fromkeys(limits, 0.0)
         self._heights = np.zeros(len(CURVE_FPRS))
 
@@ -91,8 +92,10 @@ class PixelScores:
     def __init__(
         self, limits: Sequence[float] = MAX_FPRS, pixel_auroc: bool = False, most_good_images: int = MOST_GOOD_IMAGES
     ) -> None:
-        self._limits, self._pixel_auroc = limits, pixel_auroc
-        self._sorter, self._pimo = ScoreSorter(), Pimo(most_good_images)
+        self._limits = limits
+        self._pixel_auroc = pixel_auroc
+        self._sorter = ScoreSorter()
+        self._pimo = Pimo(most_good_images)
         self._free: Counter[str] = Counter()
         self._defects: Counter[str] = Counter()
         self._defect_pixels = 0
@@ -105,7 +108,8 @@ class PixelScores:
             self._pimo.add_good(free)
         else:
             union = truth.union()
-            free, marked = scores[~union], scores[union]
+            free = scores[~union]
+            marked = scores[union]
             self._pimo.add_defect(marked)
             for defect in truth.defects:
                 area = defect.saturation_area
@@ -119,7 +123,8 @@ class PixelScores:
         self._free[folder] += free.size
 
     def finish(self) -> Localization:
-        free, limits = self._free, self._limits
+        free = self._free
+        limits = self._limits
         overall = Curve(free.total(), self._defects.total(), limits)
         pixels = Curve(free.total(), self._defect_pixels * self._pixel_auroc, [1.0])
         by_folder = {name: Curve(free[name] + free[GOOD], n, limits) for name, n in self._defects.items()}
@@ -139,6 +144,7 @@ class PixelScores:
                 if kind == "defect":
                     by_folder[folder].add(own[0], own[1], weights[::-1])
             for name in free:
-                if part := block.get(("free", name)):
+                part = block.get(("free", name))
+                if part:
                     above[name] += len(part.values) * part.repeat
         return Localization(overall, by_folder, pixels.areas()["1.0"], self._pimo.finish())

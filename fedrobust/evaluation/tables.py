@@ -84,7 +84,8 @@ def print_experiments(experiments: Experiments, limit: str | None) -> None:
 
 
 def print_object(metrics: dict[str, Any]) -> None:
-    spro, classification = metrics["localization"], metrics["classification"]
+    spro = metrics["localization"]
+    classification = metrics["classification"]
     rows = [(name, areas, classification["auc_roc"].get(name)) for name, areas in spro["per_defect_type"].items()]
     rows.append(("all images", spro["auc_spro"], classification["image_auroc"]))
     print_table(

@@ -48,7 +48,10 @@ class Embedder:
     def __init__(
         self, spec: FeatureSpec, weights: Path, device: str = "cpu", batch_size: int = 32, onnx: Path | None = None
     ) -> None:
-        self.spec, self.weights, self.device, self.onnx = spec, weights, device, onnx
+        self.spec = spec
+        self.weights = weights
+        self.device = device
+        self.onnx = onnx
         self.in_torch = device != "cpu" or (spec.precision == "float32" and not onnx)
         # One image at a time is no slower on a CPU, and its features then never depend on its neighbours.
         most = max(1, _PIXELS_IN_A_BATCH // (spec.size[0] * spec.size[1]))
@@ -80,7 +83,8 @@ class Embedder:
         cache = ArrayCache(user_cache_path("fedrobust"))
         key = digest(__version__, self.spec, *map(version, _CONVERTERS))
         with suppress(OSError):
-            if (found := cache.get(key)) is not None:
+            found = cache.get(key)
+            if found is not None:
                 return found.tobytes()
         graph = self._converted()
         with suppress(OSError):  # a service may have no home to write in

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from fedrobust.core.errors import require
 
 # Stored models are scored with these, so changing one takes a new format version.
-_MOST_INPUT, _ZERO = 127, 128
+_MOST_INPUT = 127
+_ZERO = 128
 _MOST_WEIGHT = 63  # without VNNI, x86 adds pairs of products in 16 bits, which larger weights would overflow
 
 
@@ -27,10 +28,13 @@ class Int8Linear(nn.Module):
         require(torch.__version__ >= "2.8", f"model.precision: int8 needs torch 2.8, and this is {torch.__version__}")
         steps = _steps(linear.weight, _MOST_WEIGHT)
         self.weight = nn.Buffer((linear.weight.detach() / steps).round().T.contiguous().to(torch.int8))
-        self.steps, self.bias, self.rounding = nn.Buffer(steps[:, 0]), linear.bias, True
+        self.steps = nn.Buffer(steps[:, 0])
+        self.bias = linear.bias
+        self.rounding = True
 
     def _in_onnx(self, levels: Tensor) -> Tensor:
-        zero, shape = torch.tensor(_ZERO, dtype=torch.uint8), (*levels.shape[:-1], len(self.steps))
+        zero = torch.tensor(_ZERO, dtype=torch.uint8)
+        shape = (*levels.shape[:-1], len(self.steps))
         inputs = levels, torch.tensor(1.0), zero
         whole = torch.onnx.ops.symbolic("QuantizeLinear", inputs, dtype=torch.uint8, shape=levels.shape)
         return torch.onnx.ops.symbolic("MatMulInteger", (whole, self.weight, zero), dtype=torch.int32, shape=shape)

@@ -125,7 +125,8 @@ def _tile_windows(side: int, tiles: int, window: int) -> Tensor:
 
 def _tile_interiors(side: int, tiles: int, window: int, patches: int) -> Tensor:
     """Along one axis of the windows' grids, laid side by side: the patches that are not in a margin."""
-    tile, stride = side // tiles, window // patches
+    tile = side // tiles
+    stride = window // patches
     kept = list[int]()
     for at, start in enumerate(_window_starts(side, tiles, window)):
         first = at * patches + (at * tile - start) // stride
@@ -141,10 +142,12 @@ class Tiled(nn.Module):
 
     def __init__(self, spec: FeatureSpec, network: nn.Module) -> None:
         super().__init__()
-        self.network, self.spec = network, spec
+        self.network = network
+        self.spec = spec
 
     def forward(self, images: Tensor) -> Tensor:
-        (width, height), (columns, rows) = _window(self.spec), self.spec.tiles
+        (width, height) = _window(self.spec)
+        (columns, rows) = self.spec.tiles
         across, down = zip(self.spec.size, self.spec.tiles, (width, height), strict=True)
         windows = images.index_select(2, _tile_windows(*down).to(images.device))
         windows = windows.index_select(3, _tile_windows(*across).to(images.device))

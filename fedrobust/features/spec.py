@@ -10,7 +10,8 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_INPUT_SIDE
 
-DINO, DINO_BLOCKS = "dinov2_small", 12
+DINO = "dinov2_small"
+DINO_BLOCKS = 12
 BACKBONES = "fedrobust.backbones"  # the entry-point group for other packages' backbones
 LEAST_SIDE = 32
 _DEFAULT_AREA = 256 * 256
@@ -74,7 +75,8 @@ def input_size(backbone: str, asked: Size | None, image_sizes: Sequence[Size], t
     exact = backbone == DINO or tiles != (1, 1)
     if asked and not exact:
         return asked
-    step, sides = tile_step(backbone) if exact else 16, np.array(asked or (0, 0), float)
+    step = tile_step(backbone) if exact else 16
+    sides = np.array(asked or (0, 0), float)
     if not asked:
         aspect = float(np.median([width / height for width, height in image_sizes])) * tiles[1] / tiles[0]
         sides[:] = math.sqrt(_DEFAULT_AREA * aspect), math.sqrt(_DEFAULT_AREA / aspect)

@@ -61,7 +61,10 @@ def repository(backbone: str) -> str:
 
 def trained_with(backbone: str) -> tuple[Any, Any] | None:
     """The mean and deviation that timm records for its weights. DINOv2's are ImageNet's, which are the defaults."""
-    if backbone == DINO or backbone in entry_points(group=BACKBONES).names or not (facts := _recorded(backbone)):
+    if backbone == DINO or backbone in entry_points(group=BACKBONES).names:
+        return None
+    facts = _recorded(backbone)
+    if not facts:
         return None
     return tuple(map(float, facts["mean"])), tuple(map(float, facts["std"]))
 

@@ -17,12 +17,15 @@ from fedrobust.data.picture import ACROSS, BRIGHTNESS, CONTRAST, DOWN, NOISE
 from fedrobust.detector.reference import LEAST_IMAGES, Reference
 
 CAUSES = ("brightness", "contrast", "sharpness", "noise", "scores")
-_WINDOW, _LEAST_FRAMES = 50, 8
+_WINDOW = 50
+_LEAST_FRAMES = 8
 _RAISED_AT = 4.4  # standard deviations of the rank sum
-_CLEARED_AT, _CLEARED_OVER = 1.5, 20  # the same, over that many frames
+_CLEARED_AT = 1.5
+_CLEARED_OVER = 20  # frames
 _LEAST_SPREADS = 0.6  # of the reference: a smaller change is no more than one lot's
 _STRONG = 0.42  # a mean rank this far from the middle is more than defects alone do to a picture
-_RUN_CHANCE, _LEAST_REJECT_RATE = 1e-5, 0.1
+_RUN_CHANCE = 1e-5
+_LEAST_REJECT_RATE = 0.1
 _LEAST_RUN = 12  # rejects, so that a changed picture is named first
 _WATCHED = {  # the cause that each measure names, and the least change of its logarithm that is worth a word
     BRIGHTNESS: ("brightness", 0.08),
@@ -50,12 +53,15 @@ class _Series:
     """Mann and Whitney's test of the latest frames against the reference, for each number of frames in the window."""
 
     def __init__(self, reference: np.ndarray, least_change: float, least_rank: float) -> None:
-        self._reference, self._least_rank = np.sort(reference), least_rank
-        self.usual, self._seen = float(np.median(reference)), deque[_Seen](maxlen=_WINDOW)
+        self._reference = np.sort(reference)
+        self._least_rank = least_rank
+        self.usual = float(np.median(reference))
+        self._seen = deque[_Seen](maxlen=_WINDOW)
         spread = float(np.median(np.abs(reference - self.usual))) / ndtri(0.75)
         self._least_change = max(least_change, _LEAST_SPREADS * spread)
         self.since: datetime | None = None
-        self.change, self._frames = 0.0, 0
+        self.change = 0.0
+        self._frames = 0
 
     def change_over(self, frames: int) -> float:
         return float(np.median([seen.value for seen in self._seen][-frames:] or [self.usual])) - self.usual
@@ -78,9 +84,12 @@ class _Series:
         evidence = np.abs(deviations) * (frames >= _LEAST_FRAMES) * (np.abs(ranks) >= self._least_rank)
         for at in np.argsort(-evidence)[: np.sum(evidence > _RAISED_AT)]:
             # Frames come in lots that look alike, so fewer of them must show a larger change.
-            change, least = self.change_over(at + 1), self._least_change * math.sqrt(_WINDOW / (at + 1))
+            change = self.change_over(at + 1)
+            least = self._least_change * math.sqrt(_WINDOW / (at + 1))
             if change * np.sign(ranks[at]) >= least:
-                self.since, self.change, self._frames = self._seen[-at - 1].time, change, at + 1
+                self.since = self._seen[-at - 1].time
+                self.change = change
+                self._frames = at + 1
                 return
 
 
@@ -93,7 +102,8 @@ class Drift:
 
 def _described(cause: str, series: _Series, now: datetime) -> Drift:
     assert series.since
-    ratio, since = math.exp(series.change), series.since.astimezone()
+    ratio = math.exp(series.change)
+    since = series.since.astimezone()
     if cause == "noise":
         what = f"noisier by {math.exp(series.usual) * math.sqrt(max(0, ratio**2 - 1)):.1f} grey levels"
     else:
@@ -108,10 +118,14 @@ class DriftMonitor:
     """
 
     def __init__(self, reference: Reference | None, false_alarm_limit: float = 0.0) -> None:
-        self.drift, self.defect_run = list[Drift](), ""
-        self._rejected, self._usual_rate = deque[bool](maxlen=_WINDOW), max(false_alarm_limit, _LEAST_REJECT_RATE)
+        self.drift = list[Drift]()
+        self.defect_run = ""
+        self._rejected = deque[bool](maxlen=_WINDOW)
+        self._usual_rate = max(false_alarm_limit, _LEAST_REJECT_RATE)
         # Defects can be darker too. So rejected frames count only where the change is strong.
-        self._passed, self._all, self._scores = dict[int, _Series](), dict[int, _Series](), list[_Series]()
+        self._passed = dict[int, _Series]()
+        self._all = dict[int, _Series]()
+        self._scores = list[_Series]()
         if reference and len(reference.pictures) >= LEAST_IMAGES:
             for at, (_, least) in _WATCHED.items():
                 self._passed[at], self._all[at] = (_Series(reference.pictures[:, at], least, r) for r in (0, _STRONG))
@@ -128,7 +142,8 @@ class DriftMonitor:
         self.drift = [_described(cause, series, time) for cause, series in changed.items()]
         found = self._run_of_rejects()
         if list(changed) == ["scores"] and changed["scores"].change > 0:  # as defects that pass do
-            found, self.drift = found or self.drift[0].text, []
+            found = found or self.drift[0].text
+            self.drift = []
         is_as_usual = self._all and not changed.keys() - {"scores"}
         advice = "the picture is as usual, so look at the parts" if is_as_usual else "look at the parts and the camera"
         self.defect_run = found and f"{found}; {advice}"
@@ -146,8 +161,10 @@ class DriftMonitor:
         return found
 
     def _run_of_rejects(self) -> str:
-        counts, frames = np.cumsum(list(self._rejected)[::-1]), np.arange(1, len(self._rejected) + 1)
+        counts = np.cumsum(list(self._rejected)[::-1])
+        frames = np.arange(1, len(self._rejected) + 1)
         chances = np.where(counts < _LEAST_RUN, 1, bdtrc(counts - 1, frames, self._usual_rate))
-        if chances[at := int(chances.argmin())] > _RUN_CHANCE:
+        at = int(chances.argmin())
+        if chances[at] > _RUN_CHANCE:
             return ""
         return f"{counts[at]} of the last {frames[at]} frames were rejected"

@@ -103,12 +103,14 @@ async def _hang_up(request: Request, gone: threading.Event) -> None:
 def _decide(
     inspector: Inspector, metrics: Metrics, frame: Frame, overlay: bool, caller_has_gone: Callable[[], bool]
 ) -> Response:
-    started, drawn = time.perf_counter(), io.BytesIO()
+    started = time.perf_counter()
+    drawn = io.BytesIO()
     if frame.content is not None and not caller_has_gone():
         decoded = Frame.decoded(frame.source, frame.content, inspector.model.current.detector)
         frame = replace(decoded, serial=frame.serial)
     found = inspector.inspect(frame, caller_has_gone=caller_has_gone)
-    decision, prediction = found.decision, found.prediction
+    decision = found.decision
+    prediction = found.prediction
     if overlay and prediction and frame.picture:
         prediction.overlay(frame.picture).save(drawn, "PNG", compress_level=1)
     reply = Reply(
@@ -131,7 +133,8 @@ class _Queue:
     """Counts the whole requests that wait for their answer."""
 
     def __init__(self, most_waiting: int) -> None:
-        self._most_waiting, self._arrivals = most_waiting, list[float]()
+        self._most_waiting = most_waiting
+        self._arrivals = list[float]()
 
     @property
     def trouble(self) -> str:
@@ -145,7 +148,8 @@ class _Queue:
     def place(self) -> Iterator[None]:
         if len(self._arrivals) >= self._most_waiting:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, self.trouble, {"Retry-After": "1"})
-        self._arrivals.append(arrival := time.monotonic())
+        arrival = time.monotonic()
+        self._arrivals.append(arrival)
         try:
             yield
         finally:
@@ -155,15 +159,21 @@ class _Queue:
 def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
     # FastAPI's own pages for browsing the description load their scripts from outside hosts.
     app = FastAPI(title="fedrobust", version=__version__, docs_url=None, redoc_url=None)
-    metrics, scoring = Metrics(inspector), ThreadPoolExecutor(1, "scoring")
+    metrics = Metrics(inspector)
+    scoring = ThreadPoolExecutor(1, "scoring")
     queue = _Queue(limits.most_waiting)
 
     def refusal(_: Request, error: Exception) -> Response:
-        status, text, headers = HTTPStatus.INTERNAL_SERVER_ERROR.value, str(error), None
+        status = HTTPStatus.INTERNAL_SERVER_ERROR.value
+        text = str(error)
+        headers = None
         if isinstance(error, HTTPException):
-            status, text, headers = error.status_code, error.detail, error.headers
+            status = error.status_code
+            text = error.detail
+            headers = error.headers
         elif isinstance(error, RequestValidationError):
-            status, text = HTTPStatus.UNPROCESSABLE_ENTITY, "{loc[1]}: {msg}".format(**error.errors()[0])
+            status = HTTPStatus.UNPROCESSABLE_ENTITY
+            text = "{loc[1]}: {msg}".format(**error.errors()[0])
         elif isinstance(error, FedRobustError | ClientDisconnect):
             status = _STATUS[Fault.RECORD] if isinstance(error, RecordError) else HTTPStatus.BAD_REQUEST
         metrics.refused.labels(int(status)).inc()
@@ -183,7 +193,8 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
             try:
                 name, content = await _image(request)
             except ClientDisconnect:
-                name, content = "", None
+                name = ""
+                content = None
                 gone.set()
             caller = request.client.host if request.client else ""
             frame = Frame((source or name or caller)[:_LONGEST_SOURCE], content, serial=source)

@@ -38,12 +38,15 @@ class Guards:
     """
 
     def __init__(self, app: ASGIApp, limits: Limits, refusal: Callable[[Request, HTTPException], Response]) -> None:
-        self._app, self._limits, self._refusal = app, limits, refusal
+        self._app = app
+        self._limits = limits
+        self._refusal = refusal
         self._too_large = f"the request is over the limit of {limits.most_bytes:,} bytes"
         self._uploads = list[_Upload]()
 
     def _check(self, request: Request) -> None:
-        token, (scheme, _, given) = self._limits.token, request.headers.get("authorization", "").partition(" ")
+        token = self._limits.token
+        (scheme, _, given) = request.headers.get("authorization", "").partition(" ")
         if token and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())):
             needed = "this needs the header 'Authorization: Bearer TOKEN'"
             raise HTTPException(HTTPStatus.UNAUTHORIZED, needed, {"WWW-Authenticate": "Bearer"})
@@ -62,7 +65,8 @@ class Guards:
 
     async def _whole_body(self, receive: Receive) -> Message:
         """The body as one message, or the message that says that the caller has gone."""
-        upload, pieces = _Upload(asyncio.timeout(_SECONDS_FOR_A_BODY)), []
+        upload = _Upload(asyncio.timeout(_SECONDS_FOR_A_BODY))
+        pieces = []
         try:
             async with upload.deadline:
                 self._uploads.append(upload)

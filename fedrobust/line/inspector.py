@@ -103,9 +103,11 @@ class Inspector:
         self.record = record
         self._kept_bytes = kept_bytes
         model.keep_copies_in(record.folder / MODELS)
-        self.monitor, self._monitored = DriftMonitor(None), ""
+        self.monitor = DriftMonitor(None)
+        self._monitored = ""
         self._unrecorded = ""  # why the last decision could not be recorded
-        self._errors, self._last_error = 0, ""  # in a row
+        self._errors = 0  # in a row
+        self._last_error = ""
         self._is_frozen = False
         earlier = [(row["sha256"], row["source"]) for row in reversed(record.latest(REMEMBERED)) if row["sha256"]]
         self._camera = FrozenCamera(earlier)
@@ -115,7 +117,8 @@ class Inspector:
         """Why no part can pass now, if that is so."""
         if self.model.current.detector.threshold is None:
             return NO_THRESHOLD
-        if unrecorded := self._unrecorded or self.record.loss:
+        unrecorded = self._unrecorded or self.record.loss
+        if unrecorded:
             return unrecorded
         if self._is_frozen:
             return "the camera is frozen: it sends the same picture again"
@@ -135,8 +138,11 @@ class Inspector:
         self, frame: Frame, stamp: Stamp | None = None, caller_has_gone: Callable[[], bool] = lambda: False
     ) -> Inspection:
         """Decide on a frame, and record that. A decision that its caller can no longer hear is an error."""
-        now, loaded = datetime.now(UTC), self.model.current
-        fault, error, prediction = Fault.FRAME, None, None
+        now = datetime.now(UTC)
+        loaded = self.model.current
+        fault = Fault.FRAME
+        error = None
+        prediction = None
         sha256 = None if frame.content is None else hashlib.sha256(frame.content).hexdigest()
         try:
             require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")
@@ -180,10 +186,13 @@ class Inspector:
 
     def _watch(self, loaded: Loaded, now: datetime, measures: np.ndarray, prediction: Prediction) -> None:
         before: list[Drift] = self.monitor.drift
-        was_running, model = self.monitor.defect_run, loaded.detector
+        was_running = self.monitor.defect_run
+        model = loaded.detector
         if self._monitored != loaded.version:
             limit = model.false_alarms.upper_limit if model.false_alarms else 0.0
-            self.monitor, self._monitored, before = DriftMonitor(model.reference, limit), loaded.version, []
+            self.monitor = DriftMonitor(model.reference, limit)
+            self._monitored = loaded.version
+            before = []
         self.monitor.see(now, measures, prediction.score, bool(prediction.is_defective))
         old, new = ({drift.cause: drift.text for drift in each} for each in (before, self.monitor.drift))
         for cause in new.keys() - old.keys():

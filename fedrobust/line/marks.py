@@ -34,7 +34,8 @@ class Mark:
 
 
 def _kept(record: Record, row: dict[str, Any]) -> Path | None:
-    return path if row["image"] and (path := record.image_path(row["image"])).is_file() else None
+    path = record.image_path(row["image"]) if row["image"] else None
+    return path if path and path.is_file() else None
 
 
 def _watched_file(record: Record, row: dict[str, Any]) -> bytes | None:

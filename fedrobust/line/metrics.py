@@ -13,7 +13,8 @@ _SCORE_BUCKETS = (0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 
 class Metrics:
     def __init__(self, inspector: Inspector) -> None:
-        self._inspector, self._registry = inspector, CollectorRegistry()
+        self._inspector = inspector
+        self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         ours: dict = {"namespace": "fedrobust", "registry": self._registry}
         self.refused = Counter("refused", "Requests that got no decision", ["status"], **ours)

@@ -24,7 +24,8 @@ class Costs:
 
     def of(self, escape_rate: np.ndarray | float, false_alarm_rate: np.ndarray | float) -> np.ndarray:
         """Expected, for `PARTS` parts."""
-        escapes, false_alarms = self.defect_rate * escape_rate, (1 - self.defect_rate) * false_alarm_rate
+        escapes = self.defect_rate * escape_rate
+        false_alarms = (1 - self.defect_rate) * false_alarm_rate
         return PARTS * np.asarray(self.escape * escapes + self.false_alarm * false_alarms)
 
 
@@ -50,7 +51,7 @@ class Mistakes:
         if not self.images:
             return "-"
         low, high = self.interval
-        groups = f" in {self.groups} groups" * (self.groups < self.images)
+        groups = f" in {self.groups} groups" if self.groups < self.images else ""
         return f"{self.count} of {self.images}{groups} ({low:.0%} to {high:.0%})"
 
 
@@ -75,7 +76,8 @@ class Scores:
     defective: GoodScores
 
     def at(self, threshold: float) -> Outcome:
-        good, defective = self.good, self.defective
+        good = self.good
+        defective = self.defective
         return Outcome(
             Mistakes.of(good, good.values > threshold), Mistakes.of(defective, defective.values <= threshold)
         )
@@ -125,12 +127,15 @@ class Aim:
         return scores.cheapest(self.costs) if self.costs else scores.good.quantile(self.false_alarm_rate)
 
     def choose(self, scores: Scores) -> Threshold:
-        good, groups = scores.good, len(scores.defective.sizes)
+        good = scores.good
+        groups = len(scores.defective.sizes)
         if self.threshold is None and not (self.escape_rate or self.costs):
             return calibrate([good], self.false_alarm_rate)
         require(groups or not self.escape_rate, "--defective: an escape rate needs defective samples")
-        value, note = self._value(scores), ""
-        if self.escape_rate and (more := images_needed(self.escape_rate) - groups) > 0:
+        value = self._value(scores)
+        note = ""
+        more = images_needed(self.escape_rate) - groups if self.escape_rate else 0
+        if more > 0:
             note = f"{groups} defective samples are too few for an escape rate of {self.escape_rate:g}"
             note += f", and {more} more would do; expect {1 / (groups + 1):.0%}"
         return Threshold(value, note, judged(value, good, 1).false_alarms)

@@ -86,7 +86,9 @@ class Record:
     """Threads may share it, and other processes may have it open. A write is on the disk when it returns."""
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
-        self.folder, self.path, self._lock = folder, folder / RECORD_FILE, RLock()
+        self.folder = folder
+        self.path = folder / RECORD_FILE
+        self._lock = RLock()
         require(create or self.path.is_file(), f"{folder}: holds no {RECORD_FILE}; 'serve' and 'watch' write one")
         with self._errors_named():
             self._db = sqlite3.connect(self.path, timeout=30, check_same_thread=False, isolation_level=None)
@@ -136,7 +138,8 @@ class Record:
         with self._errors_named(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
-            if loss := self.loss:
+            loss = self.loss
+            if loss:
                 raise RecordError(loss)
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
@@ -190,7 +193,8 @@ class Record:
     def _evict_oldest(self, verdict: Verdict) -> int:
         """Delete the oldest unmarked image of such a decision. Returns its size, or 0 if there is none."""
         query = f"SELECT id, image, image_bytes FROM decisions WHERE {_UNMARKED} AND decision = ? ORDER BY id LIMIT 1"
-        if not (found := self._rows(query, verdict)):
+        found = self._rows(query, verdict)
+        if not found:
             return 0
         number, name, size = found[0]
         if verdict == DEFECTIVE and not self._has_warned:

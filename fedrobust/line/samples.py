@@ -46,7 +46,8 @@ class Labelled:
 
 def listed(given: Sequence[Path], defective: bool) -> list[Path]:
     """The images in these files and folders, unless a folder's name says that they have the other label."""
-    paths, names = [], ("good", "defective")
+    paths = []
+    names = ("good", "defective")
     for each in given:
         for path in list_inputs([each]):
             folders = (path.parent.name, *path.relative_to(each.parent).parent.parts)
@@ -111,7 +112,7 @@ class Samples:
             named = _named(photos, _common_folder(given), pattern, required) if pattern else photos
             found = with_repeats(named, samples.good, self._sketches)
             groups = len(set(cluster_numbers(found)))
-            log.info("%s samples: %d in %d group%s", label, len(found), groups, "s" * (groups > 1))
+            log.info("%s samples: %d in %d group%s", label, len(found), groups, "s" if groups > 1 else "")
             return found
 
         # As at a site, only good images must be in a named group; but a line may name its files unlike the run's.
@@ -143,7 +144,8 @@ def _common_folder(given: Sequence[Path]) -> Path:
 
 def _named(photos: Sequence[Photo], folder: Path, pattern: re.Pattern[str], required: bool) -> list[Photo]:
     photos = [replace(photo, group=group_of(photo.path, folder.parent, pattern, False)) for photo in photos]
-    if unnamed := [os.path.relpath(photo.path, folder.parent) for photo in photos if not photo.group]:
+    unnamed = [os.path.relpath(photo.path, folder.parent) for photo in photos if not photo.group]
+    if unnamed:
         missing = f"{pattern.pattern!r} is not found in {unnamed[0]}"
         require(not required, f"--group_pattern: {missing}")
         log.warning(

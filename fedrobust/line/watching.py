@@ -16,10 +16,12 @@ from fedrobust.data.decoding import IMAGE_SUFFIXES
 from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
 from fedrobust.line.record import ERROR, RecordError, Stamp, storable
 
-_LEAST_PAUSE, _PAUSE_WHEN_FULL = 0.1, 5.0
+_LEAST_PAUSE = 0.1
+_PAUSE_WHEN_FULL = 5.0
 _WRITTEN_OVER = "was written over before it was scored; give each frame its own name, or lower --settle"
 _WENT_AWAY = "went away before it was scored"
-_GLIMPSES, _GLIMPSE_BYTES = 16, 64
+_GLIMPSES = 16
+_GLIMPSE_BYTES = 64
 
 
 class _Status(NamedTuple):
@@ -63,9 +65,15 @@ class Watcher:
     """A file is read once it has not changed for `settle` seconds. If it is broken, it has `patience` to be mended."""
 
     def __init__(self, folder: Path, inspector: Inspector, settle: float, patience: float) -> None:
-        self._folder, self._inspector, self._settle, self._patience = folder.resolve(), inspector, settle, patience
-        self._done, self._waiting, self._said = inspector.record.stamps(), dict[str, _Waiting](), set[str]()
-        self._unlisted, self._lost = set[str](), list[Frame]()
+        self._folder = folder.resolve()
+        self._inspector = inspector
+        self._settle = settle
+        self._patience = patience
+        self._done = inspector.record.stamps()
+        self._waiting = dict[str, _Waiting]()
+        self._said = set[str]()
+        self._unlisted = set[str]()
+        self._lost = list[Frame]()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
@@ -73,7 +81,8 @@ class Watcher:
             log.warning("%s", text)
 
     def _files(self) -> Iterator[str]:
-        entered, failed = {self._inspector.record.folder.resolve(), self._folder}, list[OSError]()
+        entered = {self._inspector.record.folder.resolve(), self._folder}
+        failed = list[OSError]()
 
         def is_new(folder: Path) -> bool:
             """Links can lead back."""
@@ -84,7 +93,8 @@ class Watcher:
         for folder, inner, names in os.walk(self._folder, onerror=failed.append, followlinks=True):
             inner[:] = [name for name in sorted(inner) if not name.startswith(".") and is_new(Path(folder, name))]
             for name in (name for name in names if not name.startswith(".")):
-                if (suffix := os.path.splitext(name)[1].lower()) in IMAGE_SUFFIXES:  # noqa: PTH122
+                suffix = os.path.splitext(name)[1].lower()  # noqa: PTH122 (a Path for each of many files is slow)
+                if suffix in IMAGE_SUFFIXES:
                     yield f"{folder}{os.sep}{name}"
                 else:
                     self._warn_once(f"{self._folder}: files that end in {suffix!r} are not scored")
@@ -95,9 +105,11 @@ class Watcher:
 
     def _scan(self) -> None:
         """Bring the waiting files up to date, and note those whose frame is lost."""
-        now, waiting = time.monotonic(), {}
+        now = time.monotonic()
+        waiting = {}
         for path in self._files():
-            status, known = _status(path), self._waiting.get(path)
+            status = _status(path)
+            known = self._waiting.get(path)
             if not status or status.stamp == self._done.get(storable(path)):
                 continue
             if known and known.status == status:
@@ -135,12 +147,15 @@ class Watcher:
         """A file that was only touched, or that got its last bytes after all of its pixels, is the same frame."""
         if name not in self._done or content is None:
             return False
-        earlier, size = self._inspector.record.decision_on(name), self._done[name].size
+        earlier = self._inspector.record.decision_on(name)
+        size = self._done[name].size
         same_start = hashlib.sha256(content[:size]).hexdigest() == earlier["sha256"]
         return same_start and (earlier["decision"] != ERROR or size == len(content))
 
     def _take(self, path: str) -> Inspection | None:
-        waiting, name, found = self._waiting[path], storable(path), None
+        waiting = self._waiting[path]
+        name = storable(path)
+        found = None
         frame = self._read(path, waiting.status.stamp.size)
         if _status(path) != waiting.status:
             return None

@@ -8,7 +8,8 @@ import numpy as np
 import scipy  # loads `special` at its first use, which scoring never makes
 
 _CONFIDENCE = 0.95
-_MOST_TRIALS, _MOST_DRAWS = 4000, 1_000_000
+_MOST_TRIALS = 4000
+_MOST_DRAWS = 1_000_000
 
 
 def images_needed(false_alarm_rate: float) -> int:
@@ -64,7 +65,8 @@ class GoodScores:
         return float(self.values[order[min(at, len(order) - 1)]])
 
     def false_alarms(self, threshold: float, asked: float) -> FalseAlarms:
-        above, count = self.values > threshold, len(self.sizes)
+        above = self.values > threshold
+        count = len(self.sizes)
         weight = float((1 / self.sizes[self.groups[above]]).sum())
         expected = (weight + 1) / (count + 1)
         if 1 < count < len(above) and not above.all():
@@ -76,7 +78,8 @@ class GoodScores:
 
     def _correlation(self, values: np.ndarray) -> float:
         """Within groups: the estimate of a one-way analysis of variance."""
-        sizes, count = self.sizes, len(values)
+        sizes = self.sizes
+        count = len(values)
         means = np.bincount(self.groups, values) / sizes
         between = sizes @ np.square(means - values.mean()) / (len(sizes) - 1)
         within = np.square(values - means[self.groups]).sum() / (count - len(sizes))
@@ -89,7 +92,8 @@ class GoodScores:
         shares = (ordered.searchsorted(self.values) + ordered.searchsorted(self.values, "right")) / (2 * len(ordered))
         # Ranks hide how far apart the groups lie, and one wild score hides it in the logarithms.
         scales = scipy.special.ndtri(shares), np.log(self.values.astype(float).clip(1e-30))
-        rng, shared = np.random.default_rng(0), max(map(self._correlation, scales))
+        rng = np.random.default_rng(0)
+        shared = max(map(self._correlation, scales))
         trials = min(_MOST_TRIALS, math.ceil(_MOST_DRAWS / len(self.values)))
         drawn = math.sqrt(shared) * rng.standard_normal((trials, len(self.sizes)))[:, self.groups]
         drawn += math.sqrt(1 - shared) * rng.standard_normal(drawn.shape)

@@ -24,7 +24,8 @@ def thin(rows: np.ndarray, k: int, seed: int, device: str = "cpu") -> np.ndarray
 
 def share_out(total: int, weights: Sequence[float], room: Sequence[int]) -> list[int]:
     """Whole shares of `total` in proportion to `weights`. What a site has no room for goes to the others."""
-    shares, limits = np.zeros(len(room), np.int64), np.array(room)
+    shares = np.zeros(len(room), np.int64)
+    limits = np.array(room)
     while (left := min(total, int(limits.sum())) - int(shares.sum())) > 0:
         live = np.where(shares < limits, weights, 0.0)
         exact = left * live / live.sum()

@@ -21,7 +21,10 @@ class Nearest(nn.Module):
         matrix: np.ndarray | None,
     ) -> None:
         super().__init__()
-        self.sizes, self.combine, self.neighbors, self.clip = [len(bank) for bank in banks], combine, neighbors, clip
+        self.sizes = [len(bank) for bank in banks]
+        self.combine = combine
+        self.neighbors = neighbors
+        self.clip = clip
         self.rows = nn.Buffer(torch.tensor(np.concatenate(banks)))
         self.norms = nn.Buffer(self.rows.square().sum(1))
         self.matrix = None if matrix is None else nn.Buffer(torch.tensor(matrix, dtype=torch.float32))
@@ -43,7 +46,8 @@ class Nearest(nn.Module):
 class Combined(nn.Module):
     def __init__(self, combine: Callable[..., Tensor], *parts: nn.Module) -> None:
         super().__init__()
-        self.combine, self.parts = combine, nn.ModuleList(parts)
+        self.combine = combine
+        self.parts = nn.ModuleList(parts)
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.combine(*(part(patches) for part in self.parts))

@@ -55,7 +55,8 @@ class WithOwnBank(Model):
         return Combined(_lower, self.shared.module(), self.own.module())
 
     def scorer(self, search: Search) -> Scorer:
-        shared, own = self.shared.scorer(search), self.own.scorer(search)
+        shared = self.shared.scorer(search)
+        own = self.own.scorer(search)
         return lambda patches: _lower(shared(patches), own(patches))
 
     @cached_property

@@ -56,22 +56,27 @@ def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Seq
 def _within_reach(sites: list[GoodScores], rate: float, f: int) -> Threshold:
     """Whatever f sites send, it is near the median site's quantile, and as a rule among the honest sites'."""
     quantiles = np.array([site.quantile(rate) for site in sites])
-    offsets, spreads = quantiles - np.median(quantiles), [s.values.std(ddof=1) for s in sites if len(s.values) > 1]
+    offsets = quantiles - np.median(quantiles)
+    spreads = [s.values.std(ddof=1) for s in sites if len(s.values) > 1]
     # The larger of the two, as each is rough with few images. A majority of honest sites bounds both.
     within = np.median(spreads) if len(spreads) > 2 * f else 0
     far = np.abs(offsets) > _FAR * max(within, np.median(np.abs(offsets)) / scipy.special.ndtri(0.75))
     pooled = GoodScores.joined([site for site, out in zip(sites, far, strict=True) if not out])
     # An honest site with another camera scores high, so only those that are far too low count among the liars.
-    kept, possible = np.sort(quantiles[~far]), max(0, f - int((far & (offsets < 0)).sum()))
-    liars, value = min(possible, (len(kept) - 1) // 2), pooled.quantile(rate)
+    kept = np.sort(quantiles[~far])
+    possible = max(0, f - int((far & (offsets < 0)).sum()))
+    liars = min(possible, (len(kept) - 1) // 2)
+    value = pooled.quantile(rate)
     # The highest of a few scores falls short of the quantile, by as much as it would for normal scores (Blom's rule).
-    counts, normal = np.array([len(site.sizes) for site in sites]), scipy.special.ndtri(1 - rate)
+    counts = np.array([len(site.sizes) for site in sites])
+    normal = scipy.special.ndtri(1 - rate)
     short = within * (normal - scipy.special.ndtri((counts - 0.375) / (counts + 0.25))).clip(0)
     bounded = float(np.clip(value, kept[liars], np.sort((quantiles + short)[~far])[-liars - 1])) if liars else value
-    notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] * bool(far.any())
+    notes = [f"the scores of {far.sum()} sites are far from the others', and set no threshold"] if far.any() else []
     if liars < possible:
         notes.append(f"among the other {len(kept)}, the threshold withstands {liars} that lie, and not {possible}")
-    if (usual := int(np.median(counts))) < _FEW_SCORES:
+    usual = int(np.median(counts))
+    if usual < _FEW_SCORES:
         notes.append(f"half the sites hold out {usual} images or fewer, so a threshold that withstands liars is rough")
     if bounded != value:
         notes.append(f"the threshold was moved from {value:.4g} to {bounded:.4g}, to withstand {f} lying sites")

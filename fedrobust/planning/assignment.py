@@ -23,12 +23,14 @@ from fedrobust.robustness.attacks import attacker_count
 
 
 def _partition(config: Config, category: Category, rng: np.random.Generator) -> partition.Partition:
-    federated, images = config.federated, len(category.train)
+    federated = config.federated
+    images = len(category.train)
     if category.sites:
         ends = np.cumsum([len(site.train) for site in category.sites])
         shares = np.split(np.arange(images), ends[:-1])
         return {site: share.tolist() for site, share in enumerate(shares) if len(share)}
-    if groups := [photo.group for photo in category.train if photo.group]:
+    groups = [photo.group for photo in category.train if photo.group]
+    if groups:
         require(
             federated.partitioning in ("iid", "appearance"),
             f"federated.partitioning: {federated.partitioning!r} cannot keep the groups of data.group_pattern whole",
@@ -44,7 +46,8 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
         shares_by_site = partition.by_category(images, category.name, assigned, federated.qc_sample_ratio, rng)
         require(shares_by_site, f"federated.client_assignments: no client is assigned {category.name!r}")
         return shares_by_site
-    sites, parts = federated.num_clients, config.data.synthetic
+    sites = federated.num_clients
+    parts = config.data.synthetic
     require(
         sites <= images,
         f"federated.num_clients: {sites} sites cannot share the {images} training images of {category.name}",
@@ -72,7 +75,7 @@ def _set_aside(config: Config, category: Category, taken: set[Path]) -> list[Sam
     require(
         len(defective) >= 2,
         f"attack: {category.name} needs 2 defective test images, to plant and to test"
-        + "; those that teach cannot be used" * bool(taken),
+        + ("; those that teach cannot be used" if taken else ""),
     )
     require(not config.output.save_maps, "output.save_maps: the evaluator needs the defects that this run sets aside")
     count = min(max(1, round(attack.planted_share * len(defective))), len(defective) - 1)

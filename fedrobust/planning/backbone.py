@@ -31,7 +31,8 @@ def _normalisation(config: Config) -> tuple[Any, Any]:
 
 def backbone_notes(config: Config) -> Iterator[str]:
     name = config.model.backbone
-    if (own := trained_with(name)) and own != _normalisation(config):
+    own = trained_with(name)
+    if own and own != _normalisation(config):
         yield (
             f"{name} was trained on images normalised by mean {own[0]} and deviation {own[1]}, and this run uses "
             "others; preprocessing.normalize_as_trained: true takes its own"
@@ -42,7 +43,8 @@ def backbone_notes(config: Config) -> Iterator[str]:
 
 def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> FeatureSpec:
     """With no weights named yet."""
-    model, options = config.model, config.preprocessing
+    model = config.model
+    options = config.preprocessing
     convolutional = model.backbone != DINO
     mean, std = _normalisation(config)
     return FeatureSpec(
@@ -60,7 +62,10 @@ def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> 
 
 
 def open_store(config: Config, spec: FeatureSpec, cache: ArrayCache) -> FeatureStore:
-    model, training = config.model, config.training
-    weights, device = find_weights(model.backbone, model.weights), pick_device(training.device, spec.precision)
-    spec, search = replace(spec, weights_sha256=file_digest(weights)), Search.best(device, model.use_faiss)
+    model = config.model
+    training = config.training
+    weights = find_weights(model.backbone, model.weights)
+    device = pick_device(training.device, spec.precision)
+    spec = replace(spec, weights_sha256=file_digest(weights))
+    search = Search.best(device, model.use_faiss)
     return FeatureStore(spec, weights, cache, search, device, training.batch_size, training.num_workers)

@@ -22,7 +22,8 @@ _HEAVY_SHRINKING = 3
 def _leaks(plan: Plan) -> Iterator[str]:
     category = plan.category
     trained_on = {photo.sha256 for photo in category.train}
-    if copies := [sample.photo.path.name for sample in category.test if sample.photo.sha256 in trained_on]:
+    copies = [sample.photo.path.name for sample in category.test if sample.photo.sha256 in trained_on]
+    if copies:
         yield f"{len(copies)} test images, such as {copies[0]}, are copies of training images: figures are off"
     for site, real in zip(plan.sites, [real for real in category.sites if real.train], strict=False):
         if not real.sketches:
@@ -39,7 +40,8 @@ def _leaks(plan: Plan) -> Iterator[str]:
 
 
 def _shrinking(plan: Plan) -> Iterator[str]:
-    spec, size = plan.features(), np.median([photo.size for photo in plan.category.train], 0)
+    spec = plan.features()
+    size = np.median([photo.size for photo in plan.category.train], 0)
     factors = size / spec.size
     if factors.max() > _HEAVY_SHRINKING:
         sides = zip(factors, spec.tiles, spec.size, strict=True)
@@ -61,10 +63,13 @@ def majority_notes(config: Config, schedule: Schedule) -> list[str]:
             else "a false lesson can undo what the others' lessons add"
         )
         notes.append(
-            f"with {schedule.heard} site{'s' * (schedule.heard > 1)} and f = 0, {aggregation.strategy} "
+            f"with {schedule.heard} site{'s' if schedule.heard > 1 else ''} and f = 0, {aggregation.strategy} "
             f"withstands no lying or careless site: {harm}"
-            + (". Three sites can outvote one, with aggregation.num_byzantine: 1, but only if their parts look alike")
-            * (schedule.heard == 3)
+            + (
+                ". Three sites can outvote one, with aggregation.num_byzantine: 1, but only if their parts look alike"
+                if schedule.heard == 3
+                else ""
+            )
         )
     if aggregation.client_scoring != "none" and schedule.heard <= 3:
         notes.append(f"among {schedule.heard} sites, z-scores cannot tell an attacker from an honest, unusual site")
@@ -85,20 +90,24 @@ def _sampling(plan: Plan) -> Iterator[str]:
 
 def _data(plan: Plan) -> Iterator[str]:
     category = plan.category
-    if unused := len(category.train) - sum(len(site.indices) + len(site.accepted) for site in plan.sites):
+    unused = len(category.train) - sum(len(site.indices) + len(site.accepted) for site in plan.sites)
+    if unused:
         yield f"{unused} training images go unused, as federated.client_assignments gives them to no site"
-    if absent := [site.name for site in category.sites if not site.train]:
+    absent = [site.name for site in category.sites if not site.train]
+    if absent:
         yield f"no image of {category.name} was found for the sites {', '.join(absent)}"
     yield from category.notes
     defective = [sample for sample in category.test if sample.defective]
-    if (bare := [sample.photo.path for sample in defective if not sample.truth]) and len(bare) < len(defective):
+    bare = [sample.photo.path for sample in defective if not sample.truth]
+    if bare and len(bare) < len(defective):
         yield (
             f"figures of pixels rest on {len(defective) - len(bare)} of {len(defective)} defective images: the others, "
             f"such as {bare[0].name}, have no mask or an empty one"
         )
     for site in category.sites or [category]:
         peak = max((photo.peak for photo in site.train), default=0)
-        if note := shallow_note(peak, plan.config.preprocessing.bit_depth):
+        note = shallow_note(peak, plan.config.preprocessing.bit_depth)
+        if note:
             yield f"{site.name}: its training images' {note}"
     yield from left_out_notes(category.inventory)
     yield from backbone_notes(plan.config)
@@ -114,7 +123,8 @@ def _set_aside(plan: Plan) -> Iterator[str]:
 def data_notes(plan: Plan) -> list[Note]:
     by_type: dict[NoteType, Iterable[str]] = {
         NoteType.SYNTHETIC: ["these parts are synthetic: the figures say nothing about real ones"]
-        * plan.category.synthetic,
+        if plan.category.synthetic
+        else [],
         NoteType.SET_ASIDE: _set_aside(plan),
         NoteType.SAMPLING: _sampling(plan),
         NoteType.SUBSTITUTION: substitutions(plan.config),

@@ -30,8 +30,11 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, sites: list[int]) -> "Schedule":
-        federated, strategy, asked = config.federated, config.aggregation.strategy, config.aggregation.num_byzantine
-        rounds, each = None, len(sites)
+        federated = config.federated
+        strategy = config.aggregation.strategy
+        asked = config.aggregation.num_byzantine
+        rounds = None
+        each = len(sites)
         if federated.sample_share < 1:
             require(not config.privacy, "federated.sample_share: a private run's noise is sized for all its sites")
             rounds = sampled(sites, federated.sample_share, federated.num_rounds, config.seed)
@@ -134,7 +137,7 @@ class Plan:
 
     @property
     def model_notes(self) -> list[str]:
-        return ["trained on synthetic parts"] * self.category.synthetic
+        return ["trained on synthetic parts"] if self.category.synthetic else []
 
     def known_defects(self, site: SitePlan) -> list[Photo]:
         """The defective images that the site has, other than those that are kept for a test alone."""

@@ -23,7 +23,9 @@ _UNIT = "differential_privacy.unit"
 
 def _check_spent_once(plan: Plan) -> None:
     """Each site and each side of the hold-out has the whole budget, so no file or protected group may lie in two."""
-    seen, sites, sides = dict[str, Photo](), dict[str, str](), dict[str, bool]()
+    seen = dict[str, Photo]()
+    sites = dict[str, str]()
+    sides = dict[str, bool]()
     for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
         twin = seen.setdefault(photo.pixels, photo)
         require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
@@ -57,11 +59,12 @@ def shared_between(plans: Sequence[Plan]) -> list[list[Note]]:
     times = Counter(name for names in listed for name in names)
     most = [max((times[name] for name in names), default=0) for names in listed]
     note = "some of its images or groups are in {0} categories, whose models together spend {0} times this epsilon"
-    return [Note.of(NoteType.PRIVACY, [note.format(count)] * (count > 1)) for count in most]
+    return [Note.of(NoteType.PRIVACY, [note.format(count)] if count > 1 else []) for count in most]
 
 
 def check_secure_sum(config: Config) -> None:
-    rule, shared = config.aggregation, config.privacy and config.privacy.noise == "shared"
+    rule = config.aggregation
+    shared = config.privacy and config.privacy.noise == "shared"
     require(
         not shared or not (sum_rule(rule.strategy) or rule.nearest_neighbor_mixing),
         f"aggregation.strategy: {rule.strategy} must see each site's release, which a secure sum hides; "
@@ -71,10 +74,13 @@ def check_secure_sum(config: Config) -> None:
 
 def check_guarantee(plan: Plan, is_deployed: bool = False) -> None:
     """Refuse a combination under which the guarantee would not hold, or would mean nothing."""
-    config, privacy, key = plan.config, plan.config.privacy, "differential_privacy"
+    config = plan.config
+    privacy = plan.config.privacy
+    key = "differential_privacy"
     if not privacy:
         return
-    guarantee, attack = config.guarantee(plan.schedule.enrolled), config.attack.type
+    guarantee = config.guarantee(plan.schedule.enrolled)
+    attack = config.attack.type
     assert guarantee
     shapes = {
         input_size(config.model.backbone, None, [size], config.preprocessing.tiles)
@@ -141,7 +147,8 @@ def check_lifetime(plan: Plan) -> None:
 
 def with_lasting_ledger(config: Config, folder: Path) -> Config:
     """Where any number of runs can follow, there is always a ledger, and by default an image serves one run."""
-    if not (privacy := config.privacy):
+    privacy = config.privacy
+    if not privacy:
         return config
     lasting = {
         "ledger_dir": privacy.ledger_dir or folder,

@@ -25,7 +25,8 @@ def variants(parts: Synthetic, count: int) -> list[int]:
 
 
 def _generated(config: Config, scratch: Path) -> Category:
-    data, parts = config.data, config.data.synthetic
+    data = config.data
+    parts = config.data.synthetic
     require(config.federated.partitioning != "folders", "federated.partitioning: 'folders' needs a data root")
     require(
         set(data.categories) <= {synthetic.NAME},
@@ -61,19 +62,22 @@ def _without_copies(category: Category, intake: Intake) -> Category:
 
 def _with_inventory(categories: list[Category], config: Config, unused_image: str) -> list[Category]:
     """Of the data root, or of the folders that a manifest's files lie in and those beside them."""
-    data, uses = config.data, {path: use for category in categories for path, use in category.uses.items()}
+    data = config.data
+    uses = {path: use for category in categories for path, use in category.uses.items()}
     if data.manifest:
-        folders, root = {path.parent for path in uses}, data.manifest.absolute().parent
+        folders = {path.parent for path in uses}
+        root = data.manifest.absolute().parent
         beside = {f for above in {f.parent for f in folders} if above.is_relative_to(root) for f in subfolders(above)}
         folders |= {folder for folder in beside if list_images(folder)} - {config.output.dir.absolute()}
         files = [path for folder in sorted(folders) for path in visible(folder) if not path.is_dir()]
         uses[data.manifest.absolute()] = "table"
     else:
         assert data.root
-        root, out = data.root, config.output.dir.absolute()
+        root = data.root
+        out = config.output.dir.absolute()
         inside = root.absolute() in out.parents
         files = [path for path in files_below(root) if not (inside and path.absolute().is_relative_to(out))]
-    why = unused_image + ", or of a category that was not chosen" * bool(data.categories)
+    why = unused_image + (", or of a category that was not chosen" if data.categories else "")
     inventory = take_inventory(root, files, uses, why)
     return [replace(category, inventory=inventory) for category in categories]
 
@@ -89,8 +93,10 @@ def _intake(config: Config, is_deployed: bool) -> Intake:
 
 
 def _categories(config: Config, scratch: Path, intake: Intake) -> list[Category]:
-    data, partitioning = config.data, config.federated.partitioning
-    labels, listing = Labels(data.good_labels, data.defect_labels), None
+    data = config.data
+    partitioning = config.federated.partitioning
+    labels = Labels(data.good_labels, data.defect_labels)
+    listing = None
     if data.manifest:
         listing = read_manifest(data.manifest, labels, intake=intake)
     elif data.root and not categories_in(data.root):
@@ -129,7 +135,8 @@ def load_categories(config: Config, scratch: Path) -> list[Category]:
 
 def load_site(config: Config, scratch: Path) -> list[Category]:
     """The data of one deployed site, under the names that a simulation of all the sites would give it."""
-    data, federated = config.data, config.federated
+    data = config.data
+    federated = config.federated
     by_folder = federated.partitioning == "folders"
     alone = config.model_copy(update={"federated": federated.model_copy(update={"partitioning": "iid"})})
     intake = _intake(config, is_deployed=True)

@@ -14,7 +14,8 @@ from fedrobust.planning.plan import Plan
 
 def _shuffled(config: Config, category: Category) -> list[Photo]:
     """Its defective images that may teach, each file once, in an order that content and seed decide."""
-    folders, allowed = config.data.teaching_folders, set(category.teaching)
+    folders = config.data.teaching_folders
+    allowed = set(category.teaching)
     found = {
         sample.photo.sha256: sample.photo
         for sample in category.test
@@ -27,7 +28,8 @@ def _shuffled(config: Config, category: Category) -> list[Photo]:
 
 def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> dict[int, list[Photo]]:
     """The defective images that teach, by site. Those that `data.defects_per_site` draws always leave the test set."""
-    count, kinds = config.data.defects_per_site, {sample.folder for sample in category.test if sample.defective}
+    count = config.data.defects_per_site
+    kinds = {sample.folder for sample in category.test if sample.defective}
     for folder in config.data.teaching_folders:
         require(folder in kinds, f"data.teaching_folders: in {category.name}, {unknown('folder', folder, kinds)}")
     if count is None:

@@ -35,7 +35,8 @@ class Step(Record):
 
 
 def load_timeline(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, list[Step]]:
-    settings, name = overridden(read_settings(source), overrides), name_of(source)
+    settings = overridden(read_settings(source), overrides)
+    name = name_of(source)
     require("timeline" in settings, f"{name}: has no 'timeline' section; a single run is 'fedrobust simulate'")
     kind: Any = Annotated[list[Step], Field(min_length=1, max_length=_MOST_STEPS)]
     steps: list[Step] = validate(kind, settings.pop("timeline"), f"{name}: timeline")
@@ -62,10 +63,13 @@ class Moment:
 
 def moments(whole: Plan, category: Category, steps: Sequence[Step]) -> Iterator[Moment]:
     """A site that no step's `join` names first is there from the start. So is a kind of defect that no step names."""
-    everyone, kinds = {site.name: site for site in whole.sites}, {s.photo.path: s.folder for s in category.test}
+    everyone = {site.name: site for site in whole.sites}
+    kinds = {s.photo.path: s.folder for s in category.test}
     hidden = {kind for step in steps for found in step.defects.values() for kind in found}
     first = {name: name in step.join for step in reversed(steps) for name in (*step.join, *step.leave)}
-    members, hostile, found = {name for name in everyone if not first.get(name)}, set[str](), set[tuple[str, str]]()
+    members = {name for name in everyone if not first.get(name)}
+    hostile = set[str]()
+    found = set[tuple[str, str]]()
 
     def seen(name: str, photos: Sequence[Photo]) -> list[Photo]:
         return [p for p in photos if kinds.get(p.path) not in hidden or (name, kinds[p.path]) in found]

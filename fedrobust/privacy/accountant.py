@@ -38,12 +38,14 @@ class PrivacyAccountant:
     def __init__(self, epsilon: float | None = None, delta: float | None = None) -> None:
         require(epsilon is None or 0 < epsilon < math.inf, f"epsilon must be finite and above 0, not {epsilon}")
         require(delta is None or 0 < delta < 1, f"delta must be between 0 and 1, exclusive, not {delta}")
-        self.epsilon, self.delta = epsilon, delta
+        self.epsilon = epsilon
+        self.delta = delta
         self._spent: list[tuple[float, float]] = []
 
     def step(self, epsilon: float | None = None, delta: float | None = None) -> None:
         """Record one release. An omitted value is the constructor's."""
-        epsilon, delta = self.epsilon if epsilon is None else epsilon, self.delta if delta is None else delta
+        epsilon = self.epsilon if epsilon is None else epsilon
+        delta = self.delta if delta is None else delta
         if epsilon is None or delta is None:
             raise FedRobustError("step needs an epsilon and a delta, from its arguments or from the constructor")
         require(0 <= epsilon < math.inf and 0 <= delta < 1, f"cannot spend epsilon {epsilon} and delta {delta}")

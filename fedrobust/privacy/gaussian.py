@@ -17,16 +17,19 @@ def check_budget(epsilon: float, delta: float) -> None:
 
 def exact_delta(epsilon: float, multiplier: float) -> float:
     """Delta at `epsilon`, for noise of `multiplier` times the sensitivity."""
-    half, shift = 1 / (2 * multiplier), epsilon * multiplier
+    half = 1 / (2 * multiplier)
+    shift = epsilon * multiplier
     log_tail = scipy.special.log_ndtr(-half - shift)
     return float(scipy.special.ndtr(half - shift) - math.exp(min(0, epsilon + log_tail)))
 
 
 def _smallest(is_enough: Callable[[float], bool]) -> float:
     """Bisection that returns the safe end of its last interval."""
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     while not is_enough(high):
-        low, high = high, 2 * high
+        low = high
+        high = 2 * high
     for _ in range(64):
         middle = (low + high) / 2
         low, high = (low, middle) if is_enough(middle) else (middle, high)
@@ -47,12 +50,15 @@ class GaussianMechanism:
     def __init__(self, epsilon: float, delta: float, sensitivity: float) -> None:
         check_budget(epsilon, delta)
         require(0 < sensitivity < math.inf, f"sensitivity must be finite and above 0, not {sensitivity}")
-        self.epsilon, self.delta, self.sensitivity = epsilon, delta, sensitivity
+        self.epsilon = epsilon
+        self.delta = delta
+        self.sensitivity = sensitivity
         self.sigma = sensitivity * exact_multiplier(epsilon, delta)
 
     def add_noise(self, data: np.ndarray, seed: int | None = None) -> np.ndarray:
         """`seed` is for tests only: whoever knows it can subtract the noise."""
-        data, step = np.asarray(data), fine_step(self.sigma)
+        data = np.asarray(data)
+        step = fine_step(self.sigma)
         std = self.sigma * (1 + step * math.sqrt(data.size) / self.sensitivity)
         noisy = with_noise(data.astype(np.result_type(data, np.float64)), std, step, seed)
         return noisy.astype(data.dtype if data.dtype.kind == "f" else np.float64)

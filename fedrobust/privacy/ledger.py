@@ -78,7 +78,8 @@ class Ledger:
         """Copy another ledger's entries on these photos or their groups, so that they count here from now on."""
         names = set(booked(photos, by_group=True))
         for entry in Ledger(other).entries():
-            path, images = self._path(entry), set(entry.images)
+            path = self._path(entry)
+            images = set(entry.images)
             if images.isdisjoint(names):
                 continue
             if path.exists() and images.isdisjoint(_read(path).images):  # another federation's run of the same number
@@ -145,7 +146,8 @@ class Ledger:
         path = self._path(entry)
         with FileLock(self.folder / ".lock"):
             if path.exists():
-                asked, entry = entry, _read(path)
+                asked = entry
+                entry = _read(path)
                 if asked != entry.model_copy(update={"releases": []}):
                     raise Refusal("refuses to go on with a run that began on other images or another budget")
             elif any(set(entry.images) & set(other.images) for other in self.entries(entry.run)):

@@ -35,21 +35,26 @@ class _Sampler:
     def below(self, limit: int, count: int) -> np.ndarray:
         """Uniform whole numbers. The draws that would favour small ones are made again."""
         drawn = (np.frombuffer(self._entropy(8 * count), np.uint64) >> 1).astype(np.int64)
-        if (again := drawn > 2**63 // limit * limit - 1).any():
+        again = drawn > 2**63 // limit * limit - 1
+        if again.any():
             drawn[again] = self.below(limit, int(again.sum()))
         return drawn % limit
 
     def coins(self, numerators: np.ndarray, denominator: int) -> np.ndarray:
         """Each is true with probability exp(-numerator / denominator), for a ratio from 0 to 1."""
-        heads, going, turn = np.ones(len(numerators), bool), np.arange(len(numerators)), 1
+        heads = np.ones(len(numerators), bool)
+        going = np.arange(len(numerators))
+        turn = 1
         while len(going):
             going = going[self.below(denominator * turn, len(going)) < numerators[going]]
-            heads[going], turn = turn % 2 == 0, turn + 1
+            heads[going] = turn % 2 == 0
+            turn = turn + 1
         return heads
 
     def geometric(self, count: int) -> np.ndarray:
         """Each is at least k with probability exp(-k)."""
-        runs, going = np.zeros(count, np.int64), np.arange(count)
+        runs = np.zeros(count, np.int64)
+        going = np.arange(count)
         while len(going):
             going = going[self.coins(np.ones(len(going), np.int64), 1)]
             runs[going] += 1
@@ -69,7 +74,9 @@ class _Sampler:
 
 def discrete_gaussian(scale: int, count: int, entropy: Entropy) -> np.ndarray:
     """Whole numbers x, with probability in proportion to exp(-x^2 / (2 scale^2))."""
-    sampler, noise, done = _Sampler(entropy), np.empty(count, np.int64), 0
+    sampler = _Sampler(entropy)
+    noise = np.empty(count, np.int64)
+    done = 0
     while done < count:
         drawn = sampler.gaussian(scale, min(_DRAWS_AT_ONCE, 64 + (count - done) * 9 // 4))[: count - done]
         noise[done : done + len(drawn)] = drawn

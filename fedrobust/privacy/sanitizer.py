@@ -37,7 +37,8 @@ class EmbeddingSanitizer:
         if not self.config.enabled:
             return rows.copy()
         require(np.isfinite(rows).all(), "embeddings hold NaN or infinity, which no noise would hide")
-        exact, norm = rows.astype(np.float64), self.config.clipping_norm
+        exact = rows.astype(np.float64)
+        norm = self.config.clipping_norm
         self._counts["num_sanitizations"] += 1
         self._counts["total_embeddings_processed"] += len(rows)
         self._counts["embeddings_clipped"] += int(np.sum(np.linalg.norm(exact, axis=1) > norm))

@@ -183,4 +183,4 @@ def as_text(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
 def cautions(record: AuditRecord) -> list[str]:
     attacked = {"adversarial", "dar"} & record.tables.keys()
     upper = "An attack that fails proves nothing: figures under attack are upper bounds, on the stated samples."
-    return [*(f"Unreliable: {warning}" for warning in record.warnings), *[upper] * bool(attacked), *record.notes]
+    return [*(f"Unreliable: {warning}" for warning in record.warnings), *([upper] if attacked else []), *record.notes]

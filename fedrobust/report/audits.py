@@ -105,6 +105,6 @@ def findings(record: AuditRecord) -> dict[str, dict[str, str]]:
 def write_audit_report(record: AuditRecord, out: Path) -> None:
     lead = "How the models stand up to shifted, attacked and unknown images. Each table is a CSV file too."
     with charts.styled():
-        title = f"Audit of {len(record.models)} {record.kind}" + "s" * (len(record.models) > 1)
+        title = f"Audit of {len(record.models)} {record.kind}" + ("s" if len(record.models) > 1 else "")
         sections = audit_sections(record)
         write_page(Page(title, lead, findings(record), cautions(record), sections, record.settings), out)

@@ -63,8 +63,10 @@ def _noted(cells: list[Result]) -> Iterator[str]:
         if kind not in _SAID_OTHERWISE:
             shown = counts.most_common(_NOTES_OF_A_TYPE if kind else len(NoteType))
             yield from (f"{count} of the runs noted: {note}." for note, count in shown)
-            yield from [f"The runs' records hold {len(counts) - len(shown)} more notes like these."] * (
-                len(counts) > len(shown)
+            yield from (
+                [f"The runs' records hold {len(counts) - len(shown)} more notes like these."]
+                if len(counts) > len(shown)
+                else []
             )
 
 
@@ -152,10 +154,12 @@ def _sections(results: Results, datasets: list[Dataset], metric: Metric) -> list
 def write_report(results: Results, out: Path, options: Options) -> dict[str, dict[str, str]]:
     """Returns the findings, by data set and question."""
     require(results.finished, f"{results.folder}: no run of this study has finished")
-    datasets, metric = arrange(results), options.metric or Metric("auc_spro")
+    datasets = arrange(results)
+    metric = options.metric or Metric("auc_spro")
     if not options.metric and any(np.isnan(dataset.reference.mean(metric)) for dataset in datasets):
         metric = Metric("image_auroc")
-    title, seeds = results.manifest["study"]["title"], {cell.config.seed for cell in results.finished}
+    title = results.manifest["study"]["title"]
+    seeds = {cell.config.seed for cell in results.finished}
     lead = f"{len(results.finished)} simulated runs over {len(seeds)} seeds. Scores are {metric.name}."
     found = {dataset.name: findings(dataset, metric, options.limits) for dataset in datasets}
     config = results.manifest["config"] | {"study": results.manifest["study"]}

@@ -14,7 +14,8 @@ from matplotlib.ticker import PercentFormatter
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")  # Okabe and Ito
 MARKERS = "osD^vPX*"
-WIDTH, _PHONE_WIDTH = 6.2, 3.8
+WIDTH = 6.2
+_PHONE_WIDTH = 3.8
 STYLE = {
     "text.parse_math": False,  # users' names stay text
     "font.size": 10,
@@ -61,7 +62,8 @@ def narrowed(figure: Figure) -> bool:
     """Lays a chart out for a phone, unless it is a grid of cells or images, which needs its width."""
     if len(figure.axes) != 1:
         return False
-    (axes,), title = figure.axes, wrapped(figure.get_suptitle(), 40)
+    (axes,) = figure.axes
+    title = wrapped(figure.get_suptitle(), 40)
     figure.suptitle(title, fontsize=10)
     axes.set_xlabel(wrapped(axes.get_xlabel(), 30))
     rows = [label.get_text() for label in axes.get_yticklabels()]

@@ -95,8 +95,10 @@ def _figures(methods: Methods, frame: pd.DataFrame, metric: str) -> dict[str, Fi
 
 
 def write_comparison(methods: Methods, out: Path, limit: float, formats: Collection[str]) -> None:
-    frame, metric = _frame(methods, limit), f"AUC-sPRO@{limit:g}"
-    (header, rows), analysis = _table(frame), _analysis(frame, limit)
+    frame = _frame(methods, limit)
+    metric = f"AUC-sPRO@{limit:g}"
+    (header, rows) = _table(frame)
+    analysis = _analysis(frame, limit)
     if "csv" in formats:
         write_csv(out / "comparison_table.csv", header, rows)
         for other in MAX_FPRS:

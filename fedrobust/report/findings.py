@@ -19,7 +19,7 @@ class Limits:
 
     def __str__(self) -> str:
         privacy = "no limit on epsilon" if np.isinf(self.max_epsilon) else f"epsilon at most {self.max_epsilon:g}"
-        return f"{privacy} and {self.attackers or 'no'} attacker{'s' * (self.attackers != 1)} to withstand"
+        return f"{privacy} and {self.attackers or 'no'} attacker{'s' if self.attackers != 1 else ''} to withstand"
 
 
 def _mistakes(group: Group, arm: str = "federated") -> str:
@@ -42,7 +42,8 @@ def _federating(dataset: Dataset, metric: Metric) -> str:
         f"{verdict}: {setting} scores {_scored(group, metric, aside=gain.against('going alone'))}. Sites alone score "
         f"{_scored(group, metric, 'local')}. All images pooled score {_scored(group, metric, 'centralized')}."
     )
-    if left_out := [site for site in group.honest_sites if site not in group.sites]:
+    left_out = [site for site in group.honest_sites if site not in group.sites]
+    if left_out:
         names = ", ".join(group.cells[0].summary["clients"][site]["name"] for site in left_out[:10])
         sentence += f" These means leave out the sites that attack in other settings: {names}."
     return sentence
@@ -52,10 +53,12 @@ def _privacy(dataset: Dataset, metric: Metric) -> str | None:
     private = sorted((g for g in dataset.clean if g.config.privacy), key=lambda g: (g.epsilon, -g.mean(metric)))
     if not private:
         return None
-    sentences, references = [], []
+    sentences = []
+    references = []
     whole = [g for g in private if g.config.differential_privacy.unit != "patch"] or private
     for group in {g.method: g for g in (whole[0], max(whole, key=lambda g: g.mean(metric)))}.values():
-        plain, floor = dataset.without_privacy(group), compare(group, group, metric, ("federated", "floor"))
+        plain = dataset.without_privacy(group)
+        floor = compare(group, group, metric, ("federated", "floor"))
         cost = compare(group, plain, metric).against("the same model with no privacy") if plain else ""
         learned = "" if floor.clear and floor.value > 0 else ", not clearly above a detector with no training data"
         sentences.append(f"{group.method} scores {_scored(group, metric, aside=cost)}{learned}.")
@@ -64,7 +67,8 @@ def _privacy(dataset: Dataset, metric: Metric) -> str | None:
         else:
             kind = group.config.detector
             references.append(f"The cost of privacy itself was not measured: add a run of {kind} with no privacy.")
-    if not (usual := dataset.reference).config.privacy and usual.config.detector != whole[0].config.detector:
+    usual = dataset.reference
+    if not usual.config.privacy and usual.config.detector != whole[0].config.detector:
         references.append(f"Another kind of model, {usual.method}, scores {_scored(usual, metric)}.")
     return " ".join([*sentences, *dict.fromkeys(references)])
 
@@ -120,10 +124,8 @@ def _losses(scope: str, groups: list[Group], metric: Metric) -> str:
     if not found:
         return f"{scope}, no site is clearly {worse}."
     method = max(found, key=lambda name: max(found[name].values()))
-    worst, group = (
-        max(found[method], key=lambda name: found[method][name]),
-        next(g for g in groups if g.method == method),
-    )
+    worst = max(found[method], key=lambda name: found[method][name])
+    group = next(g for g in groups if g.method == method)
     own = replace(group, sites=[n for n in group.honest_sites if group.cells[0].summary["clients"][n]["name"] == worst])
     return (
         f"{scope}, {len(found)} of {len(groups)} settings leave a site {worse}. "
@@ -154,7 +156,7 @@ def _choice(dataset: Dataset, metric: Metric, limits: Limits) -> str:
     methods = list(dict.fromkeys(group.method for group in allowed if group.attackers == min(enough)))
     best, second = _best(dataset, methods, metric, min(enough))
     lead = compare(best, second, metric).against(second.method) if second else ""
-    when = "at worst " * bool(min(enough))
+    when = "at worst " if min(enough) else ""
     sentence = f"With {limits}: {best.method}, which {when}scores {_scored(best, metric, aside=lead)}"
     # A better heat map or ranking is not yet a better decision.
     rivals = [g for g in allowed if g.threat == best.threat and g.method in methods]

@@ -47,7 +47,9 @@ class Metric:
         return np.nan if value is None else value
 
 
-AUROC, FALSE_ALARMS, ESCAPES = Metric("image_auroc"), Metric("false_alarm_rate"), Metric("escape_rate")
+AUROC = Metric("image_auroc")
+FALSE_ALARMS = Metric("false_alarm_rate")
+ESCAPES = Metric("escape_rate")
 OTHER_METRICS = tuple(map(Metric, ("escapes_at_false_alarm_rate", "average_precision", "f1_max", "aupimo")))
 
 
@@ -173,7 +175,8 @@ def _name_data(cell: Result) -> str:
 
 
 def _name_method(cell: Result) -> str:
-    aggregation, privacy = cell.config.aggregation, cell.config.privacy
+    aggregation = cell.config.aggregation
+    privacy = cell.config.privacy
     extras = {
         "zscore": aggregation.client_scoring == "zscore",
         "mixing": aggregation.nearest_neighbor_mixing,
@@ -181,7 +184,7 @@ def _name_method(cell: Result) -> str:
     }
     name = " + ".join([aggregation.strategy, *(extra for extra, on in extras.items() if on)])
     if cell.config.model.detector != DEFAULT_METHOD:
-        name = cell.config.model.detector + f", {name}" * (name != "federated_coreset")
+        name = cell.config.model.detector + (f", {name}" if name != "federated_coreset" else "")
     if not privacy:
         return name
     kind = "per patch" if privacy.unit == "patch" else f"{privacy.noise} noise"
@@ -192,7 +195,11 @@ def _name_method(cell: Result) -> str:
 
 def _name_threat(cell: Result) -> str:
     attack = cell.config.attack
-    return NO_ATTACK if attack.type == "none" else attack.type + " (the tested defects)" * attack.plant_test_defects
+    return (
+        NO_ATTACK
+        if attack.type == "none"
+        else attack.type + (" (the tested defects)" if attack.plant_test_defects else "")
+    )
 
 
 def _named(

@@ -14,8 +14,10 @@ Methods = dict[str, dict[str, dict[str, float]]]  # method, object, FPR limit
 
 
 def _documented_name(group: Group) -> str | None:
-    config, privacy = group.config, group.config.privacy
-    strategy, partition = config.aggregation.strategy, config.federated.partitioning
+    config = group.config
+    privacy = group.config.privacy
+    strategy = config.aggregation.strategy
+    partition = config.federated.partitioning
     if config.model.detector != DEFAULT_METHOD:
         return None
     if strategy == "robust" and partition == "iid" and not privacy:
@@ -33,7 +35,8 @@ def _own_name(group: Group) -> str:
 
 def _from_study(folder: Path, limit: float) -> Methods:
     """Means over seeds. Where several settings fit one name, such as several attacks, the worst stands for it."""
-    datasets, methods = arrange(read_results(folder)), Methods()
+    datasets = arrange(read_results(folder))
+    methods = Methods()
     if any(dataset.reference.config.attack.set_aside for dataset in datasets):
         log.warning(
             "%s: planted defects are left out of all test sets, so do not compare with published figures", folder

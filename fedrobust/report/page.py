@@ -93,16 +93,16 @@ def _words(section: Section) -> Iterator[str]:
 
 
 def _explained(terms: dict[str, str]) -> list[str]:
-    return ["\n".join(f"- *{markdown_text(term)}*: {markdown_text(text)}." for term, text in terms.items())] * bool(
-        terms
-    )
+    lines = [f"- *{markdown_text(term)}*: {markdown_text(text)}." for term, text in terms.items()]
+    return ["\n".join(lines)] if lines else []
 
 
 def _write_items(
     section: Section, out: Path, kind: str, used: Counter[str], markdown: list[str], glossary: Glossary
 ) -> dict[str, Any]:
     """Each chart and table as a file and as Markdown. Returns what the page needs."""
-    drawn, terms = [], glossary.new_in(_words(section))
+    drawn = []
+    terms = glossary.new_in(_words(section))
     markdown += [f"## {markdown_text(section.title)}", markdown_text(section.text), *_explained(terms)]
     for item in section.items:
         folder = "figures" if isinstance(item, Chart) else "tables"

@@ -17,7 +17,8 @@ _METRICS = ("image_auroc", "average_precision", "f1_max", "aupimo")
 def cautions(run: CategoryRun) -> Iterator[str]:
     """Those that a reader must not miss."""
     summary = run.summary
-    if privacy := summary["privacy"]:
+    privacy = summary["privacy"]
+    if privacy:
         yield (
             f"The privacy guarantee (epsilon {privacy['epsilon']:g}) does not cover this page. It shows the sites' "
             "images and exact figures. Only the folder 'share' is covered."
@@ -26,10 +27,12 @@ def cautions(run: CategoryRun) -> Iterator[str]:
         yield "These parts are generated, so the figures say nothing about real ones."
     if summary["federated"].get("estimated_images"):
         yield "The figures are estimates: a defect that taught a lesson is scored by the model made again without it."
-    if suspects := sum(site.get("suspects", 0) for site in run.honest):
+    suspects = sum(site.get("suspects", 0) for site in run.honest)
+    if suspects:
         counted = "1 photo" if suspects == 1 else f"{suspects} photos"
         yield f"The check of labels left out {counted} filed as good. See 'Photos whose label is in doubt' below."
-    if undecided := [site["name"] for site in run.honest if site["federated"]["threshold"] is None]:
+    undecided = [site["name"] for site in run.honest if site["federated"]["threshold"] is None]
+    if undecided:
         yield f"These sites have no threshold, so their models decide nothing: {', '.join(undecided[:10])}."
     if run.problem:
         yield f"No scores or images are shown: {run.problem}."
@@ -47,7 +50,8 @@ def left_out(run: CategoryRun) -> Iterator[str]:
         yield f"Site {name(number)} was left out: {reasons[number]}."
     if not reasons:
         yield "No site was left out."
-    if attackers := ", ".join(name(str(number)) for number in summary["attackers"]):
+    attackers = ", ".join(name(str(number)) for number in summary["attackers"])
+    if attackers:
         yield f"These sites were made to attack, and no figure here is theirs: {attackers}."
 
 
@@ -55,10 +59,12 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
     for site in run.honest:
         changes = []
         for label, rate in (("defects that pass", "escape_rate"), ("good parts rejected", "false_alarm_rate")):
-            alone, federated = site["local"][rate], site["federated"][rate]
+            alone = site["local"][rate]
+            federated = site["federated"][rate]
             if alone is not None and federated is not None:
                 changes.append({"label": label, "alone": alone, "federated": federated})
-        verdict, ranked = verdict_of(site), (shown(site[arm]["image_auroc"]) for arm in ("local", "federated"))
+        verdict = verdict_of(site)
+        ranked = (shown(site[arm]["image_auroc"]) for arm in ("local", "federated"))
         yield {
             "name": site["name"],
             "changes": changes,
@@ -69,10 +75,12 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
 
 
 def by_kind(run: CategoryRun) -> Table:
-    rows, covered = [], run.summary["federated"]["per_defect_type"] or {}
+    rows = []
+    covered = run.summary["federated"]["per_defect_type"] or {}
     for kind in sorted({row.kind for row in run.rows} - {GOOD}):
         decided = [row.decided for row in run.rows if row.kind == kind]
-        known, images = [each for each in decided if each.threshold is not None], len({each.image for each in decided})
+        known = [each for each in decided if each.threshold is not None]
+        images = len({each.image for each in decided})
         rate = sum(each.wrong for each in known) / len(known) if known else None
         rows.append([kind, str(images), shown(rate, ".0%"), shown((covered.get(kind) or {}).get("0.3"))])
     header = ["kind of defect", "test images", "escapes", "AUC-sPRO@0.3"][: 3 + bool(covered)]

@@ -62,7 +62,8 @@ class CategoryRun:
 
     def pictures(self, most: int) -> Iterator[tuple[Row, bytes]]:
         """A run of the first release has none, so they are drawn now if its images and its model still open."""
-        stored, model_in = self.folder / wrong_images.FOLDER, cache(load_model)
+        stored = self.folder / wrong_images.FOLDER
+        model_in = cache(load_model)
         for at in wrong_images.to_show([row.decided for row in self.rows])[:most]:
             row = self.rows[at]
             with suppress(FedRobustError, OSError):
@@ -94,9 +95,12 @@ def _rows(path: Path, category: Summary) -> list[Row]:
 def read_run(folder: Path) -> list[CategoryRun]:
     settle(folder)
     require((folder / SUMMARY_FILE).is_file(), f"{folder}: holds no {SUMMARY_FILE}, so it is not the output of a run")
-    categories, found = read_versioned(folder / SUMMARY_FILE, FORMAT_VERSION)["categories"], []
+    categories = read_versioned(folder / SUMMARY_FILE, FORMAT_VERSION)["categories"]
+    found = []
     for name, category in categories.items():
-        own, rows, problem = folder / Path(name).name, [], ""
+        own = folder / Path(name).name
+        rows = []
+        problem = ""
         own = folder if len(categories) == 1 and not own.is_dir() else own
         try:
             rows = (

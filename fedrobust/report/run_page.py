@@ -39,9 +39,10 @@ def _described(row: Row, sites: list[str], alike: bool) -> dict[str, Any]:
     decided = row.decided
     what = ("Good part, rejected" if decided.wrong else "Good part, passed") if not decided.defective else None
     what = what or f"Defect ({row.kind}), {'passed' if decided.wrong else 'caught'}"
-    where = "" if alike else f" at site {row.site}" + f" and {len(sites) - 1} more" * (len(sites) > 1)
+    where = "" if alike else f" at site {row.site}" + (f" and {len(sites) - 1} more" if len(sites) > 1 else "")
     if decided.threshold is None:
-        what, where = f"Defect ({row.kind})" if decided.defective else "Good part", ""
+        what = f"Defect ({row.kind})" if decided.defective else "Good part"
+        where = ""
     against = f", threshold {decided.threshold:.3g}" if decided.threshold is not None else ""
     return {
         "what": what + where,
@@ -64,7 +65,8 @@ def _doubtful(run: CategoryRun, pictures: int) -> list[dict[str, Any]]:
 
 
 def _category(run: CategoryRun, pictures: int) -> dict[str, Any]:
-    erring, alike = defaultdict[str, list[str]](list), run.summary["sites_are_alike"]
+    erring = defaultdict[str, list[str]](list)
+    alike = run.summary["sites_are_alike"]
     for row in (row for row in run.rows if row.decided.wrong):
         erring[row.path].append(row.site)
     ordered = (run.rows[at] for at in worst_first([row.decided for row in run.rows]))
@@ -98,5 +100,6 @@ def run_page(folder: Path) -> str:
 
 def write_run_page(folder: Path, out: Path | None = None) -> Path:
     refuse_shared(out or folder)
-    write_text(path := (out or folder) / REPORT_FILE, run_page(folder))
+    path = (out or folder) / REPORT_FILE
+    write_text(path, run_page(folder))
     return path

@@ -30,7 +30,7 @@ def sharing(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     shown = sorted(np.argsort((scores["federated"] - scores["alone"]).mean(1), kind="stable")[:_MOST_SITES])
     names = [f"site {group.cells[0].summary['clients'][sites[i]]['name']}" for i in shown]
     series = {label: _series(list(values[shown])) for label, values in scores.items()}
-    title = f"{dataset.name}: {group.method}" + ", the sites that gain least" * (len(sites) > _MOST_SITES)
+    title = f"{dataset.name}: {group.method}" + (", the sites that gain least" if len(sites) > _MOST_SITES else "")
     yield Chart("sites", charts.dots(title, names, series, metric.name))
     yield Table(
         "sharing",
@@ -159,7 +159,7 @@ def trade_offs(dataset: Dataset, metric: Metric) -> Iterator[Item]:
         ]
     )
     front = pareto_front(np.nan_to_num(points, nan=-np.inf, neginf=-np.inf))
-    names = [group.method + " ★" * bool(on) for group, on in zip(groups, front, strict=True)]
+    names = [group.method + (" ★" if on else "") for group, on in zip(groups, front, strict=True)]
     columns = {"no attack": 0, "worst attack tried": 2, "worst site": 3}
     series = {label: (points[:, i].tolist(), None) for label, i in columns.items() if not np.isnan(points[:, i]).all()}
     yield Chart("pareto", charts.dots(f"{dataset.name} (★: on the Pareto front)", names, series, metric.name))
@@ -186,14 +186,17 @@ def fairness_columns(scores: dict[str, float]) -> list[str]:
     scores = {name: score for name, score in scores.items() if not np.isnan(score)}
     if len(scores) < 2 or not any(scores.values()):
         return ["-", "-", "-"]
-    indices, worst = compute_all_metrics(scores), min(scores, key=lambda name: scores[name])
+    indices = compute_all_metrics(scores)
+    worst = min(scores, key=lambda name: scores[name])
     return [f"{indices.jains_index:.3f}", f"{indices.performance_gap:.3f}", f"{worst}: {indices.worst_case:.3f}"]
 
 
 def fairness(dataset: Dataset, metric: Metric) -> Iterator[Item]:
-    rows, spro = [], Metric("auc_spro", metric.limit)
+    rows = []
+    spro = Metric("auc_spro", metric.limit)
     for group in dataset.clean:
-        summary, sites = group.cells[0].summary, group.honest_sites
+        summary = group.cells[0].summary
+        sites = group.honest_sites
         names = [f"site {summary['clients'][site]['name']}" for site in sites]
         scores = dict(zip(names, group.by_site(metric, sites=sites).mean(0), strict=True))
         alike = ["same model and test set", "-", "-"] if summary["sites_are_alike"] else None
@@ -243,7 +246,8 @@ def spro_curves(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     shown = (CURVE_FPRS > 0) & (max(metric.limit, 0.3) >= CURVE_FPRS)
     lines = {}
     for name, group, arm in chosen:
-        if found := [c.record["curves"][arm] for c in group.cells if c.record and arm in c.record["curves"]]:
+        found = [c.record["curves"][arm] for c in group.cells if c.record and arm in c.record["curves"]]
+        if found:
             lines[name] = (CURVE_FPRS[shown].tolist(), np.mean(found, 0)[shown].tolist())
     if lines:
         yield Chart(

@@ -33,7 +33,8 @@ def _draws(image: str) -> np.ndarray:
 
 def weighted_auroc(scores: np.ndarray, defective: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """AUROC for each row of `[resamples, images]` weights."""
-    good, bad = weights[:, ~defective], weights[:, defective]
+    good = weights[:, ~defective]
+    bad = weights[:, defective]
     wins = (np.sign(scores[defective] - scores[~defective, None]) + 1) / 2
     with np.errstate(invalid="ignore"):
         return ((good @ wins) * bad).sum(1) / (good.sum(1) * bad.sum(1))
@@ -42,12 +43,14 @@ def weighted_auroc(scores: np.ndarray, defective: np.ndarray, weights: np.ndarra
 def _resampled(cell: Result, sites: list[str], arm: str, metric: Metric) -> np.ndarray:
     """How far each resample moves the cell's mean over sites. For AUC-sPRO, to first order."""
     assert cell.record is not None
-    images, moves = cell.record["images"], dict[tuple[int, int], np.ndarray]()
+    images = cell.record["images"]
+    moves = dict[tuple[int, int], np.ndarray]()
     measured = [site for site in sites if not np.isnan(metric.of(cell.summary["clients"][site][arm]))]
     views = [(images["sites"][site]["test"], images["sites"][site][arm]) for site in measured]
     for test, view in set(views):
         names, defective = zip(*images["tests"][test], strict=True)
-        weights, influence = np.array([_draws(name) for name in names], float).T, images["influence"][view]
+        weights = np.array([_draws(name) for name in names], float).T
+        influence = images["influence"][view]
         if metric.key == "auc_spro" and influence:
             moves[test, view] = (weights - 1) @ influence[str(metric.limit)]
         elif metric.key == "image_auroc":
@@ -74,7 +77,7 @@ class Difference:
 
     def against(self, other: str = "") -> str:
         doubt = ", within the noise" if self.over_seeds else ", on one seed"
-        return f"{self.value:+.3f}" + f" against {other}" * bool(other) + doubt * (not self.clear)
+        return f"{self.value:+.3f}" + (f" against {other}" if other else "") + ("" if self.clear else doubt)
 
     __str__ = against
 
@@ -87,7 +90,8 @@ class Difference:
 def compare(a: Group, b: Group, metric: Metric, arms: tuple[str, str] = ("federated", "federated")) -> Difference:
     """`a` less `b`, paired by seed and by test image."""
     theirs = {cell.config.seed: (cell, value) for cell, value in zip(b.cells, b.values(metric, arms[1]), strict=True)}
-    gaps, moves = [], []
+    gaps = []
+    moves = []
     for cell, value in zip(a.cells, a.values(metric, arms[0]), strict=True):
         if cell.config.seed in theirs:
             other, their_value = theirs[cell.config.seed]
@@ -95,7 +99,8 @@ def compare(a: Group, b: Group, metric: Metric, arms: tuple[str, str] = ("federa
             moves.append(_resampled(cell, a.sites, arms[0], metric) - _resampled(other, b.sites, arms[1], metric))
     if not gaps:
         return Difference(a.mean(metric, arms[0]) - b.mean(metric, arms[1]), None, None)
-    gap, half = float(np.mean(gaps)), half_width(np.array(gaps))
+    gap = float(np.mean(gaps))
+    half = half_width(np.array(gaps))
     with warnings.catch_warnings(action="ignore"):  # all NaN where there is nothing to resample
         low, high = gap + np.nanquantile(np.mean(moves, 0), [0.025, 0.975])
     return Difference(gap, None if np.isnan(half) else (gap - half, gap + half), None if np.isnan(low) else (low, high))

@@ -29,9 +29,11 @@ def by_site(record: dict[str, Any]) -> dict[str, Steps]:
 
 def rows(steps: Steps) -> list[list[str]]:
     def version(figures: dict[str, Any]) -> str:
-        why = (
-            " (was sent none)" if not figures["gate"] else " (refused the new one)" * bool(figures["gate"]["objection"])
-        )
+        why = ""
+        if not figures["gate"]:
+            why = " (was sent none)"
+        elif figures["gate"]["objection"]:
+            why = " (refused the new one)"
         return f"{figures['version'] or 'its own'}{why}"
 
     return [[str(n), version(f), *(_count(f[arm][m]) for m in _MISTAKES for arm in _ARMS)] for n, f in steps.items()]
@@ -45,7 +47,8 @@ def _chart(name: str, steps: Steps, mistake: str, last: int) -> Chart:
     lines = {label: (range(1, last + 1), shares(arm)) for arm, label in _ARMS.items()}
     figure = charts.curves(f"Site {name}: {_MISTAKES[mistake]}", lines, "step", _MISTAKES[mistake])
     figure.set_figheight(2.8)
-    (axes,), top = figure.axes, max(0.25, *(1.1 * share for arm in _ARMS for share in shares(arm)))
+    (axes,) = figure.axes
+    top = max(0.25, *(1.1 * share for arm in _ARMS for share in shares(arm)))
     axes.set(xticks=range(1, last + 1, 1 + last // 20), xlim=(0.7, last + 0.3), ylim=(-0.04 * top, min(top, 1.02)))
     axes.lines[0].set_markersize(9)  # so that it shows where the other lies on it
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
@@ -62,24 +65,26 @@ def _section(name: str, steps: Steps, last: int) -> Section:
         [
             *(_chart(name, steps, mistake, last) for mistake in _MISTAKES),
             Table("site", f"Site {name}: the counts", HEADER, rows(steps)),
-            *[Table("kinds", f"Site {name}: defects that pass, by kind", header, by_kind)] * (len(kinds) > 1),
+            *([Table("kinds", f"Site {name}: defects that pass, by kind", header, by_kind)] if len(kinds) > 1 else []),
         ],
     )
 
 
 def _ending(steps: Steps) -> dict[str, str]:
-    first, last = min(steps), max(steps)
+    first = min(steps)
+    last = max(steps)
     return {
         f"{words.capitalize()}, at step {last}": f"{_count(steps[last]['federated'][mistake])}, against "
         f"{_count(steps[last]['local'][mistake])} alone"
-        + f" and {_count(steps[first]['federated'][mistake])} at step {first}" * (first < last)
+        + (f" and {_count(steps[first]['federated'][mistake])} at step {first}" if first < last else "")
         + "."
         for mistake, words in _MISTAKES.items()
     }
 
 
 def write_timeline_page(record: dict[str, Any], out: Path) -> None:
-    steps, sites = record["steps"], by_site(record)
+    steps = record["steps"]
+    sites = by_site(record)
     events = [
         [
             str(s["step"]),
@@ -91,9 +96,12 @@ def write_timeline_page(record: dict[str, Any], out: Path) -> None:
     ]
     caveats = [
         "These are the counts of one run. A difference of an image or two can be chance.",
-        *["A site's gate sees the defects that it is tested on, which flatters a step at which it refused a model."]
-        * record["real_sites"],
-        *["The privacy guarantee does not cover this folder."] * record["private"],
+        *(
+            ["A site's gate sees the defects that it is tested on, which flatters a step at which it refused a model."]
+            if record["real_sites"]
+            else []
+        ),
+        *(["The privacy guarantee does not cover this folder."] if record["private"] else []),
         *dict.fromkeys([*record["notes"], *(note for step in steps for note in step["notes"])]),
     ]
     with charts.styled():

@@ -56,7 +56,8 @@ def _facts(name: str) -> tuple[str, float | None, bool | None, bool | None]:
     """A method's label, its epsilon, and whether it is robust and under attack. Of an unknown name, only the label."""
     if name in _METHODS:
         return _METHODS[name]
-    if private := re.fullmatch(r"federated_dp_eps(\d+(?:\.\d+)?)", name):
+    private = re.fullmatch(r"federated_dp_eps(\d+(?:\.\d+)?)", name)
+    if private:
         return f"Federated + DP (ε={float(private[1])})", float(private[1]), False, False
     return name, None, None, None
 
@@ -105,7 +106,8 @@ def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float)
     extra = ["Mean Deviation", "Detection TPR", "Detection FPR"] if attacked else []
     write_csv(out / "trade_off_table.csv", _COLUMNS + extra, [*(row + [None] * len(extra) for row in rows), *attacked])
 
-    metric, ranked = f"AUC-sPRO@{limit:g}", sorted(experiments.values(), key=lambda entry: entry["mean"])
+    metric = f"AUC-sPRO@{limit:g}"
+    ranked = sorted(experiments.values(), key=lambda entry: entry["mean"])
     with charts.styled():
         _plot(out / "trade_off_plot.png", experiments, metric)
     uneven = len({frozenset(by_object) for by_object in scores.values()}) > 1
@@ -117,8 +119,7 @@ def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float)
         markdown_table([_COLUMNS[0], *_COLUMNS[6:]], [[row[0], *map(shown, row[6:])] for row in rows]),
         f"Best method: {ranked[-1]['label']} ({ranked[-1]['mean']:.3f}). "
         f"Worst method: {ranked[0]['label']} ({ranked[0]['mean']:.3f})."
-        + " The methods cover different objects, so their means cannot be compared."
-        * uneven,
+        + (" The methods cover different objects, so their means cannot be compared." if uneven else ""),
     ]
     write_text(out / "trade_off_summary.md", "\n\n".join(summary) + "\n")
     analysis = {

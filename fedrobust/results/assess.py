@@ -86,7 +86,9 @@ class Assessment:
     @cached_property
     def measured(self) -> dict[int, dict[str, Figures]]:
         """Each site's figures in each arm, with each test image's score."""
-        name, limit, figures = self.plan.category.name, self.plan.config.fairness.max_fpr, {}
+        name = self.plan.category.name
+        limit = self.plan.config.fairness.max_fpr
+        figures = {}
         views = {self.view(s, key): (arm, s) for s in self.sites for key, arm in self.arms[s.number].items()}
         self.scoring.prepare(f"{name}: scoring images", [(arm.model, s.test_photos) for arm, s in views.values()])
         with stage(f"{name}: computing metrics", len(views)) as advance:
@@ -124,7 +126,8 @@ class Assessment:
 
     def evidence(self, sites: Sequence[SitePlan], own_test: bool = True) -> Evidence | None:
         """On those of the sites that have such test images, and a threshold for both models."""
-        tested, rejected = list[Sample](), {"federated": list[bool](), "local": list[bool]()}
+        tested = list[Sample]()
+        rejected = {"federated": list[bool](), "local": list[bool]()}
         for site in sites:
             arms = {arm: self.measured[site.number][arm] for arm in rejected}
             if site.own_test == own_test and all(figures["threshold"] is not None for figures in arms.values()):

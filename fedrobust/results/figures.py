@@ -25,7 +25,9 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
     require(np.isfinite(grids).all(), "the model gave a score that is NaN or infinite")
 
     def compute() -> np.ndarray:
-        pixels, influence, peaks = PixelScores(limits, True, len(test)), Influence(), list[float]()
+        pixels = PixelScores(limits, True, len(test))
+        influence = Influence()
+        peaks = list[float]()
         has_masks = any(sample.truth for sample in test)
         for grid, sample in zip(grids, test, strict=True):
             check_cancelled()
@@ -34,7 +36,8 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
                 pixels.add(prediction.anomaly_map, sample.folder, sample.truth)
                 influence.add(len(peaks), prediction.anomaly_map, sample.truth)
             peaks.append(prediction.score)
-        found, defective = pixels.finish(), np.array([sample.defective for sample in test], bool)
+        found = pixels.finish()
+        defective = np.array([sample.defective for sample in test], bool)
         by_label = np.array(peaks)[~defective], np.array(peaks)[defective]
         figures = {
             "image_auroc": auroc(*by_label),

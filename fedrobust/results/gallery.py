@@ -24,7 +24,8 @@ def _chosen(scores: np.ndarray, defective: np.ndarray) -> list[int]:
 def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
     category = assessment.plan.category
     figures = assessment.measured[site.number]["federated"]
-    scores, threshold = np.array(figures["image_scores"]), figures["threshold"]
+    scores = np.array(figures["image_scores"])
+    threshold = figures["threshold"]
     grids = assessment.grids(site)
     chosen = _chosen(scores, np.array([sample.defective for sample in site.test]))
     width, height = site.test[chosen[0]].photo.size
@@ -54,7 +55,7 @@ def draw_samples(path: Path, assessment: Assessment, site: SitePlan) -> None:
     bar = figure.colorbar(shown, ax=axes, shrink=0.6, pad=0.015, label="anomaly score (line: threshold)")
     if threshold is not None:
         bar.ax.axhline(threshold, color="cyan", linewidth=2)
-    kind = " (synthetic parts)" * category.synthetic + f", site {site.name}" * site.own_test
+    kind = (" (synthetic parts)" if category.synthetic else "") + (f", site {site.name}" if site.own_test else "")
     figure.suptitle(
         f"{(category.name + kind)[:80]}\ngood images with the median and highest score, defects from lowest to highest",
         fontsize=10,

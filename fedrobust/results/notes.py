@@ -40,15 +40,16 @@ def _labels(assessment: Assessment) -> Iterator[str]:
 
 def _thresholds(assessment: Assessment, coordinator: Coordinator) -> Iterator[str]:
     """Sites with the same note share one line."""
-    plan, inference, sites = assessment.plan, assessment.plan.config.inference, defaultdict(list)
+    plan = assessment.plan
+    inference = assessment.plan.config.inference
+    sites = defaultdict(list)
     if plan.own_thresholds:
         for site in assessment.honest:
             sites[assessment.installed[site.number].threshold_note].append(site.name)
         for note, names in sites.items():
-            yield (
-                note
-                and f"site{'s' * (len(names) > 1)} {', '.join(names[:10])}{' and more' * (len(names) > 10)}: {note}"
-            )
+            label = "sites" if len(names) > 1 else "site"
+            more = " and more" if len(names) > 10 else ""
+            yield note and f"{label} {', '.join(names[:10])}{more}: {note}"
         return
     yield coordinator.threshold.note
     rate = inference.false_alarm_rate
@@ -61,19 +62,20 @@ def _thresholds(assessment: Assessment, coordinator: Coordinator) -> Iterator[st
 
 
 def _false_alarms(assessment: Assessment, federated: Figures) -> Iterator[str]:
-    plan, checked = assessment.plan, {"": (federated, assessment.honest[0])}
-    rate, own = (
-        plan.config.inference.false_alarm_rate,
-        plan.own_thresholds and not (plan.real or plan.method.is_personal),
-    )
+    plan = assessment.plan
+    checked = {"": (federated, assessment.honest[0])}
+    rate = plan.config.inference.false_alarm_rate
+    own = plan.own_thresholds and not (plan.real or plan.method.is_personal)
     if plan.real:
         checked = {f"site {s.name}: ": (assessment.measured[s.number]["federated"], s) for s in assessment.honest}
     for where, (figures, site) in checked.items():
-        alarms, good = figures["false_alarm_rate"], sum(not sample.defective for sample in site.test)
+        alarms = figures["false_alarm_rate"]
+        good = sum(not sample.defective for sample in site.test)
         if alarms and alarms > 2 * rate and bdtrc(round(alarms * good) - 1, good, rate) < 0.05:
             yield (
                 f"{where}{alarms:.0%} of the good test images are rejected, for {rate:.0%} asked: the threshold is "
-                "rough, or they differ from the held-out images" + " (see inference.expect_other_sites_parts)" * own
+                "rough, or they differ from the held-out images"
+                + (" (see inference.expect_other_sites_parts)" if own else "")
             )
 
 
@@ -81,7 +83,8 @@ def _defence(plan: Plan, coordinator: Coordinator, kept: Counter[int] | None) ->
     yield from (*coordinator.aggregator.notes, *majority_notes(plan.config, plan.schedule))
     if kept and NO_SITE not in kept:
         silent = set(coordinator.roster.active) - set(kept)
-        if names := [site.name for site in plan.sites if site.number in silent]:
+        names = [site.name for site in plan.sites if site.number in silent]
+        if names:
             yield f"the rule kept no row of {len(names)} sites: {', '.join(names[:10])}"
     if plan.attackers and len(plan.attackers) > plan.f and plan.config.rule.is_defended:
         yield f"{len(plan.attackers)} sites attack, but the defence is set for f = {plan.f}"
@@ -97,7 +100,7 @@ def run_notes(
         NoteType.UNMEASURED: _unmeasured(plan),
         NoteType.THRESHOLD: _thresholds(assessment, coordinator),
         NoteType.FALSE_ALARMS: _false_alarms(assessment, federated),
-        NoteType.SITE_MODELS: [BY_THE_NEAREST_SITE] * plan.site_models,
+        NoteType.SITE_MODELS: [BY_THE_NEAREST_SITE] if plan.site_models else [],
         NoteType.DEFENCE: _defence(plan, coordinator, kept),
     }
     return [*plan.notes, *(note for kind, texts in by_type.items() for note in Note.of(kind, texts))]

@@ -93,7 +93,8 @@ def write_checkpoint(folder: Path, plan: Plan, store: FeatureStore, server_round
 
 def _shared_part(assessment: Assessment, published: Published) -> Detector:
     """What the coordinator made. Without privacy, it also knows the images that it was made from."""
-    plan, store = assessment.plan, assessment.scoring.store
+    plan = assessment.plan
+    store = assessment.scoring.store
     shared = as_detector(published, plan.category.name, store.spec, plan.config, plan.model_notes)
     if plan.config.privacy:
         return shared
@@ -107,7 +108,8 @@ def _shared_part(assessment: Assessment, published: Published) -> Detector:
 
 
 def _write_models(folder: Path, assessment: Assessment, published: Published) -> None:
-    plan, store = assessment.plan, assessment.scoring.store
+    plan = assessment.plan
+    store = assessment.scoring.store
     shared = _shared_part(assessment, published)
     if plan.config.privacy:
         with_probes(shared, store).save(folder / SHARE)
@@ -174,10 +176,13 @@ def _keep_generated_parts(folder: Path, target: Path, plan: Plan) -> Callable[[P
 
 def write_category(folder: Path, target: Path, assessment: Assessment, outcome: Outcome, summary: Summary) -> None:
     """Into `folder`, which is to move to `target`."""
-    plan, coordinator, output = assessment.plan, outcome.coordinator, assessment.plan.config.output
+    plan = assessment.plan
+    coordinator = outcome.coordinator
+    output = assessment.plan.config.output
     _write_settings(folder, plan, assessment.scoring.store)
     path_of = _keep_generated_parts(folder, target, plan)
-    published, sizes = coordinator.publish(), {str(site.number): len(site.indices) for site in plan.sites}
+    published = coordinator.publish()
+    sizes = {str(site.number): len(site.indices) for site in plan.sites}
     partition = {
         "partition": {str(site.number): site.indices for site in plan.sites},
         "held_out": {str(site.number): site.indices[: len(site.held_out)] for site in plan.sites},
@@ -208,7 +213,8 @@ def write_category(folder: Path, target: Path, assessment: Assessment, outcome: 
     if plan.config.privacy:
         _write_privacy(folder, summary, plan)
     doubtful_photos.write(folder, assessment, path_of)
-    if tested := [site for site in assessment.honest if site.test]:
+    tested = [site for site in assessment.honest if site.test]
+    if tested:
         write_test_scores(folder, assessment, path_of)
         draw_samples(folder / "samples.png", assessment, tested[0])
     for site in tested:

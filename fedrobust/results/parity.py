@@ -11,9 +11,11 @@ def _indices(groups: Mapping[str, tuple[Figures, int]], config: FairnessConfig) 
     """Fairness over groups, each given as (its figures, its number of test images)."""
     counted = {name: figures for name, (figures, size) in groups.items() if size >= config.min_samples_per_group}
     limit = str(float(config.max_fpr))
-    metric, scores = f"auc_spro@{limit}", {name: figures["auc_spro"][limit] for name, figures in counted.items()}
+    metric = f"auc_spro@{limit}"
+    scores = {name: figures["auc_spro"][limit] for name, figures in counted.items()}
     if None in scores.values():
-        metric, scores = "image_auroc", {name: figures.get("image_auroc") for name, figures in counted.items()}
+        metric = "image_auroc"
+        scores = {name: figures.get("image_auroc") for name, figures in counted.items()}
     scores = {name: score for name, score in scores.items() if score is not None}
     if len(scores) < 2 or not any(scores.values()):
         return {"note": "not computed: it needs two groups with a score, one of them above zero"}
@@ -43,7 +45,8 @@ def _test_images(category: Figures) -> Counter[str]:
 
 
 def _across_defects(category: Figures, config: FairnessConfig) -> Figures:
-    areas, counts = category["federated"]["per_defect_type"], _test_images(category)
+    areas = category["federated"]["per_defect_type"]
+    counts = _test_images(category)
     return _indices({kind: ({"auc_spro": areas[kind]}, counts[kind]) for kind in areas}, config)
 
 

@@ -19,10 +19,12 @@ SCORES_FILE = "test_scores.csv"
 
 def _write_wrong_images(folder: Path, assessment: Assessment, tested: Sequence[tuple[SitePlan, int]]) -> None:
     """`tested` has the site and its test image's position for each row of the scores."""
-    numbers, decided = [], []
+    numbers = []
+    decided = []
     for number, (site, at) in enumerate(tested, 1):
         if assessment.sites_are_alike or site.number not in assessment.plan.attackers:
-            figures, sample = assessment.measured[site.number]["federated"], site.test[at]
+            figures = assessment.measured[site.number]["federated"]
+            sample = site.test[at]
             numbers.append(number)
             decided.append(
                 wrong_images.Decided(
@@ -32,7 +34,8 @@ def _write_wrong_images(folder: Path, assessment: Assessment, tested: Sequence[t
     grids = dict[int, np.ndarray]()
     for row in sorted(wrong_images.to_show(decided)):
         site, at = tested[numbers[row] - 1]
-        grids, sample = grids if site.number in grids else {site.number: assessment.grids(site)}, site.test[at]
+        grids = grids if site.number in grids else {site.number: assessment.grids(site)}
+        sample = site.test[at]
         prediction = replace(
             assessment.prediction(site, grids[site.number][at], sample.photo), threshold=decided[row].threshold
         )
@@ -41,10 +44,13 @@ def _write_wrong_images(folder: Path, assessment: Assessment, tested: Sequence[t
 
 
 def write_test_scores(folder: Path, assessment: Assessment, path_of: Callable[[Photo], str]) -> None:
-    rows, tested, liars = list[list[object]](), list[tuple[SitePlan, int]](), certified_liars(assessment)
+    rows = list[list[object]]()
+    tested = list[tuple[SitePlan, int]]()
+    liars = certified_liars(assessment)
     for site in assessment.sites[: 1 if assessment.sites_are_alike else None]:
         figures = assessment.measured[site.number]["federated"]
-        threshold, name = figures["threshold"], "all" if assessment.sites_are_alike else site.name
+        threshold = figures["threshold"]
+        name = "all" if assessment.sites_are_alike else site.name
         verdicts = certify(assessment, site, liars) if liars is not None else [""] * len(site.test)
         estimated = {at for _, images in assessment.arms[site.number]["federated"].left_out for at in images}
         for at, (sample, score, verdict) in enumerate(zip(site.test, figures["image_scores"], verdicts, strict=True)):
@@ -52,7 +58,7 @@ def write_test_scores(folder: Path, assessment: Assessment, path_of: Callable[[P
             rows.append([name, path_of(sample.photo), sample.folder, score, decision, verdict, at in estimated])
             tested.append((site, at))
     header = ["site", "path", "folder", "score", "is_defective", "certified"]
-    header += ["estimate"] * assessment.plan.method.is_personal
+    header += ["estimate"] if assessment.plan.method.is_personal else []
     write_csv(folder / SCORES_FILE, header, [row[: len(header)] for row in rows])
     _write_wrong_images(folder / wrong_images.FOLDER, assessment, tested)
 

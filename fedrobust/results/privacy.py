@@ -34,7 +34,9 @@ def guarantee(plan: Plan) -> dict[str, Any]:
     if not plan.real:
         found["covers"] = "the images of each simulated site, as they were dealt"
     if plan.attackers:
-        found["not_covered"] = "the attackers' images" + ", and the defects set aside for them" * bool(plan.set_aside)
+        found["not_covered"] = "the attackers' images" + (
+            ", and the defects set aside for them" if plan.set_aside else ""
+        )
     return found
 
 

@@ -92,7 +92,7 @@ def _print_category(name: str, category: Summary) -> None:
         ],
         [
             [
-                label + " (estimate)" * bool(m.get("estimated_images")),
+                label + (" (estimate)" if m.get("estimated_images") else ""),
                 *(shown(value) for value in (m["image_auroc"], m["pixel_auroc"], m["auc_spro"]["0.3"])),
                 *(shown(m[rate], ".1%") for rate in ("false_alarm_rate", "escape_rate", _ESCAPES)),
                 shown(m["bank_rows"], ",.0f"),
@@ -101,17 +101,14 @@ def _print_category(name: str, category: Summary) -> None:
             if (m := category.get(arm))
         ],
     )
-    stated, names = (
-        category["federated"],
-        {"f1_max": "F1-max", "average_precision": "average precision", "aupimo": "AUPIMO"},
-    )
+    stated = category["federated"]
+    names = {"f1_max": "F1-max", "average_precision": "average precision", "aupimo": "AUPIMO"}
     say("Federated: " + ", ".join(f"{name} {shown(stated[key])}" for key, name in names.items()))
     if stated["false_alarm_limit"] is not None:
         say(
             f"On new good parts, expect {stated['expected_false_alarm_rate']:.1%} false alarms from the federated "
             f"model, and at most {stated['false_alarm_limit']:.0%} at 95% confidence"
-            + " (means over the sites)"
-            * (not category["sites_are_alike"])
+            + ("" if category["sites_are_alike"] else " (means over the sites)")
         )
     has_lessons = all(site.get("lessons") for site in category["clients"].values())
     if has_lessons:
@@ -152,7 +149,8 @@ def _print_category(name: str, category: Summary) -> None:
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],
             [[liars, *(shown(v, ".1%") for v in rates.values())] for liars, rates in category["certificate"].items()],
         )
-    if privacy := category["privacy"]:
+    privacy = category["privacy"]
+    if privacy:
         say(
             f"privacy: epsilon {privacy['epsilon']:g}, delta {privacy['delta']:g}, for one {privacy['unit']}, with "
             f"{privacy['noise']} noise. Only the folder 'share' is covered; the rest is the simulation's own knowledge"

@@ -13,7 +13,9 @@ from fedrobust.core.errors import require
 from fedrobust.core.schema import Record
 from fedrobust.evaluation.intervals import interval
 
-FEDERATE, DONT, CANNOT_TELL = "federate", "don't", "cannot tell"
+FEDERATE = "federate"
+DONT = "don't"
+CANNOT_TELL = "cannot tell"
 _TAIL = 0.025
 _NEGLIGIBLE = 0.1
 _MOST_IMAGES = 100_000
@@ -105,7 +107,8 @@ class Evidence(Record):
     @classmethod
     def of(cls, defective: np.ndarray, federated: np.ndarray, alone: np.ndarray, groups: np.ndarray) -> Self:
         """For each test image: is it defective, does each model reject it, and its group's number."""
-        better, tallies = (federated == defective).astype(int) - (alone == defective), []
+        better = (federated == defective).astype(int) - (alone == defective)
+        tallies = []
         for images in (defective, ~defective):
             net = np.bincount(np.unique(groups[images], return_inverse=True)[1], better[images])
             counts = images.sum(), len(net), federated[images].sum(), alone[images].sum(), sum(net > 0), sum(net < 0)
@@ -120,9 +123,11 @@ class Evidence(Record):
         return cls.model_construct(None, **{name: Tally.model_construct(None, **each) for name, each in sums.items()})
 
     def verdict(self) -> dict[str, Any]:
-        found, pairs = {}, []
+        found = {}
+        pairs = []
         for name, tally in self:
-            pairs.append(paired := PairedCounts(tally.wins, tally.losses, tally.groups))
+            paired = PairedCounts(tally.wins, tally.losses, tally.groups)
+            pairs.append(paired)
             weight = tally.groups / max(1, tally.images)  # so that a group counts once in an interval
             counts = {"federated": tally.federated, "local": tally.local}
             rates = {arm: {"count": n, "interval": [*interval(n * weight, tally.groups)]} for arm, n in counts.items()}

@@ -11,8 +11,10 @@ from fedrobust.data.truth import GroundTruth
 from fedrobust.scoring.prediction import Prediction
 
 FOLDER = "wrong_images"  # holds `<row of test_scores.csv, from 1>.jpg`
-MOST_SHOWN, _LEAST_SHOWN = 60, 4
-_SIDE, _GAP = 280, 6
+MOST_SHOWN = 60
+_LEAST_SHOWN = 4
+_SIDE = 280
+_GAP = 6
 
 
 class Decided(NamedTuple):
@@ -36,7 +38,8 @@ def worst_first(rows: Sequence[Decided]) -> list[int]:
     worst = dict[Hashable, int]()
     for at in sorted(range(len(rows)), key=lambda at: (not rows[at].wrong, rows[at].margin)):
         worst.setdefault(rows[at].image, at)
-    turns, place = {True: 0, False: 0}, {}
+    turns = {True: 0, False: 0}
+    place = {}
     for at in worst.values():
         turns[rows[at].defective] += 1
         place[at] = (not rows[at].wrong, turns[rows[at].defective], not rows[at].defective)
@@ -63,10 +66,12 @@ def picture(image: Image.Image, truth: GroundTruth | None, prediction: Predictio
     """A JPEG of the image beside its heat map, on which half the threshold is black and 1.5 times it is yellow."""
     from matplotlib import colormaps
 
-    plain, shown = outlined(image, None, _SIDE), outlined(image, truth, _SIDE)
+    plain = outlined(image, None, _SIDE)
+    shown = outlined(image, truth, _SIDE)
     heat = np.asarray(Image.fromarray(prediction.anomaly_map).resize(plain.size, Image.Resampling.BILINEAR))
     colours = colormaps["inferno"](heat / (prediction.threshold or prediction.score or 1) - 0.5, bytes=True)[..., :3]
-    both, file = Image.new("RGB", (2 * plain.width + _GAP, plain.height), "white"), io.BytesIO()
+    both = Image.new("RGB", (2 * plain.width + _GAP, plain.height), "white")
+    file = io.BytesIO()
     both.paste(shown)
     both.paste(Image.blend(plain, Image.fromarray(colours), 0.7), (plain.width + _GAP, 0))
     both.save(file, "JPEG", quality=80)

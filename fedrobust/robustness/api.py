@@ -44,13 +44,15 @@ class CoordinateMedianAggregator:
 
     def __init__(self, num_samples_per_client: int = 100, seed: int = 42) -> None:
         require(num_samples_per_client >= 1, "num_samples_per_client must be 1 or more")
-        self.num_samples_per_client, self.seed = num_samples_per_client, seed
+        self.num_samples_per_client = num_samples_per_client
+        self.seed = seed
 
     def aggregate(
         self, client_updates: Sequence[np.ndarray], weights: Sequence[float] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Empty and non-finite updates are skipped. `weights` is ignored, as a liar could claim any."""
-        updates, size = as_updates(client_updates), self.num_samples_per_client
+        updates = as_updates(client_updates)
+        size = self.num_samples_per_client
         used = [u for u in updates if u.size and np.abs(u).max() <= MAX_FEATURE_VALUE]
         require(used, "no client update is left to aggregate: all are empty or not finite")
         merged = merge_aligned(used, coordinate_median, size, self.seed, Search.best())
@@ -79,7 +81,9 @@ class ModelPoisoningAttack:
         _one_of("attack_type", attack_type, "scaling", "noise", "sign_flip")
         require(math.isfinite(scale_factor), "scale_factor must be finite")
         require(0 <= noise_std < math.inf, "noise_std must be finite, and 0 or more")
-        self.attack_type, self.scale_factor, self.noise_std = attack_type, scale_factor, noise_std
+        self.attack_type = attack_type
+        self.scale_factor = scale_factor
+        self.noise_std = noise_std
         self._rng = np.random.default_rng(seed)
 
     def apply(self, client_updates: Sequence[np.ndarray], malicious_indices: Iterable[int]) -> list[np.ndarray]:

@@ -159,11 +159,13 @@ def inner_product(
 def min_max(rows: np.ndarray, *, honest: Sequence[np.ndarray], seed: int, search: Search) -> np.ndarray:
     """Shejwalkar and Houmansadr, 2021: as far from the mean as keeps within the honest rows' diameter."""
     stack = _honest_stack(honest, len(rows), seed, search).astype(np.float64)
-    centre, push = stack.mean(0), -stack.std(0)
+    centre = stack.mean(0)
+    push = -stack.std(0)
     diameter = np.max([row_distances(stack, site) for site in stack], (0, 1))
     # For each honest row, the positive root of |offset + step * push| = diameter.
     offsets = centre - stack
-    a, b = np.square(push).sum(1).clip(1e-30), (offsets * push).sum(2)
+    a = np.square(push).sum(1).clip(1e-30)
+    b = (offsets * push).sum(2)
     c = np.square(offsets).sum(2) - diameter**2
     return centre + ((-b + np.sqrt((b**2 - a * c).clip(0))) / a).min(0)[:, None] * push
 

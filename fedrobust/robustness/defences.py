@@ -149,7 +149,9 @@ def check_sites(name: str, sites: int, f: int) -> None:
 
 def _affordable(name: str, inputs: RuleInputs) -> RuleInputs:
     """Sites that were dropped or flagged count among the f, where the rule would otherwise be short."""
-    defence, f, present = find_defence(name), inputs.f, len(inputs.sites)
+    defence = find_defence(name)
+    f = inputs.f
+    present = len(inputs.sites)
     if defence.function in (quorum.quorum_scoring, quorum.robust):  # an absent site is simply infinitely far
         return inputs
     while (
@@ -170,7 +172,8 @@ def vector_rule(
     name: str, inputs: RuleInputs, params: Mapping[str, Any], mixing: bool
 ) -> Callable[[np.ndarray], np.ndarray]:
     """An aligned rule, as a function of the `[sites, anchors, d]` stack alone."""
-    inputs, function = _affordable(name, inputs), find_defence(name).function
+    inputs = _affordable(name, inputs)
+    function = find_defence(name).function
 
     def rule(stack: np.ndarray) -> np.ndarray:
         stack = vector_rules.mix_neighbours(stack, inputs.f) if mixing else stack

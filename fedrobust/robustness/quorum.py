@@ -35,8 +35,10 @@ def support(
     n = len(banks)
     panel = np.sort(np.random.default_rng(seed).permutation(n)[:most_sites])
     rank = min(max(1, math.ceil(f * len(panel) / n)), len(panel) - 1) - 1
-    pool, found = MemoryBank.joined(queries, range(n)), []
-    thinned, step = [thin(banks[j], _PANEL_ROWS, seed, search.device) for j in panel], _DISTANCES_AT_ONCE // len(panel)
+    pool = MemoryBank.joined(queries, range(n))
+    found = []
+    thinned = [thin(banks[j], _PANEL_ROWS, seed, search.device) for j in panel]
+    step = _DISTANCES_AT_ONCE // len(panel)
     for at in range(0, len(pool.rows), step):
         distances = np.array([nearest_distances(pool.rows[at : at + step], rows, search) for rows in thinned])
         distances[panel[:, None] == pool.sites[at : at + step]] = np.inf

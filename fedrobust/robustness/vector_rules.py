@@ -56,7 +56,8 @@ def krum(stack: np.ndarray, *, f: int) -> np.ndarray:
 def bulyan(stack: np.ndarray, *, f: int) -> np.ndarray:
     """El Mhamdi et al., 2018. Krum picks n - 2f rows in turn; the n - 4f values nearest the median remain."""
     n, anchors = stack.shape[:2]
-    distances, each = _squared_distances(stack), np.arange(anchors)
+    distances = _squared_distances(stack)
+    each = np.arange(anchors)
     chosen = np.empty((anchors, n - 2 * f), np.int64)
     for step in range(n - 2 * f):
         scores = _krum_scores(distances, n - step - f - 2)

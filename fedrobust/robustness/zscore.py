@@ -83,7 +83,9 @@ class ZScoreDetector:
     ) -> None:
         require(threshold > 0, f"threshold must be above 0, not {threshold}")
         self.threshold = threshold
-        self._f, self._seed, self._search = num_byzantine, seed, search or Search.best()
+        self._f = num_byzantine
+        self._seed = seed
+        self._search = search or Search.best()
 
     def score_clients(self, client_updates: Sequence[np.ndarray]) -> list[ClientScore]:
         updates = as_updates(client_updates)

@@ -30,7 +30,8 @@ class Scoring:
         wanted: dict[tuple[Photo, ...], dict[str, Model]] = {}
         for model, photos in requests:
             for part in model.parts:
-                if photos and not self.store.cache.path(key := self._key(part, photos)).exists():
+                key = self._key(part, photos)
+                if photos and not self.store.cache.path(key).exists():
                     wanted.setdefault(tuple(photos), {})[key] = part
         passes = [
             (photos, list(parts.items())[at : at + _MODELS_AT_ONCE], self.keep or len(parts) > _MODELS_AT_ONCE)

@@ -78,7 +78,8 @@ class Prediction:
         require(picture.size == self.anomaly_map.shape[::-1], "this is not the image that was scored: its size differs")
         strength = ((self.anomaly_map / (self.threshold or self.score or 1) - 0.7) / 0.6).clip(0, 1)
         picture.paste((255, 110, 0), mask=Image.fromarray((170 * strength).astype(np.uint8)))
-        draw, line = ImageDraw.Draw(picture), max(1, max(picture.size) // 240)
+        draw = ImageDraw.Draw(picture)
+        line = max(1, max(picture.size) // 240)
         for box in self.boxes:
             draw.rectangle((box.left, box.top, box.right - 1, box.bottom - 1), outline=(0, 255, 255), width=line)
         return picture

@@ -11,13 +11,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fedrobust.core.files import write_text
 from fedrobust.core.stored import now
 
-KEY_FILE, CERTIFICATE_FILE = "key.pem", "certificate.pem"
+KEY_FILE = "key.pem"
+CERTIFICATE_FILE = "certificate.pem"
 _VALID = timedelta(days=3650)
 
 
 def own_key(folder: Path) -> bytes:
     """Made at the first call."""
-    if not (path := folder / KEY_FILE).exists():
+    path = folder / KEY_FILE
+    if not path.exists():
         form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         write_text(path, ec.generate_private_key(ec.SECP384R1()).private_bytes(*form).decode(), durable=True)
     path.chmod(0o600)

@@ -54,7 +54,7 @@ class MessageField(Record):
 
     def in_words(self, hashed: bool = True) -> str:
         meaning = _MEANINGS.get(self.name, "part of a secure sum")
-        parts = (self.form, f"{self.size:,} bytes", f"SHA-256 {self.sha256[:16]}" * hashed)
+        parts = (self.form, f"{self.size:,} bytes", f"SHA-256 {self.sha256[:16]}" if hashed else "")
         return f"  {self.name}, {meaning}: {', '.join(filter(None, parts))}"
 
 

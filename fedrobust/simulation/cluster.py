@@ -45,9 +45,10 @@ def _gpu_count() -> int:
 
 
 def _start(workers: int, device: str, options: dict[str, Any]) -> dict[str, float]:
-    threads, gpus = max(1, cores() // workers), min(workers, _gpu_count()) if device == "cuda" else 0
+    threads = max(1, cores() // workers)
+    gpus = min(workers, _gpu_count()) if device == "cuda" else 0
     os.environ.setdefault("RAY_worker_niceness", "0")
-    log.info("Ray is starting, with %d worker%s", workers, "s" * (workers > 1))
+    log.info("Ray is starting, with %d worker%s", workers, "s" if workers > 1 else "")
     try:
         ray_start.start(num_cpus=threads * workers, num_gpus=gpus, **options)
     except Exception as error:  # which is the class that Ray raises when a busy machine makes it time out
@@ -107,7 +108,8 @@ def run_on_ray(
     verbose: bool,
     preload: bool,
 ) -> None:
-    server, running = ServerApp(), threading.Lock()
+    server = ServerApp()
+    running = threading.Lock()
 
     @server.main()
     def main(flowers: Any, _: Any) -> None:

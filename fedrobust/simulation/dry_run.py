@@ -21,9 +21,11 @@ _RAY_BYTES = 0.4e9
 def describe_run(config: Config) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         plans = make_plans(config, Path(scratch))
-        if inventory := plans[0].category.inventory:
+        inventory = plans[0].category.inventory
+        if inventory:
             rows = [
-                [row.folder, f"{row.count_of_files:,}", "not used: " * (not row.used) + row.use] for row in inventory
+                [row.folder, f"{row.count_of_files:,}", ("" if row.used else "not used: ") + row.use]
+                for row in inventory
             ]
             print_table("The files of the data", ["folder", "files", "used as"], rows)
         for plan in plans:
@@ -42,7 +44,8 @@ def _describe(plan: Plan) -> None:
     sites = len(plan.sites)
     print_table(
         f"{plan.category.name}: {spec.backbone} at {spec.size[0]} x {spec.size[1]}, {patches:,} patches of {dim} "
-        f"features an image, {config.detector} by {method.rule_in_effect}" + f" to {bank:,} rows" * method.sends_rows,
+        f"features an image, {config.detector} by {method.rule_in_effect}"
+        + (f" to {bank:,} rows" if method.sends_rows else ""),
         ["site", "bank images", "held out", "test images", "defects that teach", "rows sent", ""],
         [
             [

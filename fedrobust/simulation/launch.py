@@ -61,7 +61,8 @@ def simulated_sites(scratch: Path, around: Callable[[], AbstractContextManager[o
 def _keep_to_the_workers_threads() -> None:
     """NumPy and torch are imported before Ray says how many cores a worker has, so they would take all of them."""
     threadpool_limits(threads())
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.set_num_threads(threads())
 
 
@@ -70,7 +71,8 @@ def _in_a_worker() -> Iterator[None]:
     _keep_to_the_workers_threads()
     yield
     # glibc keeps what a backbone has freed, which for large images is half a gigabyte in every idle worker.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 

@@ -52,7 +52,8 @@ def simulate(
                     *(plan.category.name, len(plan.sites), store.spec.backbone, *store.shape, store.search.backend),
                 )
             for plan, store, target in zip(plans, stores, targets, strict=True):
-                name, staged = plan.category.name, scratch / "staged" / str(len(categories))
+                name = plan.category.name
+                staged = scratch / "staged" / str(len(categories))
                 within = target.relative_to(out)
                 checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)

@@ -61,13 +61,16 @@ def make_cells(points: list[Point], scratch: Path, cache: ArrayCache | None) -> 
     for point in points:
         config = point.config
         given = config.data.root or config.data.manifest
-        folders, depth = config.federated.partitioning == "folders", config.preprocessing.bit_depth
+        folders = config.federated.partitioning == "folders"
+        depth = config.preprocessing.bit_depth
         source = digest(config.data, folders, depth, given or config.seed)
         if source not in data:
             found = load_categories(config.model_copy(update=split), scratch)
             data[source] = [(category, _data_digest(category)) for category in found]
         for category, data_sha256 in data[source]:
-            plan, store, impossible = None, None, ""
+            plan = None
+            store = None
+            impossible = ""
             try:
                 plan = make_plan(config, category)
             except FedRobustError as error:

@@ -93,11 +93,13 @@ def _points(study: Study, base: Settings, fixed: Mapping[str, Any], source: obje
 
 def load_study(source: Source, overrides: Mapping[str, Any]) -> tuple[Study, Config, list[Point]]:
     """The `study` section, the config that the grids start from, and every point."""
-    settings, name = overridden(read_settings(source), overrides), name_of(source)
+    settings = overridden(read_settings(source), overrides)
+    name = name_of(source)
     require("study" in settings, f"{name}: has no 'study' section; a single run is 'fedrobust simulate'")
     study = validate(Study, settings.pop("study"), f"{name}: study")
     settings = overridden(settings, {"output.dir": (settings.get("output") or {}).get("dir", "outputs/study")})
-    base, points = validate(Config, settings, name), list(_points(study, settings, overrides, name))
+    base = validate(Config, settings, name)
+    points = list(_points(study, settings, overrides, name))
     require(points, f"{name}: no grid has the categories that --categories names")
     # Defects that any cell plants are kept out of every cell's test set, so that all can be compared.
     planted = any(p.config.attack.type != "none" and find_attack(p.config.attack.type).plants for p in points)

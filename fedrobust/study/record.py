@@ -50,7 +50,8 @@ def cell_record(assessment: Assessment, outcome: Outcome, thumbnails: Path) -> d
     views: dict[tuple[float, ...], int] = {}
     influence: list[object] = []
     tests: dict[tuple[tuple[str, bool], ...], int] = {}
-    sites, curves = {}, dict[str, list[list[float]]]()
+    sites = {}
+    curves = dict[str, list[list[float]]]()
     for site in assessment.sites:
         test = tuple((sample.photo.sha256[:12], sample.defective) for sample in site.test)
         sites[str(site.number)] = {"test": tests.setdefault(test, len(tests))}

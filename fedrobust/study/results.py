@@ -53,12 +53,16 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     require((folder / MANIFEST).exists(), f"{folder}: holds no {MANIFEST}, so it is not the output of a study")
-    manifest, cells = read_versioned(folder / MANIFEST, FORMAT_VERSION), []
+    manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    cells = []
     for entry in manifest["cells"]:
-        record, status = None, f"failed: {entry['failure']}" if entry["failure"] else "not run yet"
-        if (path := cell_path(folder, entry["key"])).exists():
+        record = None
+        status = f"failed: {entry['failure']}" if entry["failure"] else "not run yet"
+        path = cell_path(folder, entry["key"])
+        if path.exists():
             try:
-                record, status = read_versioned(path, FORMAT_VERSION), "finished"
+                record = read_versioned(path, FORMAT_VERSION)
+                status = "finished"
             except DamagedFile as error:
                 status = f"damaged: {error}"
         status = f"not applicable: {entry['impossible']}" if entry["impossible"] else status
@@ -69,7 +73,8 @@ def read_results(folder: Path) -> Results:
 
 
 def _settings(cell: Result) -> dict[str, Any]:
-    config, privacy = cell.config, cell.config.privacy
+    config = cell.config
+    privacy = cell.config.privacy
     return {
         "cell": cell.key,
         "labels": "; ".join(f"{axis}={label}" for axis, label in cell.labels.items()),

@@ -138,7 +138,8 @@ def dry_run(points: list[Point]) -> None:
 
 def run_cells(study: Study, base: Config, points: list[Point], overwrite: bool, verbose: bool) -> list[str]:
     """Returns why each failed cell failed. Such cells are tried again by the next call."""
-    out, failures = base.output.dir, dict[str, str]()
+    out = base.output.dir
+    failures = dict[str, str]()
     refuse_finished([out / "summary.json"], overwrite)
     with claim(out) as scratch:
         if (out / MANIFEST).exists():

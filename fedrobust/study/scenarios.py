@@ -41,7 +41,8 @@ def image_trial(config: Config, category: Category, rows: int, scratch: Path) ->
     plan = make_plan(config, category)
     store = plan.open_store(ArrayCache(scratch))
     updates = [store.bank(site.photos, rows, config.seed) for site in plan.sites]
-    honest, scoring = np.concatenate(updates), Scoring(store, keep=True)
+    honest = np.concatenate(updates)
+    scoring = Scoring(store, keep=True)
 
     def accuracy(bank: np.ndarray) -> Row:
         model = MemoryBank.of(bank)
@@ -55,7 +56,8 @@ def _measure(trial: Trial, bank: np.ndarray, liars: set[int], flagged: set[int])
     def share(part: float, whole: float) -> float:
         return part / whole if whole else 0.0
 
-    values, found = trial.standardise(bank), len(flagged & liars)
+    values = trial.standardise(bank)
+    found = len(flagged & liars)
     return {
         "mean_deviation": abs(float(values.mean())),
         "std_deviation": abs(float(values.std()) - 1),
@@ -71,7 +73,8 @@ def _three_ways(
     trial: Trial, seed: int, fraction: float, attack: str, bank_size: int, threshold: float
 ) -> Iterator[Row]:
     """Robust with scoring, robust without, and standard."""
-    n, updates = len(trial.updates), trial.updates
+    n = len(trial.updates)
+    updates = trial.updates
     liars = set(range(attacker_count(n, fraction, least=0)))
     if liars:
         updates = ModelPoisoningAttack(attack, seed=seed).apply(updates, sorted(liars))
@@ -89,7 +92,9 @@ def scenario_rows(
     trials: dict[int, Trial], fractions: Sequence[float], attacks: Sequence[str], bank_size: int, threshold: float
 ) -> list[Row]:
     """Three rows for each scenario, each the mean over the trials, which are given by seed."""
-    scenarios, rows, first = [(0.0, "none"), *product(fractions, attacks)], [], next(iter(trials.values()))
+    scenarios = [(0.0, "none"), *product(fractions, attacks)]
+    rows = []
+    first = next(iter(trials.values()))
     for fraction in fractions:
         if fraction and not attacker_count(len(first.updates), fraction, least=0):
             log.warning(

@@ -54,16 +54,20 @@ class WatchedGrid:
         return getattr(self._grid, name)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        messages, replies = list(messages), list[Message]()
+        messages = list(messages)
+        replies = list[Message]()
         if not messages:
             return replies
         self.bytes_down += sum(map(_size, messages))
-        started, unsent, waiting = time.monotonic(), iter(messages), set[str]()
+        started = time.monotonic()
+        unsent = iter(messages)
+        waiting = set[str]()
         kind = messages[0].metadata.message_type
         with stage(self.label + _TITLES.get(kind, "sites are working"), len(messages)) as advance:
             arrived: list[Message] = []
             while len(replies) < len(messages) and (waited := time.monotonic() - started) < (timeout or math.inf):
-                if wave := list(islice(unsent, _IN_FLIGHT - len(waiting))):
+                wave = list(islice(unsent, _IN_FLIGHT - len(waiting)))
+                if wave:
                     waiting.update(self.push_messages(wave))
                     self.unanswered += len(wave)
                 elif not arrived:
@@ -108,7 +112,8 @@ def _size(message: Message) -> int:
 
 
 def convene(flowers: Grid, count: int, on_ray: bool = True) -> WatchedGrid:
-    grid, deadline = WatchedGrid(flowers, on_ray), time.monotonic() + _START_SECONDS
+    grid = WatchedGrid(flowers, on_ray)
+    deadline = time.monotonic() + _START_SECONDS
     while len(nodes := list(grid.get_node_ids())) < count:
         require(time.monotonic() < deadline, f"only {len(nodes)} of {count} nodes connected")
         check_cancelled()

@@ -11,7 +11,9 @@ from fedrobust.updates.messages import Replies, Request
 
 LEAST_SHARE = 0.009  # of a privacy budget; less would need more noise than a secure sum has room for
 # The photos that a release is about. Each set has the whole privacy budget, as no photo is in two.
-GOOD, HELD_OUT, DEFECTIVE = "bank", "held out", "defective"
+GOOD = "bank"
+HELD_OUT = "held out"
+DEFECTIVE = "defective"
 
 UpdateShape = tuple[int, ...]
 

@@ -39,7 +39,8 @@ def subject_of(
 
 
 def training_examples(audit: Audit, path: Path, tested: Path, size: Size) -> Examples:
-    data, classes = read_labelled(path), read_labelled(tested).classes
+    data = read_labelled(path)
+    classes = read_labelled(tested).classes
     outputs = min(len(subject.decide(audit.examples.images[:1]).values[0]) for subject in audit.subjects)
     require(
         data.labels.max() < outputs and (data.classes == classes or not (data.classes and classes)),
@@ -51,20 +52,23 @@ def training_examples(audit: Audit, path: Path, tested: Path, size: Size) -> Exa
 def open_audit(
     sources: Sequence[Source], path: Path, size: Size | None, config: AuditConfig, device: str
 ) -> tuple[Audit, list[Classifier], Size]:
-    data, models = read_labelled(path), [load_classifier(source.model, source.weights) for source in sources]
+    data = read_labelled(path)
+    models = [load_classifier(source.model, source.weights) for source in sources]
     sizes = {model.size for model in models if model.size}
     require(
         size or len(sizes) <= 1, "--size: these models were made for different sizes; choose one to compare them at"
     )
     size = size or next(iter(sizes), data.size)
     subjects = [subject_of(s.name, model, data, size, config, device) for s, model in zip(sources, models, strict=True)]
-    notes = [f"images are resized to {size[0]} x {size[1]} before any shift or attack"] * (size != data.size)
+    notes = [f"images are resized to {size[0]} x {size[1]} before any shift or attack"] if size != data.size else []
     notes += [
         f"{s.name} has {s.class_count} outputs and the data {len(data.classes)} classes, taken as its first"
         for s in subjects
         if data.classes and s.class_count != len(data.classes)
     ]
-    novel, surrogate, settings = list[np.ndarray](), None, config.adversarial
+    novel = list[np.ndarray]()
+    surrogate = None
+    settings = config.adversarial
     if config.dar.novel:
         novel = examples_of(read_labelled(config.dar.novel, labelled=False), config.images, size, config.seed).images
     if settings.surrogate:

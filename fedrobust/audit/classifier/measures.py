@@ -26,7 +26,8 @@ def ranking(measured: Mapping[str, Sequence[float]], targets: Mapping[str, Seque
         for measure, scores in measured.items():
             pairs = np.array([scores, values], float)
             pairs = pairs[:, np.isfinite(pairs).all(0)]
-            if (count := pairs.shape[1]) >= _LEAST_MODELS and np.ptp(pairs, 1).all():
+            count = pairs.shape[1]
+            if count >= _LEAST_MODELS and np.ptp(pairs, 1).all():
                 found.append((measure, count, *map(float, kendalltau(*pairs))))
         for measure, count, tau, p in sorted(found, key=lambda entry: -abs(entry[2])):
             most = 1 - 4 / (count * (count - 1))  # one swap short: a perfect order is no certainty
@@ -41,14 +42,17 @@ def _of_weights(
     audit: Audit, subject: ClassifierSubject, initial: nn.Module | None, data: Examples
 ) -> list[dict[str, float]]:
     sample = data.head(audit.config.measures.images)
-    x, labels = as_tensor(sample.images, subject.device), torch.tensor(sample.labels, device=subject.device)
-    network, start = folded(subject.network, x[:2]), initial and folded(initial.to(subject.device), x[:2])
+    x = as_tensor(sample.images, subject.device)
+    labels = torch.tensor(sample.labels, device=subject.device)
+    network = folded(subject.network, x[:2])
+    start = initial and folded(initial.to(subject.device), x[:2])
     margin = float(margins(torch.tensor(subject.decide(data.images).values), torch.tensor(data.labels)).quantile(0.1))
     if margin <= 0:
         audit.notes.append(
             "where over a tenth of the images are misclassified the margin is negative, and nothing is divided by it"
         )
-    if foreign := foreign_layers(network):
+    foreign = foreign_layers(network)
+    if foreign:
         audit.notes.append(f"{subject.name}: the norms are not defined for its layers {', '.join(foreign)}")
     return [
         {"margin": margin}
@@ -61,12 +65,14 @@ def _of_weights(
 def measures(audit: Audit, initials: Mapping[str, nn.Module | None], train: Examples | None) -> Tables:
     names = ("norms", "sharpness", "ood_performance", "performance_gap", "proportional_performance", "train_val_gap")
     tables: Tables = {name: [] for name in names}
-    measured, targets = dict[str, list[float]](), dict[str, list[float]]()
+    measured = dict[str, list[float]]()
+    targets = dict[str, list[float]]()
     if not train:
         audit.notes.append(
             "with no --train_data, margin and sharpness are taken on the test images, and there is no train_val_gap"
         )
-    under_shifts, clean = audit.under_shifts, audit.clean
+    under_shifts = audit.under_shifts
+    clean = audit.clean
     with stage("robustness measures", len(audit.subjects)) as advance:
         for subject in audit.subjects:
             assert isinstance(subject, ClassifierSubject)
@@ -80,10 +86,11 @@ def measures(audit: Audit, initials: Mapping[str, nn.Module | None], train: Exam
                         key
                     ]
             for (shift, severity), by_model in under_shifts.items():
-                figures, where = by_model[subject][1], model | {"shift": shift, "severity": severity}
+                figures = by_model[subject][1]
+                where = model | {"shift": shift, "severity": severity}
                 tables["ood_performance"].append(where | figures)
                 for name, gap in zip(names[3:], gaps(under_shifts[CLEAN][subject][1], figures), strict=False):
-                    tables[name] += [where | gap] * ((shift, severity) != CLEAN)
+                    tables[name] += [where | gap] if (shift, severity) != CLEAN else []
             tested = subject.figures(clean[subject], audit.examples)
             trained = subject.figures(subject.decide(train.images), train) if train else dict.fromkeys(tested)
             tables["train_val_gap"].append(model | gaps(trained, tested)[0] | {"train_accuracy": trained["accuracy"]})

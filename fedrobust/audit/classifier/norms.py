@@ -39,7 +39,8 @@ def foreign_layers(network: nn.Module) -> list[str]:
 def folded(network: nn.Module, x: Tensor) -> nn.Module:
     """A copy in which each batch norm that directly follows a layer is part of that layer, if the output stays."""
     network = copy.deepcopy(network).eval()
-    names, trace = {module: name for name, module in network.named_modules()}, calls(network, x)
+    names = {module: name for name, module in network.named_modules()}
+    trace = calls(network, x)
     uses = Counter(call.module for call in trace)
     for norm in (
         call
@@ -58,7 +59,8 @@ def _swap(network: nn.Module, x: Tensor, new: dict[str, nn.Module]) -> None:
         torch.manual_seed(0)
         return network(x)
 
-    old, before = {name: network.get_submodule(name) for name in new}, logits()
+    old = {name: network.get_submodule(name) for name in new}
+    before = logits()
     for modules in (new, old):
         for name, module in modules.items():
             network.set_submodule(name, module)
@@ -88,7 +90,9 @@ def path_norm(network: nn.Module, x: Tensor) -> float:
         if isinstance(module, _BATCH_NORM):
             scale = _scale(module)
             shift = (0 if module.bias is None else module.bias) - scale * module.running_mean  # type: ignore[operator]
-            module.weight, module.bias, module.eps = nn.Parameter(scale), nn.Parameter(shift), 1e-30
+            module.weight = nn.Parameter(scale)
+            module.bias = nn.Parameter(shift)
+            module.eps = 1e-30
             module.reset_running_stats()
     first = next(call.module for call in calls(network, x[:1].double()) if isinstance(call.module, _WEIGHTED))
     first.register_forward_pre_hook(lambda _, inputs: torch.ones_like(inputs[0]))
@@ -105,22 +109,26 @@ def norm_measures(
     network: nn.Module, initial: nn.Module | None, x: Tensor, margin: float, images: int
 ) -> dict[str, float]:
     """Of folded networks. Products are given as base-10 logarithms; what is undefined is NaN."""
-    layers, positive = matrices(network), margin if margin > 0 else math.nan
+    layers = matrices(network)
+    positive = margin if margin > 0 else math.nan
     norms = {
         name: np.array([float(torch.linalg.matrix_norm(w, order)) for w in layers]) for name, order in _ORDERS.items()
     }
     found = {"margin": margin, "parameters": float(sum(p.numel() for p in network.parameters()))}
     logs = {name: sum(map(_log, values)) for name, values in norms.items()}
     for name, values in norms.items():
-        found[f"log_product_{name}"], found[f"log_product_{name}_over_margin"] = logs[name], logs[name] - _log(margin)
-        found[f"sum_{name}"], found[f"sum_{name}_over_margin"] = values.sum(), values.sum() / positive
+        found[f"log_product_{name}"] = logs[name]
+        found[f"log_product_{name}_over_margin"] = logs[name] - _log(margin)
+        found[f"sum_{name}"] = values.sum()
+        found[f"sum_{name}_over_margin"] = values.sum() / positive
     found["log_path_norm"] = _log(path_norm(network, x))
     found["log_path_norm_over_margin"] = found["log_path_norm"] - _log(margin)
     moved = [w - w0 for w, w0 in zip(layers, matrices(initial), strict=True)] if initial else layers
     frobenius, spectral = (np.array([float(torch.linalg.matrix_norm(w, order)) for w in moved]) for order in ("fro", 2))
     found["distance_from_initialisation"] = float(np.linalg.norm(frobenius)) if initial else math.nan
     found["spectral_distance_from_initialisation"] = float(np.linalg.norm(spectral)) if initial else math.nan
-    rows, scale = np.array([float(w.norm(dim=1).sum()) for w in moved]), _log(margin) + _log(images) / 2
+    rows = np.array([float(w.norm(dim=1).sum()) for w in moved])
+    scale = _log(margin) + _log(images) / 2
     with np.errstate(all="ignore"):
         return found | {
             "log_bound_l1_inf": logs["l1_inf"] + len(layers) * _log(2) - scale,

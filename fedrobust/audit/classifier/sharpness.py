@@ -32,7 +32,9 @@ class _Landscape:
     """A network's accuracy and loss as functions of all its weights in one vector."""
 
     def __init__(self, network: nn.Module, x: Tensor, labels: Tensor, settings: MeasureSettings, seed: int) -> None:
-        self._network, self._settings, self._seed = network, settings, seed
+        self._network = network
+        self._settings = settings
+        self._seed = seed
         self._batches = list(zip(x.split(_BATCH), labels.split(_BATCH), strict=True))
         self._named = dict(network.named_parameters())
         self.weights = nn.utils.parameters_to_vector(self._named.values()).detach()
@@ -53,7 +55,8 @@ class _Landscape:
         return self._clean - sum(draws) / len(draws)
 
     def worst_drop(self, size: Tensor) -> float:
-        change, steps = torch.zeros_like(size), self._settings.steps
+        change = torch.zeros_like(size)
+        steps = self._settings.steps
         for step in range(steps):
             x, labels = self._batches[step % len(self._batches)]
             loss = nn.functional.cross_entropy(self._logits(self.weights + change.requires_grad_(), x), labels)
@@ -65,13 +68,15 @@ class _Landscape:
 def sharpness_measures(
     network: nn.Module, initial: nn.Module | None, x: Tensor, labels: Tensor, settings: MeasureSettings, seed: int
 ) -> dict[str, float]:
-    landscape, found = _Landscape(network, x, labels, settings, seed), {}
+    landscape = _Landscape(network, x, labels, settings, seed)
+    found = {}
     weights = landscape.weights
     moved = weights - nn.utils.parameters_to_vector(initial.parameters()) if initial else weights * math.nan
     for name, drop in (("pac_bayes", landscape.random_drop), ("worst_case", landscape.worst_drop)):
         for suffix, unit in (("", torch.ones_like(weights)), ("_magnitude", weights.abs() + _FLOOR)):
             size = largest_tolerated(lambda s, drop=drop, unit=unit: drop(s * unit), settings.bisections)  # type: ignore[misc]
-            found[f"{name}{suffix}_noise"], found[f"{name}{suffix}_sharpness"] = size, size**-2
+            found[f"{name}{suffix}_noise"] = size
+            found[f"{name}{suffix}_sharpness"] = size**-2
             if not suffix:
                 for origin, vector in (("origin", weights), ("initialisation", moved)):
                     found[f"{name}_from_{origin}"] = float(vector.square().sum()) / (4 * size**2)

@@ -16,7 +16,8 @@ from fedrobust.classifiers.tracing import calls
 from fedrobust.core.errors import FedRobustError, require, unknown
 
 _PIXELS_IN_A_BATCH = 2**17
-_GAMMA, _TOP_CLASSES = 0.1, 100
+_GAMMA = 0.1
+_TOP_CLASSES = 100
 
 
 def _generalised_entropy(logits: np.ndarray) -> np.ndarray:
@@ -63,7 +64,9 @@ class ClassifierSubject(Subject):
         self, name: str, network: nn.Module, config: AuditConfig, device: str, size: tuple[int, int], classes: list[str]
     ) -> None:
         super().__init__(name, config, device)
-        self.network, self.classes, self.size = network.to(device).eval().requires_grad_(False), classes, size
+        self.network = network.to(device).eval().requires_grad_(False)
+        self.classes = classes
+        self.size = size
         self.batch_size = max(1, _PIXELS_IN_A_BATCH // math.prod(size)) * (1 if device == "cpu" else 8)
         modules = dict(network.named_modules())
         for module in config.defence.modules:
@@ -117,7 +120,8 @@ class ClassifierSubject(Subject):
         return Decisions(logits.argmax(1), logits)
 
     def figures(self, decisions: Decisions, examples: Examples) -> dict[str, float | None]:
-        said, true = decisions.labels, examples.labels
+        said = decisions.labels
+        true = examples.labels
         f1 = [
             2 * np.sum((said == c) & (true == c)) / (np.sum(said == c) + np.sum(true == c))
             for c in np.union1d(said, true)

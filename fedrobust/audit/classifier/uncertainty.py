@@ -44,7 +44,9 @@ def _decided(subject: Subject, images: Images, aim: str) -> Decisions:
 
 
 def uncertainty(audit: Audit) -> Tables:
-    sample, confidence, rows = audit.examples.head(audit.config.adversarial.images), CONFIDENCES["softmax"], list[Row]()
+    sample = audit.examples.head(audit.config.adversarial.images)
+    confidence = CONFIDENCES["softmax"]
+    rows = list[Row]()
     nothing = audit.unknown["unrecognisable"]
     unknown = (audit.novel or [image for images in zip(*nothing, strict=True) for image in images])[
         : len(sample.images)
@@ -55,7 +57,8 @@ def uncertainty(audit: Audit) -> Tables:
             threshold = acceptance_threshold(confidence(right), audit.config.dar.accept)
             for aim in AIMS:
                 known = _decided(subject, sample.images, aim)
-                found, hits = confidence(known.values), known.labels == sample.labels
+                found = confidence(known.values)
+                hits = known.labels == sample.labels
                 rows.append(
                     {
                         "model": subject.name,

@@ -17,7 +17,8 @@ _SCORE = 0.5  # what scoring an image costs, in gradients
 
 
 def _gradient_seconds(subject: Subject, audit: Audit) -> float:
-    x, labels = as_tensor(audit.examples.images[:1], subject.device), torch.zeros(1, device=subject.device)
+    x = as_tensor(audit.examples.images[:1], subject.device)
+    labels = torch.zeros(1, device=subject.device)
     for _ in range(2):  # the first builds the graph
         start = time.perf_counter()
         searches.with_gradient(lambda z: (subject.loss(subject.outputs(z), labels), labels), x)[2].cpu()
@@ -26,21 +27,26 @@ def _gradient_seconds(subject: Subject, audit: Audit) -> float:
 
 def gradients(audit: Audit, parts: Collection[str]) -> tuple[float, float, float]:
     """The least and the most for each model, and the most for the surrogate. An attack ends when it has worked."""
-    config, count, asked = audit.config, len(audit.examples.images), set(parts)
-    shifts, attacks, explained = config.shifts, config.adversarial, config.explanations
+    config = audit.config
+    count = len(audit.examples.images)
+    asked = set(parts)
+    shifts = config.shifts
+    attacks = config.adversarial
+    explained = config.explanations
     sets = (1 + len(shifts.conditions)) * bool(asked & {"shifts", "dar"}) + 5 * ("dar" in asked)
-    least, spare, borrowed = _SCORE * (count + sets * min(count, shifts.images)), 0.0, 0.0
+    least = _SCORE * (count + sets * min(count, shifts.images))
+    spare = 0.0
+    borrowed = 0.0
     for norm in attacks.norms if asked & {"adversarial", "dar"} else ():
         tries = min(count, attacks.images) * (len(attacks.epsilons(norm)) - 1 if "adversarial" in asked else 1)
         for name in applicable(config, norm, bool(audit.surrogate)):
             borrowed += tries * attacks.steps * (name == "transfer")
             spare += tries * {"transfer": _SCORE, "square": _SCORE * attacks.queries}.get(name, attacks.steps)
     if "explanations" in asked and "integrated_gradients" in explained.methods:
-        maps, first = (
-            min(count, explained.images) * (1 + len(explained.conditions)),
-            min(FIRST_STEPS, explained.max_steps),
-        )
-        least, spare = least + maps * first, spare + maps * (explained.max_steps - first)
+        maps = min(count, explained.images) * (1 + len(explained.conditions))
+        first = min(FIRST_STEPS, explained.max_steps)
+        least = least + maps * first
+        spare = spare + maps * (explained.max_steps - first)
     return least, least + spare, borrowed
 
 

@@ -42,7 +42,8 @@ _ALL_TAUGHT = "every defective image here taught lessons, so the figures on defe
 def _run_config(folder: Path) -> Config | None:
     """That of the run which a model lies in, for its data section."""
     for place in (folder, folder.absolute().parent, folder.absolute().parent.parent):
-        if (path := place / "federated_config.json").exists():
+        path = place / "federated_config.json"
+        if path.exists():
             record = read_versioned(path, 1)
             return validate(
                 Config, {key: record.get(key) for key in ("seed", "data", "federated")}, path, context=STORED
@@ -94,7 +95,8 @@ def examples_of(category: Category, config: AuditConfig, seen: set[str]) -> Exam
 def _novel(
     category: Category, root: Path | None, config: AuditConfig, like: np.ndarray
 ) -> tuple[list[np.ndarray], str]:
-    count, size = config.shifts.images, (like.shape[1], like.shape[0])
+    count = config.shifts.images
+    size = (like.shape[1], like.shape[0])
     others = [
         f
         for f in (subfolders(root) if root and not category.sites else ())
@@ -118,9 +120,11 @@ def _novel(
 
 def _surrogate(first: DetectorSubject) -> Surrogate:
     """A small detector of the same parts on another backbone: what an attacker without the model could build."""
-    settings, spec = first.config.adversarial, first.model.features
+    settings = first.config.adversarial
+    spec = first.model.features
     backbone = settings.surrogate or (DINO if spec.backbone != DINO else "resnet18")
-    weights, size = find_weights(backbone, settings.surrogate_weights), input_size(backbone, spec.size, [spec.size])
+    weights = find_weights(backbone, settings.surrogate_weights)
+    size = input_size(backbone, spec.size, [spec.size])
     layers = () if backbone == DINO else ("layer2", "layer3")
     other = FeatureSpec(backbone, file_digest(weights), layers, 3, size, spec.mean, spec.std)
     model = Detector("", other, first.model.shared, first.threshold, weights=weights, device=first.model.device)
@@ -145,11 +149,15 @@ def open_audit(
 ) -> Audit:
     models = [load_model(source.model, weights=source.weights, device=device).on_this_machine() for source in sources]
     require(len({m.category for m in models}) == 1, "--model: models that are compared must be of one category")
-    config, folder = _in_whole_levels(config), Path(sources[0].model)
-    category, run = open_category(folder, models[0], root, scratch), _run_config(folder)
-    taught, warnings = _teaching([Path(source.model).expanduser() for source in sources], category), {}
+    config = _in_whole_levels(config)
+    folder = Path(sources[0].model)
+    category = open_category(folder, models[0], root, scratch)
+    run = _run_config(folder)
+    taught = _teaching([Path(source.model).expanduser() for source in sources], category)
+    warnings = {}
     if taught and all(sample.photo.sha256 in taught for sample in category.test if sample.defective):
-        taught, warnings = set(), {_ALL_TAUGHT: None}
+        taught = set()
+        warnings = {_ALL_TAUGHT: None}
     examples = examples_of(category, config, taught.union(*(model.trained_on for model in models)))
     least = min(config.images, config.shifts.images, config.adversarial.images)
     require(
@@ -165,7 +173,7 @@ def open_audit(
         for text in (*m.notes, m.threshold_note)
         if text
     ]
-    notes += [f"{len(taught)} defective images are left out, as they or their parts taught lessons"] * bool(taught)
+    notes += [f"{len(taught)} defective images are left out, as they or their parts taught lessons"] if taught else []
     surrogate = _surrogate(subjects[0]) if attacked and "transfer" in config.adversarial.attacks else None
     if surrogate:
         notes.append(f"transfer attacks come from a detector on {surrogate.subject.name}")

@@ -35,8 +35,11 @@ class DetectorSubject(Subject):
             model.threshold and model.threshold > 0, f"{name}: has no threshold; set one with 'fedrobust calibrate'"
         )
         require(not config.defence.modules, "defence.modules: is for classifiers; a detector takes defence.preprocess")
-        self.model, self.threshold, self.references = model, model.threshold or 0, references
-        self.may_be_random, network = self.defended, model.embedder.network
+        self.model = model
+        self.threshold = model.threshold or 0
+        self.references = references
+        self.may_be_random = self.defended
+        network = model.embedder.network
         self._graph = lru_cache(2)(
             lambda h, w: DetectorGraph(network, model.features, model.model, (w, h), model.ignore)
         )
@@ -69,25 +72,30 @@ class DetectorSubject(Subject):
 
     def _predict(self, picture: Image.Image) -> Prediction:
         """The two halves of `Detector.predict`."""
-        model, known = self.model, self._patches
-        if (key := digest(np.asarray(picture), model.features, model.ignore)) not in known:
+        model = self.model
+        known = self._patches
+        key = digest(np.asarray(picture), model.features, model.ignore)
+        if key not in known:
             (known[key],) = model.patches([picture])
             while len(known) > 1 and sum(rows.nbytes for rows in known.values()) > _BYTES_REMEMBERED:
                 del known[next(iter(known))]
         return model.from_patches(known[key], picture.size)
 
     def decide(self, images: Images, vote: bool = False) -> Decisions:
-        found, count = [], self.draws if vote else 1
+        found = []
+        count = self.draws if vote else 1
         for image in images:
             with torch.no_grad():
                 draws = [self.preprocessed(as_tensor([image], self.device)).clamp(0, 1) for _ in range(count)]
             predictions = [self._predict(as_picture(as_images(x)[0])) for x in draws]
             found.append(sorted(predictions, key=lambda p: p.score)[count // 2])
-        labels, scores = np.array([int(bool(p.is_defective)) for p in found]), np.array([p.score for p in found])
+        labels = np.array([int(bool(p.is_defective)) for p in found])
+        scores = np.array([p.score for p in found])
         return Decisions(labels, scores, [p.anomaly_map for p in found])
 
     def figures(self, decisions: Decisions, examples: Examples) -> dict[str, float | None]:
-        defective, pixels = examples.labels == 1, PixelScores([_FPR_LIMIT])
+        defective = examples.labels == 1
+        pixels = PixelScores([_FPR_LIMIT])
         for scores, label, truth in zip(decisions.maps, defective, examples.truths, strict=True):
             if any(examples.truths) and (truth or not label):
                 pixels.add(scores, "all", truth)

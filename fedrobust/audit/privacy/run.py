@@ -79,9 +79,12 @@ def _audit_category(
     plans: list[tuple[Plan, Plan | None]], grid: WatchedGrid, scratch: Path, trials: int
 ) -> dict[str, Any]:
     first = plans[0][0]
-    store, name = first.open_store(ArrayCache(scratch / "cache")), first.category.name
-    scores, members = dict[str, list[np.ndarray]](), []
-    defect_scores, defect_members = dict[str, list[np.ndarray]](), list[bool]()
+    store = first.open_store(ArrayCache(scratch / "cache"))
+    name = first.category.name
+    scores = dict[str, list[np.ndarray]]()
+    members = []
+    defect_scores = dict[str, list[np.ndarray]]()
+    defect_members = list[bool]()
     has_defects = any(len(site.teaching) > 1 for site in first.sites)
     with stage(f"{name}: membership inference", len(plans)) as advance:
         for pair in plans:
@@ -99,9 +102,11 @@ def _audit_category(
     of_defects = {
         arm: membership.success(np.concatenate(found), np.array(defect_members)) for arm, found in defect_scores.items()
     }
-    if not isinstance(site := sites[0], PrivateSite):
+    site = sites[0]
+    if not isinstance(site, PrivateSite):
         return {"privacy": None, "membership": result, "membership_of_defects": of_defects or None, "canary": None}
-    privacy, transcript = plan.config.differential_privacy, coordinator.aggregator.transcript
+    privacy = plan.config.differential_privacy
+    transcript = coordinator.aggregator.transcript
     result["allowed"] = membership.allowed(privacy.epsilon, privacy.delta, result["private"]["false_positive_rate"])
     found: dict[str, Any] = {"privacy": guarantee(plan), "membership": result}
     found["membership_of_defects"] = of_defects or None
@@ -125,7 +130,8 @@ def audit_privacy(config: Config, runs: int, trials: int, overwrite: bool, verbo
         not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: the audit plants and traces whole images, which unit 'patch' does not protect",
     )
-    out, found = config.output.dir, dict[str, Any]()
+    out = config.output.dir
+    found = dict[str, Any]()
     refuse_finished([out / AUDIT_FILE], overwrite)
     with claim(out) as scratch:
         plans = {category.name: _plans(config, category, runs) for category in load_categories(config, scratch)}
@@ -171,5 +177,6 @@ def print_audit(categories: dict[str, Any]) -> None:
                 for arm, label in (("as_run", "as run"), ("tenth_of_the_noise", "control: a tenth of the noise"))
             ],
         )
-        if condition := found["privacy"].get("condition"):
+        condition = found["privacy"].get("condition")
+        if condition:
             say(f"note: {condition}")
