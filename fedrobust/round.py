@@ -1,7 +1,8 @@
 """The one round that the simulation, the timeline, the service and the Flower app all run.
 
 It gets the sites ready, takes a method through its own rounds, publishes the model, and delivers it. The four differ
-only in their `Host`. What a site then does with the model is in `plant/versions.py`.
+only in their `Host`. Each site then makes its own model of the shared one: with `Site.install` in a simulation or a
+Flower app, and with its marks, its choices and a gate in `plant/versions.py` where rounds follow each other.
 """
 
 import time

@@ -63,6 +63,8 @@ def _learn(arguments: Namespace) -> None:
         if found.corrections:
             say(f"{found.corrections} images that it had learned with the other label are taken out")
         print_outcomes({"before": found.trial.before.outcome, "after": found.trial.after.outcome}, costs)
+        if found.threshold_samples:
+            say(f"note: {found.threshold_samples} of these samples also set the threshold, so both rows flatter")
         if not costs:
             say(f"note: {_NO_COSTS}")
         objection = found.trial.objection(costs or EQUAL_COSTS)
@@ -87,6 +89,8 @@ def _rollback(arguments: Namespace) -> None:
             return
         folder.roll_back(scratch)
         print(f"model {folder.current()} is back in place of {old}")
+        if folder.history().rolled_back_labels:
+            print(f"note: {folder.history().labels_held_back}")
 
 
 def _contribute(arguments: Namespace) -> None:

@@ -127,7 +127,10 @@ def _say_what_is_on_the_line(folder: "SiteFolder") -> None:
         say(f"it has learned from {len(inputs.label_photos)} images that were marked or added here")
     if inputs.aim:
         say(f"its operating point is {inputs.aim}, which 'calibrate' chose and every version keeps")
-    if folder.model.history().is_pinned:
+    history = folder.model.history()
+    if history.rolled_back_labels:
+        say(history.labels_held_back)
+    if history.is_pinned:
         say("it is pinned, so new versions wait for 'site take' or 'site unpin'")
 
 
@@ -184,6 +187,7 @@ def _take(folder: "SiteFolder", arguments: Namespace) -> None:
     rounds = SiteRounds(folder, folder.membership(), "")
     kept = [version for version in folder.versions() if folder.offer_of(version.number).is_dir()]
     if kept:
+        require(kept[-1] != folder.on_the_line(), f"{folder.path}: the latest version is on the line already")
         rounds.take(kept[-1], overrule=True)
     else:  # version 0.2 kept only the model that was refused
         require(folder.refused.is_dir(), f"{folder.path}: its gate did not refuse the latest version")

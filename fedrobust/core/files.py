@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -188,3 +189,8 @@ def parse_yaml(text: bytes | str, source: object) -> Any:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = re.sub(r'"<\w+ string>", ', "", " ".join(str(error).split()))
         raise FedRobustError(f"{source}: not valid YAML: {cause}") from error
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as old, atomic(target) as new:
+        shutil.copyfileobj(old, new)

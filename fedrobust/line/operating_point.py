@@ -106,6 +106,11 @@ class Aim:
             return f"an escape rate of {self.escape_rate:g}"
         return "the least cost" if self.costs else f"a false alarm rate of {self.false_alarm_rate:g}"
 
+    @property
+    def follows_defects(self) -> bool:
+        """Whether the defective samples' scores move the threshold."""
+        return self.threshold is None and bool(self.escape_rate or self.costs)
+
     def check_enough(self, good_photos: int, defective_photos: int) -> None:
         """Refuse to set a false alarm rate from a handful of photos, or to weigh costs without both labels."""
         require(not self.costs or (good_photos and defective_photos), "costs need good images, and --defective ones")

@@ -26,6 +26,9 @@ def as_it_stands(model: Detector, inputs: Inputs, samples: Samples) -> Bench:
     if not all(map(is_there, inputs.aim_samples.photos)):
         aim = Aim(inputs.aim.false_alarm_rate, model.threshold) if inputs.aim and model.threshold else None
         inputs = inputs.changed(aim=aim, aim_samples=SampleSet())
+        log.warning(
+            "the samples that set the operating point are gone, so the threshold stays until the next 'calibrate'"
+        )
     if not all(map(is_there, inputs.reference.photos)):
         inputs = inputs.changed(reference=SampleSet())
     inputs = inputs.changed(source="", start="", lesson_samples=SampleSet())

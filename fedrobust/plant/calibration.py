@@ -14,7 +14,7 @@ from fedrobust.detector.storage import WEIGHTS_FILE
 from fedrobust.line.operating_point import Aim, Scores
 from fedrobust.line.samples import Labelled, Samples, listed, scores_on, unseen
 from fedrobust.plant.bench import Bench, as_it_stands, open_bench
-from fedrobust.plant.folder import ModelFolder
+from fedrobust.plant.folder import ModelFolder, Step
 from fedrobust.plant.inputs import Inputs, Label, SampleSet
 from fedrobust.plant.model import plant_model, with_good_images
 
@@ -82,7 +82,7 @@ def _changed(inputs: Inputs, wish: Wish, photos: _Photos) -> Inputs:
     labels = [Label(sha256=photo.sha256, defective=False, photo=photo, was_mistake=False) for photo in photos.added]
     inputs = inputs.with_labels(labels)
     if wish.aim:
-        inputs = inputs.changed(aim=wish.aim, aim_samples=SampleSet.of(photos.samples))
+        inputs = inputs.changed(aim=wish.aim, aim_samples=SampleSet.of(photos.samples), highest_threshold=None)
     if len(photos.pictures) < LEAST_IMAGES and inputs.reference.good:
         log.warning("the reference for drift is left as it is: a new one takes %d good images", LEAST_IMAGES)
     elif photos.pictures:
@@ -90,9 +90,10 @@ def _changed(inputs: Inputs, wish: Wish, photos: _Photos) -> Inputs:
     return inputs
 
 
-def _bench(origin: ModelFolder, target: ModelFolder, model: Detector, wish: Wish, samples: Samples) -> Bench:
-    """The inputs of the model in `origin`. Where the `target` has made that very model, it has them all."""
-    step = next((step for step in reversed(target.history().steps) if step.model == origin.current()), None)
+def _bench(
+    origin: ModelFolder, target: ModelFolder, step: Step | None, model: Detector, wish: Wish, samples: Samples
+) -> Bench:
+    """The inputs of the model in `origin`. Where the `target` has made that very model, in `step`, it has them all."""
     if not step:
         return as_it_stands(model, origin.present_inputs(), samples)
     inputs = target.inputs(step)
@@ -108,14 +109,21 @@ def calibrate(origin: ModelFolder, target: ModelFolder, scratch: Path, model: De
     """Put on the `target`'s line what the wish makes of the model in `origin`, which is opened as `model`."""
     samples = Samples(model, scratch, keep=True, pattern=wish.pattern)
     photos = _read(wish, model, samples)
-    bench = _bench(origin, target, model, wish, samples)
+    history = target.history()
+    step = next((step for step in reversed(history.steps) if step.model == origin.current()), None)
+    bench = _bench(origin, target, step, model, wish, samples)
     inputs = _changed(bench.inputs, wish, photos)
     new = plant_model(bench.start, inputs).model
+    if wish.aim and wish.aim.follows_defects:
+        inputs = inputs.changed(highest_threshold=new.threshold)
     new = replace(new, group_pattern=wish.pattern or new.group_pattern)
     before = scores_on(samples.scoring, model, photos.samples)
     after = scores_on(samples.scoring, new, photos.samples)
     is_bundle = (origin.path / WEIGHTS_FILE).exists()
     is_in_place = origin.path.resolve() == target.path.resolve()
-    target.install(scratch, new, inputs, "calibrate", bundle=None if is_in_place else is_bundle)
+    is_from_elsewhere = history.is_of_a_line and not step
+    target.install(
+        scratch, new, inputs, "stored" if is_from_elsewhere else "calibrate", bundle=None if is_in_place else is_bundle
+    )
     tuned = len({photo.sha256 for photo in photos.samples.good}.intersection(new.tuned_on))
     return Calibrated(new, before, after, len(photos.added), tuned)

@@ -1,7 +1,7 @@
 """A model's folder at a plant: the model on the line, its inputs, and every model that was there before.
 
 model.json, global_memory_bank.npz    the model on the line
-versions/<id>/                        each earlier one, under the id that the line's record has for it
+versions/<id>/                        each one that a line has had, under the id that the line's record has for it
 plant/history.json                    their order, and the plant's rollbacks and its pin
 plant/inputs/, sources/, photos/      what each was made from
 """
@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from fedrobust.core.errors import require
-from fedrobust.core.files import atomic
+from fedrobust.core.files import copy_file
 from fedrobust.core.folder import FolderInUse, claim, flush_files, publish, settle
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.schema import Record
@@ -55,27 +55,34 @@ class History(Stored):
     """The models that a rollback can go back through, and the choices that hold for every version.
 
     Attributes:
-        rolled_back: What no round may bring back: digests of shared models, sources and models, and names of labels.
+        rolled_back: The digests of the shared models and the plant's models that no round may bring back.
+        rolled_back_labels: The names of the labels that teach nothing until `feedback learn` takes them again.
         is_pinned: No round may replace the model.
     """
 
     steps: list[Step] = Field(default_factory=list)
     rolled_back: list[str] = Field(default_factory=list)
+    rolled_back_labels: list[str] = Field(default_factory=list)
     is_pinned: bool = False
+
+    @property
+    def labels_held_back(self) -> str:
+        count = len(self.rolled_back_labels)
+        return f"{count} marks were rolled back, and teach this model nothing until 'feedback learn' takes them again"
+
+    @property
+    def is_of_a_line(self) -> bool:
+        """Whether the folder learns or takes part in rounds, and so must keep what its models are made from."""
+        return any(step.cause in ("round", "learn", "earlier") for step in self.steps)
 
 
 def is_there(photo: Photo) -> bool:
     return photo.path.is_file() and file_digest(photo.path) == photo.sha256
 
 
-def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as old, atomic(target) as new:
-        shutil.copyfileobj(old, new)
-
-
 def _copy_model(source: Path, target: Path) -> None:
     for name in (BANK_FILE, MODEL_FILE):
-        _copy(source / name, target / name)
+        copy_file(source / name, target / name)
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,11 @@ class ModelFolder:
     def present_inputs(self) -> Inputs:
         steps = self.history().steps
         return self.inputs(steps[-1]) if steps else Inputs()
+
+    def own_inputs(self) -> Inputs:
+        """The inputs of the last model that was made here, whatever has been put in its place since."""
+        made_here = [step for step in self.history().steps if step.cause != "stored"]
+        return self.inputs(made_here[-1]) if made_here else self.present_inputs()
 
     def source(self, name: str) -> Source:
         return Source.read(self.path / _SOURCES / Path(name).name)
@@ -178,13 +190,17 @@ class ModelFolder:
         history = history or self.history()
         uses_own_backbone = bundle is None and (self.path / WEIGHTS_FILE).exists()
         replace(model, weights=None if uses_own_backbone else model.weights).save(staged, bundle=bool(bundle))
-        step = Step(model=model_version(staged), cause=cause, inputs=self._stage_inputs(staged, inputs, source))
+        name = self._stage_inputs(staged, inputs, source, keeps_photos=history.is_of_a_line or cause == "round")
+        step = Step(model=model_version(staged), cause=cause, inputs=name)
         steps = history.steps
         if steps and steps[-1].model == step.model:
             steps = [*steps[:-1], step.model_copy(update={"cause": steps[-1].cause})]
         else:
             steps = [*steps, step]
-        self._commit(staged, history.changed(steps=steps), () if bundle is None else FILES)
+        history = history.changed(steps=steps)
+        if history.is_of_a_line:  # now, since a model that is copied over it would leave no trace of it
+            _copy_model(staged, staged / _VERSIONS / step.model)
+        self._commit(staged, history, () if bundle is None else FILES)
         return step.model
 
     def set_pin(self, scratch: Path, is_pinned: bool) -> None:
@@ -194,7 +210,7 @@ class ModelFolder:
         """Put back the model before this one, with its inputs. No round brings back what made the difference."""
         history = self.history()
         require(
-            len(history.steps) > 1 and history.steps[-1].cause != "stored",
+            len(history.steps) > 1 and (history.steps[-1].inputs or history.steps[-1].cause != "stored"),
             f"{self.path}: its model did not come from a round, 'feedback learn' or 'calibrate' here, so there is none "
             "to go back to",
         )
@@ -204,39 +220,40 @@ class ModelFolder:
         assert folder
         staged = scratch / "staged"
         _copy_model(folder, staged)
-        rolled_back = sorted({*history.rolled_back, *self._difference(earlier, last)})
-        self._commit(staged, history.changed(steps=history.steps[:-1], rolled_back=rolled_back))
+        self._commit(staged, self._holding_back(history, earlier, last).changed(steps=history.steps[:-1]))
 
-    def _difference(self, earlier: Step, last: Step) -> list[str]:
-        """The names of what the last step brought."""
+    def _holding_back(self, history: History, earlier: Step, last: Step) -> History:
+        """The history in which no round brings back what the last step brought."""
         before = self.inputs(earlier)
         after = self.inputs(last)
         if last.cause == "learn":
-            return [label.name for label in after.labels if label.name not in {each.name for each in before.labels}]
-        if last.cause == "calibrate":
-            return []
-        names = [arrays_digest(self.load(last.model).model.dump())]
+            new_labels = {label.name for label in after.labels} - {label.name for label in before.labels}
+            return history.changed(rolled_back_labels=sorted({*history.rolled_back_labels, *new_labels}))
+        if last.cause in ("calibrate", "stored"):
+            return history
+        digests = {*history.rolled_back, arrays_digest(self.load(last.model).model.dump())}
         if after.source:
             shared = self.source(after.source).shared_digest
-            was_shared_before = before.source and self.source(before.source).shared_digest == shared
-            names += [] if was_shared_before else [shared]
-        return names
+            if not before.source or self.source(before.source).shared_digest != shared:
+                digests.add(shared)
+        return history.changed(rolled_back=sorted(digests))
 
     @staticmethod
     def _place_of(photo: Photo) -> Path:
         return _PHOTOS / Path(f"{photo.sha256}{photo.path.suffix}").name
 
-    def _stage_inputs(self, staged: Path, inputs: Inputs, source: Source | None) -> str:
+    def _stage_inputs(self, staged: Path, inputs: Inputs, source: Source | None, keeps_photos: bool) -> str:
         """Write the inputs, and return their name.
 
-        Marked photos are copied, since a record may be archived. So are a site's samples, which every round needs.
+        Marked photos are copied, since a record may be archived. With `keeps_photos`, so are the added ones and the
+        samples, which every later model needs.
         """
         if source and not (self.path / _SOURCES / source.name).exists():
             source.write(staged / _SOURCES / source.name)
-        marked = [label.photo for label in inputs.labels if label.photo and label.was_mistake | label.defective]
-        for photo in [*marked, *inputs.choice_photos] if inputs.source else marked:
+        marked = [label.photo for label in inputs.labels if label.photo and (label.was_mistake or label.defective)]
+        for photo in [*inputs.label_photos, *inputs.choice_photos] if keeps_photos else marked:
             if not (self.path / self._place_of(photo)).exists() and is_there(photo):
-                _copy(photo.path, staged / self._place_of(photo))
+                copy_file(photo.path, staged / self._place_of(photo))
         inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=None))
         name = digest(inputs.model_dump_json())[:24]
         inputs.write(staged / _INPUTS / f"{name}.json")

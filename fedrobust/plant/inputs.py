@@ -31,6 +31,10 @@ class Label(Record):
     def name(self) -> str:
         return f"{self.sha256} {'defective' if self.defective else 'good'}"
 
+    def untaught(self) -> "Label":
+        """The label that still overrules a folder, but gives the model nothing to learn."""
+        return self.model_copy(update={"photo": None})
+
 
 class SampleSet(Record):
     """Samples of the line, with their groups. `suspects` were given as good, and left out."""
@@ -61,6 +65,8 @@ class Inputs(Stored):
         start: The stored model that stands in for those two.
         lesson_samples: The good samples by which a stored model sets up what it learns from labels.
         aim: What the threshold is to achieve on `aim_samples`. With none, it is the federation's.
+        highest_threshold: The one that defective samples set at first. A model that learns their kinds scores them
+            higher, and a threshold that followed them would pass every other kind.
         reference: The good images that drift is measured against, in place of those that the model was made from.
     """
 
@@ -70,6 +76,7 @@ class Inputs(Stored):
     lesson_samples: SampleSet = SampleSet()
     aim: Aim | None = None
     aim_samples: SampleSet = SampleSet()
+    highest_threshold: float | None = None
     reference: SampleSet = SampleSet()
 
     def learned(self, defective: bool) -> Iterator[Photo]:

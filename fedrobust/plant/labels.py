@@ -51,11 +51,16 @@ class MarkReader:
             mark.path, f"the image of decision {mark.decision} is gone from the record; mark it again, with --image"
         )
         assert mark.path
-        match = self.pattern.search(Path(mark.source).name) if self.pattern else None
-        group = (match[min(1, match.re.groups)] or "").casefold() if match else ""
-        photo, _ = self.intake.read(mark.path, group)
+        photo, _ = self.intake.read(mark.path, self._group(Path(mark.source)))
         require(photo.sha256 == mark.sha256, f"{mark.path}: is not the image of decision {mark.decision}")
         return photo
+
+    def _group(self, source: Path) -> str:
+        """The group in a frame's name, or else in that of its folder. Higher folders name no lot."""
+        if not self.pattern:
+            return ""
+        match = self.pattern.search(source.name) or self.pattern.search(f"/{source.parent.name}/{source.name}")
+        return (match[min(1, match.re.groups)] or "").casefold() if match else ""
 
 
 def _names(labels: Iterable[Label]) -> set[str]:

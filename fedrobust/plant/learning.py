@@ -82,6 +82,7 @@ class Candidate:
     false_alarms: int
     defects: int
     corrections: int
+    threshold_samples: int  # how many of the gate's samples also set the plant's operating point
 
 
 def _has_the_other_label(model: Detector, label: Label) -> bool:
@@ -160,7 +161,17 @@ def candidate(model: Detector, bench: Bench, labels: Sequence[Label], gate: Labe
     larger = with_good_images(model, scoring.store, false_alarms) if false_alarms else model
     narrowing = _gap(before) - _gap(scores_on(scoring, larger, gate))
     trial = Trial(Judged(before, model.threshold), Judged(after, new.threshold), narrowing)
-    return Candidate(new, inputs, trial, len(false_alarms), len(defects), len(corrections))
+    set_the_threshold = {photo.sha256 for photo in inputs.aim_samples.photos}
+    threshold_samples = sum(photo.sha256 in set_the_threshold for photo in (*gate.good, *gate.defective))
+    return Candidate(
+        model=new,
+        inputs=inputs,
+        trial=trial,
+        false_alarms=len(false_alarms),
+        defects=len(defects),
+        corrections=len(corrections),
+        threshold_samples=0 if inputs.aim and inputs.aim.threshold else threshold_samples,
+    )
 
 
 def learn(
@@ -187,5 +198,5 @@ def take(folder: ModelFolder, scratch: Path, found: Candidate) -> ModelId:
     """Put the candidate on the line. Labels that were rolled back before count again."""
     history = folder.history()
     names = {label.name for label in found.inputs.labels}
-    history = history.changed(rolled_back=[name for name in history.rolled_back if name not in names])
+    history = history.changed(rolled_back_labels=sorted(set(history.rolled_back_labels) - names))
     return folder.install(scratch, found.model, found.inputs, "learn", history=history)

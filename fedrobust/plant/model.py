@@ -166,7 +166,7 @@ def _at_operating_point(model: Detector, inputs: Inputs, scoring: Scoring) -> De
     """The model with the plant's threshold and its reference for drift."""
     model = with_probes(model, scoring.store)
     if inputs.aim:
-        model = _aimed(model, inputs.aim, _usable(inputs.aim_samples, model, inputs), scoring)
+        model = _aimed(model, inputs.aim, _usable(inputs.aim_samples, model, inputs), inputs.highest_threshold, scoring)
     if not inputs.reference.good:
         return model
     unseen = _usable(inputs.reference, model, inputs)
@@ -178,12 +178,15 @@ def _at_operating_point(model: Detector, inputs: Inputs, scoring: Scoring) -> De
     return _with_reference(model, scoring, good, unseen.good)
 
 
-def _aimed(model: Detector, aim: Aim, samples: SampleSet, scoring: Scoring) -> Detector:
+def _aimed(model: Detector, aim: Aim, samples: SampleSet, highest: float | None, scoring: Scoring) -> Detector:
     scores = _scores_of(scoring, model, samples)
     try:
         aim.check_enough(count_different(samples.good), len(samples.defective))
         model = model.holding_site_data() if samples.good or aim.threshold is None else model
-        model = with_probes(model.with_threshold(aim.choose(scores)), scoring.store)
+        threshold = aim.choose(scores)
+        if highest and threshold.value and threshold.value > highest:
+            threshold = replace(aim, threshold=highest).choose(scores)
+        model = with_probes(model.with_threshold(threshold), scoring.store)
         check_decides(model, "the operating point", scores.good.values, scores.defective.values)
     except FedRobustError as error:
         raise AimMissed(str(error)) from error

@@ -1,6 +1,6 @@
 """A round at a plant: the plant's model for a new shared one, tried at the gate, and installed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,21 +51,36 @@ def line_model(folder: ModelFolder) -> Detector | None:
     return None
 
 
-def inputs_with_marks(folder: ModelFolder, marks: Sequence[Mark], site: Site) -> Inputs:
-    """The plant's inputs with its newest marks. No mark can stop a round, so one that cannot be used is only named."""
-    inputs = folder.present_inputs()
-    line = line_model(folder)
+def with_marks(inputs: Inputs, marks: Sequence[Mark], site: Site, accepted: Collection[str] = ()) -> Inputs:
+    """The inputs with these marks as labels. No mark can stop a round, so one that cannot be used is only named.
+
+    `accepted` are the images that have passed a gate as false alarms.
+    """
     intake = Intake(bit_depth=site.store.spec.bit_depth, depth_is_chosen=True, must_not_fail=True)
     reader = MarkReader(intake, site.config.data.group_pattern)
-    # A false alarm that the line's model has learned has passed a gate, whichever release or folder that was in.
-    labels = reader.new_labels(marks, inputs.labels, accepted=line.trained_on if line else ())
-    rolled_back = set(folder.history().rolled_back)
-    inputs = inputs.with_labels(label for label in labels if label.name not in rolled_back)
+    inputs = inputs.with_labels(reader.new_labels(marks, inputs.labels, accepted))
     lost = [label for label in inputs.labels if label.photo and not is_there(label.photo)]
     notes = [f"{label.photo.path}: is gone; it teaches nothing" for label in lost if label.photo]
     for note in (*intake.notes, *notes):
         log.warning("%s", note)
-    return inputs.with_labels(label.model_copy(update={"photo": None}) for label in lost)
+    return inputs.with_labels(label.untaught() for label in lost)
+
+
+def inputs_with_marks(folder: ModelFolder, marks: Sequence[Mark], site: Site) -> Inputs:
+    """The plant's inputs with its newest marks.
+
+    A mark that was rolled back teaches nothing. If it says that a part is defective, that part is still no good one.
+    """
+    before = folder.own_inputs()
+    line = line_model(folder)
+    # A false alarm that the line's model has learned has passed a gate, whichever release or folder that was in.
+    marked = with_marks(before, marks, site, accepted=line.trained_on if line else ())
+    history = folder.history()
+    held_back = [label for label in marked.labels if label.name in history.rolled_back_labels]
+    if held_back:
+        log.warning("%s", history.labels_held_back)
+    taken = [label for label in marked.labels if label.name not in history.rolled_back_labels]
+    return before.with_labels([*taken, *(label.untaught() for label in held_back if label.defective)])
 
 
 def _with_choices_that_hold(start: FromSource, inputs: Inputs) -> tuple[Inputs, Detector]:
@@ -79,7 +94,7 @@ def _with_choices_that_hold(start: FromSource, inputs: Inputs) -> tuple[Inputs, 
         log.warning(
             "%s: %s. Run 'calibrate' again, or give the operating point up with 'site take'", _AIM_MISSED, error
         )
-    inputs = inputs.changed(aim=None, aim_samples=SampleSet(), reference=SampleSet())
+    inputs = inputs.changed(aim=None, highest_threshold=None, aim_samples=SampleSet(), reference=SampleSet())
     return inputs, plant_model(start, inputs).model
 
 

@@ -102,7 +102,7 @@ class SiteFolder:
         return version
 
     def offer_of(self, number: int) -> Path:
-        """Where a version is kept from its arrival until it is on the line, or a later one has come."""
+        """Where a version is kept from its arrival until a later one has come."""
         return self.path / "offered" / str(number)
 
     def keep_offer(self, number: int, source: Source) -> None:

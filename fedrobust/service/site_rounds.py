@@ -29,11 +29,13 @@ from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.planning.plan import Plan
 from fedrobust.planning.privacy import every_photo, spent_photos
 from fedrobust.planning.sources import load_site
+from fedrobust.plant.inputs import Inputs
 from fedrobust.plant.labels import relabelled
 from fedrobust.plant.source import FiledSite, Source
-from fedrobust.plant.versions import inputs_with_marks, offer
+from fedrobust.plant.versions import inputs_with_marks, offer, with_marks
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.service.exchange import About, job_name
+from fedrobust.service.kept_marks import with_kept_marks
 from fedrobust.service.site_folder import Membership, SiteFolder, Version
 from fedrobust.transport import protocol
 
@@ -111,7 +113,11 @@ class SiteRounds:
         return made_ready(plan, self.store)
 
     def marks(self) -> list[Mark]:
-        """The marks in the line's record. Opposite ones on an image are named, and stop no round."""
+        """Every mark that the site has read from its line's record, then or now."""
+        return with_kept_marks(self.folder.path / "marks", self._marks_in_the_record())
+
+    def _marks_in_the_record(self) -> list[Mark]:
+        """Opposite marks on an image are named, and stop no round."""
         if not self.membership.record:
             return []
         if self.membership.missing_record:
@@ -127,7 +133,10 @@ class SiteRounds:
     def marked_site(self, plan: Plan) -> Site:
         """The site that answers in a round: its folders' photos under its marks, less those without budget."""
         filed = site_of(plan, plan.sites[0], self.store)
-        inputs = inputs_with_marks(self.folder.model, self.marks(), filed)
+        if self.config.privacy:  # what the line's model has taken in depends on a gate, which has seen other photos
+            inputs = with_marks(Inputs(), self.marks(), filed)
+        else:
+            inputs = inputs_with_marks(self.folder.model, self.marks(), filed)
         inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=filed.photos[0].ignore_file))
         site = relabelled(filed, inputs.labels)
         gather_for(site.config, site.all_photos)
@@ -226,10 +235,7 @@ class SiteRounds:
         if not outcome.installed:
             outcome.model.save(folder.refused)
         changes = {"is_waiting": False, "gate": outcome.gate, "error": "", "model": outcome.installed}
-        version = folder.note(version.model_copy(update=changes))
-        if outcome.installed:
-            shutil.rmtree(folder.offer_of(version.number))
-        return version
+        return folder.note(version.model_copy(update=changes))
 
     @staticmethod
     def _failed(version: Version, error: Exception) -> Version:

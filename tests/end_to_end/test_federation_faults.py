@@ -77,6 +77,8 @@ def test_a_federation_of_version_0_2_goes_on_with_a_site_that_was_offline_meanwh
     assert "offline" not in federation.run(ROUND[0])
     assert "on the line is version 4" in federation.run("fedrobust site status west")
     assert "on the line is version 2" in federation.run("fedrobust site rollback west")
+    assert "on the line is version 4" in federation.run("fedrobust site take west")
+    assert "on the line already" in federation.run("fedrobust site take west", 1)
     assert federation.read("coordinator/coordinator.json")["settings"]["inference"]["false_alarm_rate"] == 0.05
 
 

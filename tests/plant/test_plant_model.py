@@ -128,11 +128,12 @@ class Plant:
             assert not self.is_pinned
             assert version not in self.undone_versions
         labels = dict(self.known.labels)
-        for frame, defective in self.marks.items() - self.undone_marks:
-            if defective:
+        for frame, defective in self.marks.items():
+            was_undone = (frame, defective) in self.undone_marks
+            if defective and not was_undone:
                 labels[frame] = True
-            elif labels.get(frame):  # a corrected mark; as a good part it needs the gate of `learn`
-                del labels[frame]
+            elif labels.get(frame) is (not defective) and (defective or not was_undone):
+                del labels[frame]  # the mark takes the other label back, and teaches only after `learn`
         self.now_has(replace(self.known, version=version, labels=labels), "round")
 
     def roll_back(self):
@@ -274,3 +275,56 @@ def test_marked_false_alarms_enter_the_bank_and_never_raise_the_threshold(tmp_pa
     assert all(found.is_defective for found in [*before.predict_batch(plant.new_looks), *after.predict_batch(defects)])
     assert not any(found.is_defective for found in after.predict_batch(plant.new_looks))
     assert after.threshold < 1.05 * before.threshold
+
+
+def taught(plant):
+    return set(load_model(plant.folder.path).taught_by)
+
+
+def test_a_defect_whose_mark_was_rolled_back_is_no_good_part_in_the_next_round(tmp_path, caplog):
+    plant = Plant(tmp_path, has_photos=True)
+    frame = plant.new_looks[0]
+    for defective in (False, True):
+        plant.mark(frame, defective)
+        plant.learn()
+    assert file_digest(frame) in taught(plant)
+    plant.roll_back()
+    assert not load_model(plant.folder.path).predict(frame).is_defective
+    plant.round(1)
+    plant.check()
+    assert load_model(plant.folder.path).predict(frame).is_defective and file_digest(frame) not in taught(plant)
+    assert plant.folder.history().rolled_back_labels == [f"{file_digest(frame)} defective"]
+
+
+def test_a_threshold_that_costs_chose_does_not_rise_with_the_kind_that_is_taught(tmp_path):
+    plant = Plant(tmp_path, has_photos=True)
+    costs = "--defective {root}/samples/NG --cost_of_escape 200 --cost_of_false_alarm 3 --defect_rate 0.01"
+    plant.run("calibrate {root}/samples/OK --model {model} --output_dir {model} --overwrite " + costs)
+    chosen = load_model(plant.folder.path).threshold
+    for frame in plant.dots:
+        plant.mark(frame, defective=True)
+    plant.round(1)
+    assert set(map(file_digest, plant.dots)) <= taught(plant) and load_model(plant.folder.path).threshold == chosen
+    plant.run("calibrate {root}/samples/OK --model {model} --output_dir {model} --overwrite " + costs)
+    assert load_model(plant.folder.path).threshold > chosen
+
+
+def test_choices_outlive_their_files_and_a_model_from_elsewhere(tmp_path):
+    plant = Plant(tmp_path, has_photos=True)
+    added = set(map(file_digest, draw_frames(tmp_path / "confirmed", 40, 3, variant=1)))
+    renamed = plant.sources[0].filed.good[0].path
+    renamed.rename(tmp_path / "away.png")
+    flags = "--add {root}/confirmed --false_alarm_rate 0.1"
+    plant.run("calibrate {root}/samples/OK --model {model} --output_dir {model} --overwrite " + flags)
+    (tmp_path / "away.png").rename(renamed)
+    for folder in ("confirmed", "samples"):
+        shutil.rmtree(tmp_path / folder)
+    earlier = [plant.stack[0][0]]
+
+    other = ModelFolder(tmp_path / "other")
+    offer(other, plant.sources[2], plant.store, overrule=True)
+    for command in ("calibrate --threshold 2", "export"):
+        plant.run(command + " --model {root}/other --output_dir {model} --overwrite")
+        assert "replaced" in offer(plant.folder, plant.sources[1], plant.store, earlier_versions=earlier).gate.objection
+        taken = offer(plant.folder, plant.sources[1], plant.store, earlier_versions=earlier, overrule=True).model
+        assert added <= set(taken.trained_on) and plant.folder.present_inputs().aim == Aim(0.1)
