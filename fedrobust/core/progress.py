@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+if TYPE_CHECKING:
+    from rich.console import Console
 
 log = logging.getLogger("fedrobust")
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 # Work runs in the ServerApp's thread, which Ctrl-C does not reach: every step of a stage checks this.
 cancelled = threading.Event()
@@ -26,6 +26,14 @@ class Cancelled(Exception):
     """The run was interrupted from another thread."""
 
 
+@cache
+def _console() -> "Console":
+    """Made only once something is shown, so that the maths can run where rich is not installed."""
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
 def check_cancelled(_steps: int = 0) -> None:
     if cancelled.is_set():
         raise Cancelled
@@ -37,11 +45,15 @@ def stage(title: str, total: int) -> Iterator[Advance]:
     if getattr(_nesting, "inside", False) or not log.isEnabledFor(logging.INFO):
         yield check_cancelled
         return
-    terminal = console.is_terminal
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    terminal = _console().is_terminal
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=console, transient=True)
+    bar = Progress(*columns, console=_console(), transient=True)
     task = bar.add_task(escape(title), total=total)
-    started = last_line = time.monotonic()
+    started = time.monotonic()
+    last_line = started
     done = 0
 
     def advance(steps: int) -> None:
@@ -86,7 +98,7 @@ log.addFilter(lambda record: record.levelno != logging.WARNING or not getattr(_n
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        console.print(prefix + record.getMessage())
+        _console().print(prefix + record.getMessage())
 
 
 def show_progress() -> None:

@@ -13,14 +13,21 @@ from fedrobust.report.page import draw
 from fedrobust.report.words import Glossary
 
 _DRAWING = threading.Lock()  # each visitor has a thread, and matplotlib's style is the whole process's
+# Streamlit takes the sources out of a <picture>, so both layouts are sent, and one is hidden.
+_STYLE = """<style>
+img.chart { max-width: 100%; }
+@media (max-width: 600px) { img.chart.wide { display: none; } }
+@media (min-width: 601px) { img.chart.narrow { display: none; } }
+</style>"""
 
 
 def chart(make: Callable[[], Figure]) -> None:
     with _DRAWING, charts.styled():
         drawn = draw(make(), "png")
-    for_a_phone = f'<source media="(max-width: 600px)" srcset="{drawn.narrow}">' if drawn.narrow else ""
-    image = f'<img alt="{html.escape(drawn.title)}" src="{drawn.uri}" style="max-width: 100%">'
-    st.html(f"<picture>{for_a_phone}{image}</picture>")
+    title = html.escape(drawn.title)
+    layouts = {"wide": drawn.uri, "narrow": drawn.narrow or drawn.uri}
+    images = "".join(f'<img class="chart {name}" alt="{title}" src="{uri}">' for name, uri in layouts.items())
+    st.html(f"<div>{_STYLE}{images}</div>")
 
 
 def explain(glossary: Glossary, texts: Iterable[str]) -> None:

@@ -83,7 +83,7 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
         open_page(page, "Line")
         expect(page.get_by_text(f"<b>n{number - 2}.png").first).to_be_visible()
-        assert_is_drawn_for(page.get_by_alt_text("Share of the frames"), width)
+        assert_is_drawn_for(page.get_by_role("img", name="Share of the frames"), width)
         shoot(page, "line")
         page.get_by_role("button", name="Wrong", exact=True).first.click()
         expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
@@ -91,10 +91,10 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
         open_page(page, "Audits")
         page.get_by_role("tab", name="Shifted images").click()
-        expect(page.get_by_role("tabpanel").locator("picture img").locator("visible=true").first).to_be_visible()
+        expect(page.get_by_role("tabpanel").locator("img.chart").locator("visible=true").first).to_be_visible()
         shoot(page, "audits")
         open_page(page, "Studies")
-        assert_is_drawn_for(page.get_by_alt_text("escapes", exact=True), width)
+        assert_is_drawn_for(page.get_by_role("img", name="escapes", exact=True), width)
         shoot(page, "studies")
         assert page.evaluate("document.querySelector('[data-testid=stMain]').scrollWidth") <= width
 

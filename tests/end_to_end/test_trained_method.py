@@ -113,7 +113,7 @@ def test_on_real_sites_each_rule_gives_the_weights_that_it_should(plants, federa
     federation.join(*FIVE[:4])
     federation.join("west", program="liar")
     said = federation.run(ROUND[0], code=1 if rule == "z-scores" else 0)
-    assert ("version 1 holds east, far, north, south\n" in said) == (rule == "z-scores")
+    assert ("west was flagged and left out" in said) == (rule == "z-scores")
     expected = trained_by_hand(joined_sites(small_config(**terms, data__root=plants), tmp_path), rule, liar=4)
     assert_close(load_model(tmp_path / "coordinator/model").shared.weights, expected)
     assert federation.read("north/versions.json")["sent"][-1]["gate"]

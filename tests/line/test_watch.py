@@ -141,7 +141,8 @@ def test_on_a_full_disk_every_pass_that_was_printed_is_in_the_record(line_model,
         frame.save(camera / f"{n}.png")
     (tmp_path / "small").mkdir()
     watch = f"{sys.executable} -m fedrobust watch --model model --output_dir small --settle 0 --once camera"
-    script = f"mount -t tmpfs -o size=300k none small; {watch}; code=$?; cp -r small line; exit $code"
+    size = 300_000 + (line_model / "global_memory_bank.npz").stat().st_size  # the record keeps the model
+    script = f"mount -t tmpfs -o size={size} none small; {watch}; code=$?; cp -r small line; exit $code"
     result = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=tmp_path, capture_output=True, text=True)
     *passed, last = (line.split() for line in result.stdout.splitlines())
     assert result.returncode == 1 and "full" in result.stderr and last[:2] == ["-", "error"]

@@ -105,7 +105,7 @@ def test_onnx_audits_and_calibration_serve_an_outside_kind(run, parts, tmp_path)
 
     main(["calibrate", *model, "--output_dir", str(tmp_path / "c"), str(parts / "plate/test/good")])
     assert load_model(tmp_path / "c").kind == "padim"
-    with pytest.raises(SystemExit, match="this padim model cannot keep an own bank"):
+    with pytest.raises(SystemExit, match="this kind of model cannot keep an own bank"):
         main(["calibrate", *model, "--output_dir", str(tmp_path / "d"), "--add", str(parts / "plate/test/good")])
 
 
