@@ -3,7 +3,7 @@
     python experiments/benchmarks/gpu.py
 
 It needs only torch, torchvision and timm: no network, no data, and fedrobust not installed. The weights are random,
-which changes no timing.
+which changes no timing. The test of lessons is skipped unless fedrobust's other dependencies are there too.
 """
 
 import argparse

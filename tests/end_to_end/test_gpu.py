@@ -24,8 +24,6 @@ from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.probes import probe_images
 from fedrobust.features.spec import FeatureSpec
-from fedrobust.methods.lessons.bank import WhitenedBank
-from fedrobust.methods.lessons.model import BankWithLessons
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.merge import merge_aligned, simple_concatenate
 from fedrobust.models.own_bank import WithOwnBank
@@ -113,6 +111,13 @@ class TorchOnTheCpu(unittest.TestCase):
                 self.assertTrue(precision == on_the_cpu or error > 0, f"{precision} was not used")
 
     def test_lessons(self):
+        try:
+            from fedrobust.methods.lessons.bank import WhitenedBank
+            from fedrobust.methods.lessons.model import BankWithLessons
+        except ModuleNotFoundError as missing:
+            if missing.name.startswith("fedrobust"):
+                raise
+            self.skipTest(f"a method needs fedrobust's dependencies, and {missing.name} is missing")
         dim, rng = 24, self.rng
         matrix, axes, directions = (rng.standard_normal((n, dim)).astype(np.float32) / 5 for n in (dim, dim, 2))
         bank = WhitenedBank(self.rows[:300] - 3, self.rows[300:320], matrix, self.rows[0], axes, np.ones((8, 8), bool))
