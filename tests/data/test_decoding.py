@@ -130,10 +130,10 @@ def test_low_bits_are_read_at_the_depth_that_is_set_and_named_at_another(bits, c
         assert np.array_equal(as_picture(frame, bits), twin)
 
 
-def test_16_bit_files_are_read_as_the_first_release_read_them():
+def test_16_bit_files_are_rounded_to_the_nearest_of_8_bits():
     values = np.random.default_rng(0).integers(0, 65536, (20, 30, 3), np.uint16)
     for content in (imagecodecs.png_encode(values), tiff(values)):
-        assert np.array_equal(read_image("f", content), Image.open(io.BytesIO(content)))
+        assert np.array_equal(read_image("f", content), np.rint(values / 257))
     for content in (imagecodecs.png_encode(values[..., 0].copy()), tiff(values[..., 0])):
         assert np.array_equal(np.asarray(read_image("f", content))[..., 0], np.rint(values[..., 0] / 257))
 
