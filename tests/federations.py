@@ -8,10 +8,12 @@ import sys
 import urllib.request
 from contextlib import suppress
 
-from helpers import doc_commands, free_port, wait_for
+from helpers import SMALL, doc_commands, free_port, wait_for
 
 from fedrobust.service import message_record
 
+THREE = ("north", "south", "west")
+QUICK = SMALL | {"model.precision": "float32", "model.blocks": []}
 START, JOIN, ROUND, SERVE = (
     [line for line in block.splitlines() if not line.startswith("#")] for block in doc_commands("federation")[:4]
 )

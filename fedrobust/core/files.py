@@ -191,6 +191,6 @@ def parse_yaml(text: bytes | str, source: object) -> Any:
         raise FedRobustError(f"{source}: not valid YAML: {cause}") from error
 
 
-def copy_file(source: Path, target: Path) -> None:
-    with source.open("rb") as old, atomic(target) as new:
+def copy_file(source: Path, target: Path, durable: bool = False) -> None:
+    with source.open("rb") as old, atomic(target, durable=durable) as new:
         shutil.copyfileobj(old, new)

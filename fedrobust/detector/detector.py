@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +16,7 @@ from PIL import Image
 from fedrobust.bank.search import Search
 from fedrobust.core.devices import pick_device
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.files import atomic
+from fedrobust.core.files import atomic, copy_file
 from fedrobust.core.folder import staging
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
@@ -202,8 +201,7 @@ class Detector:
 
     def _bundle(self, folder: Path) -> str:
         """Returns the hash of the backbone in ONNX."""
-        with self.embedder.weights.open("rb") as source, atomic(folder / WEIGHTS_FILE) as target:
-            shutil.copyfileobj(source, target)
+        copy_file(self.embedder.weights, folder / WEIGHTS_FILE)
         try:
             graph = self.embedder.graph()
         except FedRobustError as error:

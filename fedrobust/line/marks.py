@@ -32,6 +32,14 @@ class Mark:
     path: Path | None
     source: str
 
+    def kept_image(self) -> Path:
+        """Its `path`, for a use that cannot do without the image."""
+        require(
+            self.path, f"the image of decision {self.decision} is gone from the record; mark it again, with --image"
+        )
+        assert self.path
+        return self.path
+
 
 def _kept(record: Record, row: dict[str, Any]) -> Path | None:
     path = record.image_path(row["image"]) if row["image"] else None

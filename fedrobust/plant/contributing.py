@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedrobust.core.errors import require
-from fedrobust.core.files import atomic
+from fedrobust.core.files import copy_file
 from fedrobust.core.hashing import file_digest
 from fedrobust.data.confirmed import FEEDBACK
 from fedrobust.data.files import images_below, subfolders
@@ -48,10 +48,6 @@ def contribute(marks: Sequence[Mark], learned: Collection[str], site: Path) -> C
 
     new = [mark for mark in wanted if mark.sha256 not in digests.values()]
     for mark in new:
-        require(
-            mark.path, f"the image of decision {mark.decision} is gone from the record; mark it again, with --image"
-        )
-        assert mark.path
-        with atomic(targets[mark.defective] / _file_name(mark, mark.path.suffix), durable=True) as file:
-            file.write(mark.path.read_bytes())
+        image = mark.kept_image()
+        copy_file(image, targets[mark.defective] / _file_name(mark, image.suffix), durable=True)
     return Contributed(len(new), len(withdrawn))

@@ -107,6 +107,9 @@ class ModelFolder:
             return history.changed(steps=[*known, Step(model=current, cause="stored")])
         return history
 
+    def _folders_of_version_0_2(self) -> list[Path]:
+        return [path.parent for path in self.path.glob(f"{_PREVIOUS}/*/{MODEL_FILE}")]
+
     def _steps_of_version_0_2(self, current: ModelId | None) -> list[Step]:
         models = [current] if current else []
         while models and (self.path / _PREVIOUS / models[0] / MODEL_FILE).exists():
@@ -144,8 +147,7 @@ class ModelFolder:
             return self.path
         if (self.path / _VERSIONS / Path(model).name / MODEL_FILE).exists():
             return self.path / _VERSIONS / Path(model).name
-        earlier = (path.parent for path in self.path.glob(f"{_PREVIOUS}/*/{MODEL_FILE}"))
-        return next((folder for folder in earlier if model_version(folder) == model), None)
+        return next((folder for folder in self._folders_of_version_0_2() if model_version(folder) == model), None)
 
     def has(self, model: ModelId) -> bool:
         return self._folder_of(model) is not None
@@ -262,7 +264,7 @@ class ModelFolder:
     def _commit(self, staged: Path, history: History, replaced: tuple[str, ...] = ()) -> None:
         """Publish what is staged, with the history and a copy of each model that is not yet under its id."""
         is_new_model = (staged / MODEL_FILE).exists()
-        earlier = [path.parent for path in self.path.glob(f"{_PREVIOUS}/*/{MODEL_FILE}")]
+        earlier = self._folders_of_version_0_2()
         for folder in [*earlier, self.path] if is_new_model and self.current() else earlier:
             place = _VERSIONS / model_version(folder)
             is_whole = (folder / BANK_FILE).exists()

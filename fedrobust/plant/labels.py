@@ -47,11 +47,7 @@ class MarkReader:
         return labels
 
     def _photo(self, mark: Mark) -> Photo:
-        require(
-            mark.path, f"the image of decision {mark.decision} is gone from the record; mark it again, with --image"
-        )
-        assert mark.path
-        photo, _ = self.intake.read(mark.path, self._group(Path(mark.source)))
+        photo, _ = self.intake.read(mark.kept_image(), self._group(Path(mark.source)))
         require(photo.sha256 == mark.sha256, f"{mark.path}: is not the image of decision {mark.decision}")
         return photo
 

@@ -66,13 +66,12 @@ def with_marks(inputs: Inputs, marks: Sequence[Mark], site: Site, accepted: Coll
     return inputs.with_labels(label.untaught() for label in lost)
 
 
-def inputs_with_marks(folder: ModelFolder, marks: Sequence[Mark], site: Site) -> Inputs:
-    """The plant's inputs with its newest marks.
+def inputs_with_marks(folder: ModelFolder, line: Detector | None, marks: Sequence[Mark], site: Site) -> Inputs:
+    """The plant's inputs with its newest marks. `line` is the folder's `line_model`.
 
     A mark that was rolled back teaches nothing. If it says that a part is defective, that part is still no good one.
     """
     before = folder.own_inputs()
-    line = line_model(folder)
     # A false alarm that the line's model has learned has passed a gate, whichever release or folder that was in.
     marked = with_marks(before, marks, site, accepted=line.trained_on if line else ())
     history = folder.history()
@@ -128,7 +127,7 @@ def offer(
         start = FromSource(source, store)
         history = folder.history()
         line = line_model(folder)
-        wanted = inputs_with_marks(folder, marks(), source.site(store))
+        wanted = inputs_with_marks(folder, line, marks(), source.site(store))
         wanted = wanted.changed(source=source.name, start="", lesson_samples=SampleSet())
         inputs, new = _with_choices_that_hold(start, wanted)
 

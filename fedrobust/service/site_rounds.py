@@ -32,7 +32,7 @@ from fedrobust.planning.sources import load_site
 from fedrobust.plant.inputs import Inputs
 from fedrobust.plant.labels import relabelled
 from fedrobust.plant.source import FiledSite, Source
-from fedrobust.plant.versions import inputs_with_marks, offer, with_marks
+from fedrobust.plant.versions import inputs_with_marks, line_model, offer, with_marks
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.service.exchange import About, job_name
 from fedrobust.service.kept_marks import with_kept_marks
@@ -136,7 +136,7 @@ class SiteRounds:
         if self.config.privacy:  # what the line's model has taken in depends on a gate, which has seen other photos
             inputs = with_marks(Inputs(), self.marks(), filed)
         else:
-            inputs = inputs_with_marks(self.folder.model, self.marks(), filed)
+            inputs = inputs_with_marks(self.folder.model, line_model(self.folder.model), self.marks(), filed)
         inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=filed.photos[0].ignore_file))
         site = relabelled(filed, inputs.labels)
         gather_for(site.config, site.all_photos)

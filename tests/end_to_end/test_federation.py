@@ -16,14 +16,14 @@ import httpx
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives import serialization
-from federations import JOIN, ROUND
+from federations import JOIN, QUICK, ROUND, THREE
 from flwr.app import Message, RecordDict
 from flwr.common.serde import message_to_proto
 from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, private_key_to_bytes
 from flwr.supercore.task_identity import TaskIdentity
-from helpers import SMALL, wait_for, write_plants
+from helpers import wait_for, write_plants
 
 from fedrobust import load_model
 from fedrobust.cli import main
@@ -35,8 +35,6 @@ from fedrobust.detector.storage import model_version
 from fedrobust.privacy.ledger import Ledger, booked
 
 pytestmark = pytest.mark.slow
-THREE = ("north", "south", "west")
-QUICK = SMALL | {"model.precision": "float32", "model.blocks": []}
 
 
 @pytest.fixture(autouse=True)

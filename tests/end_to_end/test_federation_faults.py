@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 from cryptography.hazmat.primitives import serialization
-from federations import ROUND
+from federations import QUICK, ROUND, THREE
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from helpers import FIXTURES, SMALL, free_port, write_plants
+from helpers import FIXTURES, free_port, write_plants
 
 from fedrobust import load_model
 from fedrobust.core.hashing import digest, file_digest
@@ -17,8 +17,6 @@ from fedrobust.plant.folder import ModelFolder
 from fedrobust.service import keys
 
 pytestmark = pytest.mark.slow
-THREE = ("north", "south", "west")
-QUICK = SMALL | {"model.precision": "float32", "model.blocks": []}
 BACKBONE = FIXTURES / "bundle/backbone.safetensors"
 
 
