@@ -59,10 +59,12 @@ def error_rate(category: Summary, defective: bool) -> ErrorRate | None:
     tally = "caught" if defective else "false_alarms"
     if category["federated"][figure] is None:
         return None
-    if category.get("verdict"):
+    sites = honest_sites(category)
+    # A site whose model alone has no threshold is in no verdict, but its mistakes count too.
+    counts_all = all(site["verdict"] for site in sites if site["federated"][figure] is not None)
+    if category.get("verdict") and counts_all:
         return _pooled_rate(category["verdict"][tally], defective)
 
-    sites = honest_sites(category)
     images = [sum(n for kind, n in site["test_images"].items() if (kind != GOOD) == defective) for site in sites]
     if sites[0].get("verdict_on_common_test"):
         groups = sites[0]["verdict_on_common_test"][tally]["groups"]
