@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from typing import Any
 
 import h11
@@ -18,11 +19,11 @@ class _LimitedProtocol(H11Protocol):
     """A connection may be idle for ever, but not in the middle of its headers. The other parser has no limit."""
 
     _deadline: asyncio.TimerHandle | None = None
-    _last_heard = 0.0
+    _last_heard = 0.0  # not by the loop's clock, which under uvloop gives a burst of connections one millisecond
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._last_heard = self.loop.time()
+        self._last_heard = time.monotonic()
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         others = [each for each in self.connections if isinstance(each, _LimitedProtocol) and each is not self]
         open_ones = [each for each in others if not each.transport.is_closing()]
@@ -35,7 +36,7 @@ class _LimitedProtocol(H11Protocol):
         return has_asked, self._last_heard
 
     def data_received(self, data: bytes) -> None:
-        self._last_heard = self.loop.time()
+        self._last_heard = time.monotonic()
         super().data_received(data)
 
     def handle_events(self) -> None:

@@ -92,8 +92,10 @@ def test_too_many_connections_push_out_the_silent_ones_and_not_the_controller(co
     monkeypatch.setattr(http_server, "MOST_CONNECTIONS", 5)
     controller = connect()
     assert status(controller, next(frames)) == 200
-    first, *_ = (connect() for _ in range(10))
-    assert answer(first) == b"" and status(controller, next(frames)) == 200
+    silent = [connect() for _ in range(30)]
+    assert [answer(connection) for connection in silent[:-4]] == [b""] * 26
+    assert [status(connection) for connection in silent[-4:]] == [200] * 4
+    assert status(controller, next(frames)) == 200
 
 
 def test_a_frame_whose_caller_hangs_up_is_a_recorded_error(connect, line, frames, tmp_path, monkeypatch):
