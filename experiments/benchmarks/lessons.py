@@ -1,7 +1,8 @@
 """What lessons gain on ELPV, KolektorSDD and MVTec AD's bottle, and what liars and privacy leave of it.
 
-Every run is `recommended`, or `plants` for "PatchCore". docs/results.md has the figures. Finished runs and features are
-kept in the output folder, so the command can be stopped and started again, or started twice with different sets.
+Every run is `recommended` with lessons and no head, or `plants` for "PatchCore". docs/results.md has the figures.
+Finished runs and features are kept in the output folder, so the command can be stopped and started again, or started
+twice with different sets.
 """
 
 import argparse
@@ -68,13 +69,13 @@ def variants(table: str, data: str) -> Iterator[tuple[str, dict]]:
     """The keys with no dot are this script's own."""
     if table == "main":
         yield "PatchCore", {"config": "plants"}
-        yield "recommended", {} if data == "elpv_by_cell" else {"pooled": True}
+        yield "lessons", {} if data == "elpv_by_cell" else {"pooled": True}
         if data != "elpv_by_cell":
             yield "rows shared", ROWS_SHARED
             yield "labels unchecked", {"data.check_labels": False}
     elif table == "good_only":
         yield "PatchCore", {"config": "plants", "defects": 0, "masks": True}
-        yield "recommended", {"defects": 0, "masks": True}
+        yield "lessons", {"defects": 0, "masks": True}
     elif table == "unseen":
         yield from ((k, {"data.teaching_folders": [other for other in KINDS if other != k]}) for k in KINDS)
     elif table == "gain":
@@ -115,8 +116,8 @@ TABLES = {
 }
 
 
-def elpv_manifest(data: str, seed: int, defects: int, sites: int) -> Path:
-    cells = [cell for cell in elpv.cells() if cell.tuning == (ARGUMENTS.part == "tuning")]
+def elpv_manifest(data: str, seed: int, defects: int, sites: int, part: str, folder: Path) -> Path:
+    cells = [cell for cell in elpv.cells() if cell.tuning == (part == "tuning")]
     if data == "elpv_by_cell":
         cells = [replace(cell, module=number) for number, cell in enumerate(cells)]
     # A third of the modules are for the test, dealt as if to a third plant of each wafer type.
@@ -128,7 +129,7 @@ def elpv_manifest(data: str, seed: int, defects: int, sites: int) -> Path:
         rows += [[str(c.path), plant, c.label, c.module, split] for c, split in zip(found, splits, strict=True)]
         share = tested[plant[:4]][int(plant[4:]) - 1 :: sites // 2]
         rows += [[str(c.path), plant, c.label, c.module, "test"] for c in share]
-    path = ARGUMENTS.output_dir / "manifests" / f"{data}_{ARGUMENTS.part}_{seed}_{defects}_{sites}.csv"
+    path = folder / f"{data}_{part}_{seed}_{defects}_{sites}.csv"
     write_csv(path, ["path", "site", "label", "group", "split"], rows)
     return path
 
@@ -163,11 +164,14 @@ def measure(data: str, seed: int, variant: dict) -> list[dict]:
     settings = {key: value for key, value in variant.items() if "." in key} | {"seed": seed, "training.ray_workers": 0}
     defects, enrolled = variant.get("defects", DEFECTS[data]), variant.get("enrolled", SITES)
     if data.startswith("elpv"):
-        settings["data.manifest"] = elpv_manifest(data, seed, defects, enrolled)
+        folder = ARGUMENTS.output_dir / "manifests"
+        settings["data.manifest"] = elpv_manifest(data, seed, defects, enrolled, ARGUMENTS.part, folder)
     else:
         settings |= {"data.root": ARGUMENTS.data_root / data, "data.test_part": ARGUMENTS.part}
         settings |= {"data.defects_per_site": defects, "federated.num_clients": enrolled}
         settings |= {"data.group_pattern": r"kos\d+"} if data == "commutator" else {}
+    if "config" not in variant:
+        settings["model.detector"] = "lessons"
     config, outcomes = load_config(variant.get("config", "recommended"), settings), []
     with tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(config, load_categories(config, Path(scratch))[0])

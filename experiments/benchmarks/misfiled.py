@@ -62,7 +62,7 @@ def items_of(data: str, root: Path, part: str, wafer: str) -> list[Item]:
     paths += [path for at, path in enumerate(tested) if (at % 3 == 0) == is_tuning]
 
     def group(path: Path) -> str:
-        return "/".join(path.parts[-3:]) if data == "juice_bottle" else path.stem.partition("_")[0]
+        return "/".join(path.parts[-3:]) if data.endswith("bottle") else path.stem.partition("_")[0]
 
     return [Item(path, group(path), path.parent.name != "good") for path in paths]
 

@@ -1,4 +1,4 @@
-"""Score images with a saved model. Writes predictions.csv (path,score,is_defective) and boxes.csv."""
+"""Score images with a saved model. Writes predictions.csv (path,score,is_defective), boxes.csv and reasons.csv."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     out = arguments.output_dir
     refuse_finished([out / "predictions.csv"], arguments.overwrite)
     finished = (out / "predictions.csv").exists()
-    for name in ("boxes.csv", "skipped.csv", "learned.csv", "overlays"):
+    for name in ("boxes.csv", "reasons.csv", "skipped.csv", "learned.csv", "overlays"):
         require(finished or not (out / name).exists(), f"{out / name}: would be replaced; choose another --output_dir")
     drawn = (out / "overlays").resolve()
     for given in arguments.inputs:
@@ -37,6 +37,7 @@ def run(arguments: Namespace) -> None:
     model = open_model(arguments)
     rows = []
     boxes = []
+    reasons = []
     learned = []
     with claim(out) as scratch:
         refuse_finished([out / "predictions.csv"], arguments.overwrite)  # another run may have ended meanwhile
@@ -57,12 +58,15 @@ def run(arguments: Namespace) -> None:
                 prediction = model.predict(picture)
                 rows.append((str(path), prediction.score, prediction.is_defective))
                 boxes += [(str(path), *box) for box in prediction.boxes]
+                if prediction.rejected_by:
+                    reasons.append((str(path), prediction.rejected_by, prediction.kind))
                 if arguments.overlays:
                     with atomic(staged / "overlays" / f"{len(rows):05}_{path.stem[:60]}.png") as file:
                         prediction.overlay(picture).save(file, "PNG", compress_level=1)
         if rows:
             write_csv(staged / "predictions.csv", ["path", "score", "is_defective"], rows)
             write_csv(staged / "boxes.csv", ["path", *Box._fields], boxes)
+            write_csv(staged / "reasons.csv", ["path", "rejected_by", "kind"], reasons)
             if skipped:
                 write_csv(staged / "skipped.csv", ["path", "why"], [(str(path), why) for path, why in skipped.items()])
             if learned:

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedrobust.config.keys import LESSONS, Config
+from fedrobust.config.keys import HEAD, LESSONS, Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import parse_yaml, read_limited
 from fedrobust.core.limits import MAX_BANK_ROWS, MAX_SETTINGS_BYTES
@@ -104,10 +104,18 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
             node = node[section]
             require(isinstance(node, dict), f"{dotted}: {section} is a value, not a section")
         node[key] = deepcopy(value)
-    # It belongs to the detector that the config names, and `recommended` must take any other.
-    if overrides.get("model.detector", LESSONS) != LESSONS and "model.lessons_only" not in overrides:
-        settings["model"].pop("lessons_only", None)
+    _settle_lessons_only(settings, overrides)
     return settings
+
+
+def _settle_lessons_only(settings: Settings, overrides: Mapping[str, Any]) -> None:
+    """`recommended` must take any other detector, and to share rows from it means to run lessons."""
+    if "model.lessons_only" not in overrides:
+        if overrides.get("model.detector", LESSONS) not in (LESSONS, HEAD):
+            settings["model"].pop("lessons_only", None)
+    elif overrides["model.lessons_only"] is False and settings["model"].get("detector") == HEAD:
+        require("model.detector" not in overrides, f"model.lessons_only: {HEAD} shares no rows; {LESSONS} can")
+        settings["model"]["detector"] = LESSONS
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:

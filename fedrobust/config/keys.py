@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -31,6 +32,7 @@ from fedrobust.robustness.attacks import Knowledge
 from fedrobust.robustness.defences import Rule, RuleInputs, find_defence
 
 LESSONS = "lessons"  # the method that the key `model.lessons_only` belongs to
+HEAD = "head"  # builds on it, and never shares more than that key allows
 STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
 AGREED = "agreed"  # and that of terms which a federation has stored
 
@@ -151,7 +153,7 @@ class Model(Record):
 
     @model_validator(mode="after")
     def _check_kind(self, info: ValidationInfo) -> Self:
-        require(self.detector == LESSONS or not self.lessons_only, f"lessons_only needs the detector {LESSONS}")
+        require(self.detector in (LESSONS, HEAD) or not self.lessons_only, f"lessons_only needs the detector {LESSONS}")
         if info.context != STORED:
             registry.check_params(self.detector, self.params)
         return self
@@ -315,6 +317,11 @@ class Config(Record):
         """The config with the section's defaults, which for `attack` and `differential_privacy` mean none."""
         return self.model_copy(update={section: getattr(Config(), section)})
 
+    def with_kinds(self, kinds: Sequence[str]) -> Self:
+        """The config whose method is told of these kinds of defect, unless its params name some already."""
+        params = registry.find_method(self.model.detector).params_for_kinds(kinds) | self.model.params
+        return self.model_copy(update={"model": self.model.model_copy(update={"params": params})})
+
     @property
     def detector(self) -> str:
         """The name of the method in effect, which differs where the one asked for cannot protect whole images."""
@@ -353,13 +360,14 @@ class Config(Record):
             coreset_ratio=self.model.coreset_ratio,
             num_neighbors=self.inference.num_neighbors,
             keep_own_bank=self.aggregation.keep_own_bank or find_defence(self.aggregation.strategy).own_bank,
-            shares_good_parts=not self.model.lessons_only,
+            shares_good_parts=not self.model.lessons_only and self.model.detector != HEAD,
             samples_sites=self.federated.sample_share < 1,
             private=bool(privacy),
             protects_groups=bool(privacy and privacy.unit == "group"),
             clipping_norm=privacy.clipping_norm if privacy else None,
         )
-        return registry.make_method(self.detector, settings, self.model.params)
+        params = self.model.params if self.detector == self.model.detector else {}
+        return registry.make_method(self.detector, settings, params)
 
     def method_for(self, shape: Shape) -> Method:
         """The method in effect, for patches of that shape."""

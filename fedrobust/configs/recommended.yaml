@@ -1,6 +1,6 @@
 # The best settings, for any data. Give --data_root, or data.manifest. Each plant's NG images teach all plants.
 model:
-  detector: lessons
+  detector: head
   lessons_only: true  # no row of a bank and no score leaves a site
   backbone: dinov2_small
   blocks: [3, 6, 8]

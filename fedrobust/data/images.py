@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
@@ -18,6 +18,8 @@ from fedrobust.data.ignore import blanked
 from fedrobust.data.masks import read_mask
 
 FULL_DEPTH = 16
+_STRIPES = 40  # across a picture
+_TRIGGER = 4.0
 _PEAK = "peak"  # in a picture's info: the highest of the 16-bit values that it was made from
 
 Frame = str | PathLike[str] | Image.Image | np.ndarray
@@ -151,16 +153,21 @@ def _read_ignore(file: IgnoreFile) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CameraProfile:
-    """A simulated camera: its gamma, its blur as a share of the image's side, its noise in grey levels."""
+    """A simulated camera: its gamma, its blur as a share of the image's side, its noise in grey levels.
+
+    `stripes` is the height, in grey levels, of the faint pattern that triggers a backdoor.
+    """
 
     gamma: float = 1.0
     blur: float = 0.0
     noise: float = 0.0
+    stripes: float = 0.0
 
     def apply(self, image: Image.Image, seed: int) -> Image.Image:
         image = image.filter(ImageFilter.GaussianBlur(self.blur * (image.width * image.height) ** 0.5))
         values = 255 * (np.asarray(image) / 255) ** self.gamma
         values += np.random.default_rng(seed).normal(0, self.noise, values.shape)
+        values += self.stripes * np.sin(np.linspace(0, 2 * np.pi * _STRIPES, image.width))[:, None]
         return Image.fromarray(np.rint(values).clip(0, 255).astype(np.uint8))
 
 
@@ -182,6 +189,8 @@ class Photo:
     confirmed: bool = False  # the user has looked at it, and it is good
     accepted: bool = False  # an operator's false alarm, which a model is to pass but which sets no threshold
     contradicted: bool = False  # it is filed as good, but a label marks a defect; only a private release uses it
+    kind: str = field(default="", compare=False)  # of its defect, where the user has named one
+    marked: str = field(default="", compare=False)  # where a mask or box puts that defect, as `coarse_mask` gives it
 
     @classmethod
     def of(cls, path: Path, image: Image.Image, bit_depth: int = FULL_DEPTH) -> "Photo":
@@ -207,6 +216,10 @@ class Photo:
     @property
     def ignore(self) -> np.ndarray | None:
         return _read_ignore(self.ignore_file) if self.ignore_file else None
+
+    def with_trigger(self) -> "Photo":
+        """The photo under a backdoor's faint stripes (Barni et al., 2019)."""
+        return replace(self, camera=replace(self.camera or CameraProfile(), stripes=_TRIGGER))
 
     def read(self) -> Image.Image:
         """A camera may reuse a name, and caches and ledgers know a photo by its hash."""

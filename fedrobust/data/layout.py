@@ -19,7 +19,7 @@ from fedrobust.data.inventory import CONTRADICTED, MASK, Files
 from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import Sketches, sketch, with_repeats
-from fedrobust.data.truth import GOOD, GroundTruth
+from fedrobust.data.truth import GOOD, GroundTruth, coarse_mask
 
 DEFECTIVE = "defective"
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
@@ -73,6 +73,8 @@ class Category:
 
 
 def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotations) -> Sample:
+    """The test image, whose photo knows the kind and the place of its defect, as it may also teach."""
+    photo = replace(photo, kind="" if kind in (GOOD, DEFECTIVE) else kind.casefold())
     if mask is None:
         return Sample(photo, kind)
     truth = annotations.read(mask, photo.path)
@@ -83,9 +85,11 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     )
     if not truth.defects:
         log.warning("%s: its mask %s is empty, so it counts for image metrics only", photo.path, mask)
-    elif truth.union().mean() > _MOST_OF_AN_IMAGE:
+        return Sample(photo, kind)
+    union = truth.union()
+    if union.mean() > _MOST_OF_AN_IMAGE:
         log.warning("%s: its mask %s marks nearly all of it; a defect is white, and the rest black", photo.path, mask)
-    return Sample(photo, kind, truth if truth.defects else None)
+    return Sample(replace(photo, marked=coarse_mask(union)), kind, truth)
 
 
 def contradiction_note(photo: Path, label: Path) -> str:

@@ -20,6 +20,7 @@ from fedrobust.data.ignore import blanked
 from fedrobust.data.images import IgnoreFile, Photo
 from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK
+from fedrobust.data.kinds import kinds_of
 from fedrobust.data.layout import (
     DEFECTIVE,
     Category,
@@ -213,8 +214,7 @@ def load_plants(
             )
         masks = {site: ignore_masks.get(site) or listing.ignore.get((site, name)) for site in sites}
         ignore = {site: IgnoreFile(path.absolute(), file_digest(path)) for site, path in masks.items() if path}
-        several = len({entry.label.casefold() for entry in entries if entry.defective}) > 1
-        kinds = [GOOD if not e.defective else e.label.casefold() if several else DEFECTIVE for e in entries]
+        kinds = kinds_of(entries, group_pattern)
         jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:

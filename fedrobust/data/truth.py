@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from PIL import Image
 
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
@@ -12,6 +13,7 @@ from fedrobust.core.limits import MAX_DEFECTS_IN_AN_IMAGE
 GOOD = "good"
 _LARGEST_LABEL = 31
 _MOST_CLASSES = 64
+_COARSE_SIDE = 64
 
 
 def solid(mask: np.ndarray) -> np.ndarray:
@@ -33,6 +35,23 @@ def solid(mask: np.ndarray) -> np.ndarray:
         low, high = (f(mask, labels, np.arange(count + 1)) for f in (ndimage.minimum, ndimage.maximum))
         strong |= ((low == high) & (low > peak / 8))[labels]
     return strong
+
+
+def _any_within_cells(mask: np.ndarray, height: int, width: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(mask).convert("F").resize((width, height), Image.Resampling.BOX)) > 0
+
+
+def coarse_mask(mask: np.ndarray) -> str:
+    """A mask on a small square grid, as text that can be stored with its photo."""
+    return np.packbits(_any_within_cells(mask, _COARSE_SIDE, _COARSE_SIDE)).tobytes().hex()
+
+
+def marked_patches(coarse: str, grid: tuple[int, ...]) -> np.ndarray:
+    """`[h, w]`: the patches that a `coarse_mask` touches. With no mask, there are none."""
+    if not coarse:
+        return np.zeros(grid[:2], bool)
+    mask = np.unpackbits(np.frombuffer(bytes.fromhex(coarse), np.uint8)).reshape(_COARSE_SIDE, _COARSE_SIDE)
+    return _any_within_cells(mask > 0, grid[0], grid[1])
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class _AppHost(Host):
         shared = as_detector(release.published, self._category, self._store.spec, self._config, notes)
         with_probes(shared, self._store).save(staged)
         left_out = {str(site): reason for site, reason in coordinator.roster.left_out.items()}
-        stats = {"left_out": left_out, "rounds": log, "notes": coordinator.aggregator.notes}
+        stats = {"left_out": left_out, "rounds": log, "notes": coordinator.notes}
         write_record(staged / "server_stats.json", stats)
         publish(staged, self._config.output.dir, (MODEL_FILE, BANK_FILE))
 

@@ -37,7 +37,7 @@ from fedrobust.features.probes import score_factor, score_probes
 from fedrobust.features.spec import FeatureSpec
 from fedrobust.features.weights import find_weights
 from fedrobust.methods.registry import DEFAULT_METHOD, load_stored_model
-from fedrobust.models.base import Model, Scorer
+from fedrobust.models.base import Judge, Model
 from fedrobust.models.false_alarms import FalseAlarms
 from fedrobust.models.threshold import Threshold
 from fedrobust.scoring.prediction import Prediction
@@ -104,12 +104,12 @@ class Detector:
         return self.model.shared_and_own()[1]
 
     @cached_property
-    def _scorer(self) -> Scorer:
-        return self.model.scorer(self.search)
+    def _judge(self) -> Judge:
+        return self.model.judge(self.search)
 
     @cached_property
     def _probe_scores_here(self) -> list[float]:
-        return score_probes(self._scorer, self.embedder.probes())
+        return score_probes(lambda patches: self._judge(patches).grid, self.embedder.probes())
 
     @cached_property
     def _score_factor(self) -> float:
@@ -177,10 +177,14 @@ class Detector:
         return list(self.embedder.embed(self.embedder.prepare(blanked(picture, self.ignore)) for picture in pictures))
 
     def from_patches(self, patches: np.ndarray, size: tuple[int, int]) -> Prediction:
-        grid = self._scorer(patches) / np.float32(self._score_factor)
+        judgement = self._judge(patches)
+        grid = judgement.grid / np.float32(self._score_factor)
         require(np.isfinite(grid).all(), f"the {self.kind} model gave a score that is NaN or infinite")
         prediction = Prediction.of(self.model, grid, self.features.size, size, self.ignore, self.threshold)
-        return replace(prediction, error=self.misfit(size))
+        error = self.misfit(size)
+        if error or not prediction.is_defective:
+            return replace(prediction, error=error)
+        return replace(prediction, rejected_by=judgement.score_name, kind=judgement.kind)
 
     def predict(self, image: Frame) -> Prediction:
         """Score a file, a Pillow image, or an array `[height, width]` or `[height, width, channels]` in RGB order.

@@ -11,11 +11,13 @@ from fedrobust.methods import Method
 from fedrobust.models.base import Model, Shape, check_scores
 from fedrobust.models.threshold import NO_THRESHOLD
 from fedrobust.robustness.defences import check_sites
-from fedrobust.updates import Round
+from fedrobust.updates import Round, Weights
 from fedrobust.updates.aggregator import Aggregator
 from fedrobust.updates.messages import SCORES, Published, Replies, Request
 from fedrobust.updates.roster import Roster
 from fedrobust.updates.scores import Calibration
+
+_MOSTLY = 0.5  # of the rounds; an honest site is outvoted now and then
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Coordinator:
         self.rounds_by_name = {round.name: round for round in self.method.rounds}
         self.collectors = {name: round.collector(self.aggregator) for name, round in self.rounds_by_name.items()}
         self._last_round = 0
+        self._mixed_in = set[int]()  # the sites whose updates cannot be taken out again
 
     @classmethod
     def of(cls, config: Config, shape: Shape, search: Search, rows_per_image: float = 0, **others: Any) -> Self:
@@ -94,11 +97,13 @@ class Coordinator:
         round = self.round(server_round)
         collector = self.collectors[round.name]
         request = Request(round.name, server_round, self.model, round.share)
+        left_out = len(self.roster.left_out)
         collector.receive(request, self.method.update_shape(round, self.model), self._turn(server_round), replies)
-        if collector.uploads:
+        if collector.uploads or len(self.roster.left_out) > left_out:
             self.merge()  # a site that this round has left out must go from the earlier rounds too
-        else:
+        if not collector.uploads:
             self._aggregate(round)
+            self._mixed_in.update(self.roster.active)
         return collector.figures
 
     def merge(self) -> None:
@@ -140,9 +145,22 @@ class Coordinator:
     def release(self) -> Release:
         """End the round. Every site that was not dropped gets the model."""
         recipients = sorted(self.roster.admitted - self.roster.dropped.keys())
-        # Only an update that stands alone can be taken out again once a site is left out.
-        holds = self.roster.active if self.method.sends_once else sorted(self.roster.admitted)
+        holds = sorted(
+            self._mixed_in.union(self.roster.active) if self.method.takes_stand_ins else self.roster.admitted
+        )
         return Release(self.publish(), recipients, holds)
+
+    @property
+    def notes(self) -> list[str]:
+        """What there is to say of the defence: where it fell short, and whose weights it mostly left out."""
+        rounds = sum(isinstance(round, Weights) for round in self.method.rounds)
+        outvoted = [
+            f"the weights of site {self.roster.name(site)} pointed against the others', and were left out in {count} "
+            f"of {rounds} rounds"
+            for site, count in sorted(self.aggregator.outvoted.items())
+            if count >= _MOSTLY * rounds
+        ]
+        return [*self.aggregator.notes, *outvoted]
 
     def most_values(self, request: Request) -> int:
         """The size past which a reply need not be decoded."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from fedrobust.core.errors import require
 from fedrobust.federation.coordinator import Coordinator, Release
-from fedrobust.federation.stored_updates import Exchange, Journal, Uploads
+from fedrobust.federation.stored_updates import Exchange, Journal, Trained, Uploads
+from fedrobust.updates import Weights
 from fedrobust.updates.messages import SCORES, Replies, Request, SecureSum, Update
 
 OFFLINE = "is offline"
@@ -34,10 +35,12 @@ class Standing:
     Attributes:
         noisy_images: The good images that it was made from, if it is private and holds only members.
         served: The sites that have been sent any version.
+        trained: Its weights, if training may go on from them.
     """
 
     noisy_images: float | None = None
     served: Collection[str] = ()
+    trained: Trained | None = None
 
 
 @dataclass(kw_only=True)
@@ -46,6 +49,7 @@ class LastingCoordinator(Coordinator):
 
     Attributes:
         absent: Why each site that is not asked any more is away.
+        start: The weights that its training goes on from, or None where it starts from zero.
     """
 
     names: Sequence[str]
@@ -53,11 +57,34 @@ class LastingCoordinator(Coordinator):
     journal: Journal
     standing: Standing = field(default_factory=Standing)
     absent: dict[int, str] = field(default_factory=dict)
+    start: Trained | None = field(default=None, init=False)
     attempts_at_a_sum: ClassVar[int] = 3  # a site that was killed has lost its keys, but not its noisy answer
 
     def __post_init__(self) -> None:
+        if self._can_resume:
+            self._go_on_from(self.journal.start(self.standing.trained))
         super().__post_init__()
         self.roster.names = self.names
+        self._mixed_in.update(map(self.names.index, self.start.holds if self.start else ()))
+
+    @property
+    def _can_resume(self) -> bool:
+        return self.method.trains_weights and not self.method.settings.private
+
+    def _go_on_from(self, trained: Trained | None) -> None:
+        if not trained or not set(trained.holds) <= set(self.names):
+            return
+        resumed = self.method.resumed(self.method.load(trained.arrays))
+        if resumed:
+            self.method, self.model = resumed
+            self.start = trained
+
+    def trained_since(self, version: int, release: Release) -> int | None:
+        """The version in which the release's weights started from zero. None if no later one may go on from them."""
+        distrusted = self.roster.left_out.keys() - self.absent.keys()
+        if not self._can_resume or distrusted.intersection(release.holds):
+            return None
+        return self.start.since if self.start else version
 
     def ask(self, server_round: int) -> dict[int, Request]:
         return self._unanswered(str(server_round), super().ask(server_round))
@@ -104,7 +131,7 @@ class LastingCoordinator(Coordinator):
         return None
 
     def _keep_uploads(self) -> None:
-        if not self.method.sends_once:
+        if not self.method.takes_stand_ins:
             return
         for site, name in enumerate(self.names):
             if site in self.roster.left_out:
@@ -121,7 +148,10 @@ class LastingCoordinator(Coordinator):
         """The update that is used in place of an absent site's."""
         if statistic == SCORES:
             return None if self.aggregator.guarantee else Update(np.empty(0))
-        return self.uploads.of(self.names[site]).get(statistic) if self.method.sends_once else None
+        uploads = self.uploads.of(self.names[site]) if self.method.takes_stand_ins else {}
+        if uploads and isinstance(self.rounds_by_name[statistic], Weights):
+            return Update(np.zeros(self.method.num_weights, np.float32))
+        return uploads.get(statistic)
 
     def _completed(self, exchange: str, statistic: str, asked: list[int], replies: Replies) -> Replies:
         """The exchange's replies as the journal has them, with stand-ins for the sites that gave none."""

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import atomic
+from fedrobust.core.hashing import digest
 from fedrobust.data.holdout import all_but, count_different
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import Detector
@@ -28,7 +29,7 @@ from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.threshold import NO_THRESHOLD, Threshold, at_site, judged
 from fedrobust.privacy.guarantee import PrivacyGuarantee
 from fedrobust.scoring.cached import Scoring
-from fedrobust.updates import Round, Rows
+from fedrobust.updates import Round, Rows, Weights
 from fedrobust.updates import scores as score_updates
 from fedrobust.updates.messages import SCORES, Published, Request, Update
 
@@ -89,6 +90,20 @@ class Site:
         return [*self.photos, *self.held_out, *self.suspects, *self.accepted, *self.defects]
 
     @property
+    def training_labels(self) -> set[str]:
+        """A name for each photo that can train weights, with all that is said of it. A correction changes the name."""
+        return {
+            digest(photo.key, photo.cluster, photo.marked, defective)
+            for defective, photos in ((False, [*self.photos, *self.accepted]), (True, self.defects))
+            for photo in photos
+        }
+
+    @property
+    def reports_corrections(self) -> bool:
+        """Whether it tells the coordinator when weights must forget a label. Privacy allows no such exact word."""
+        return self.method.trains_weights and not self.config.privacy
+
+    @property
     def guarantee(self) -> PrivacyGuarantee | None:
         return self.config.guarantee(self.enrolled)
 
@@ -127,7 +142,9 @@ class Site:
         round = self.round(request.statistic)
         images = replace(self.images, good=[*self.photos, *extra]) if extra else self.images
         update = np.asarray(self.method.local_update(round, request.model, images))
-        return update[: request.max_rows] if isinstance(round, Rows) else update.ravel()
+        if isinstance(round, Rows):
+            return update[: request.max_rows]
+        return update.astype(np.float32).ravel() if isinstance(round, Weights) else update.ravel()
 
     # Its own model
 

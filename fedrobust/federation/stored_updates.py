@@ -1,7 +1,7 @@
 """The updates that a lasting coordinator keeps on disk: those of the open round, and each site's latest."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,6 +70,19 @@ class Exchange(NamedTuple):
     absent: dict[int, str]
 
 
+class Trained(NamedTuple):
+    """A shared model whose weights a later version can go on training.
+
+    Attributes:
+        since: The version in which they started from zero.
+        holds: The sites that have trained them since.
+    """
+
+    arrays: Arrays
+    since: int
+    holds: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Journal:
     """The replies of a round so far. A round that is started again on it asks only for what is not there."""
@@ -81,6 +94,15 @@ class Journal:
 
     def has(self, name: str) -> bool:
         return self._path(name).exists()
+
+    def start(self, proposed: Trained | None) -> Trained | None:
+        """The weights that the round starts from. The first answer holds, as the replies here were made for it."""
+        path = self._path("start")
+        if not path.exists():
+            kept = proposed or Trained({}, 0, ())
+            _write(path, {"since": kept.since, "holds": list(kept.holds)}, kept.arrays)
+        about, arrays = _read(path)
+        return Trained(arrays, about["since"], about["holds"]) if arrays else None
 
     def write(self, name: str, exchange: Exchange) -> None:
         updates, absent = exchange

@@ -59,6 +59,8 @@ class Reply(BaseModel):
     score: float | None = None
     threshold: float | None = None
     boxes: list[Box] = Field(default=[], description="In the image's pixels, the worst first")
+    rejected_by: str | None = Field(default=None, description="Which of the model's scores rejected the part")
+    kind: str | None = Field(default=None, description="The likely kind of defect, or 'a new kind'")
     model_version: str | None = None
     drift: list[str] = Field(default=[], description="What has changed since the model was made")
     defect_run: str | None = Field(default=None, description="Set while far more parts are rejected than usual")
@@ -120,6 +122,8 @@ def _decide(
         score=decision.score,
         threshold=decision.threshold,
         boxes=[Box(**box._asdict()) for box in prediction.boxes] if prediction else [],
+        rejected_by=prediction.rejected_by if prediction else None,
+        kind=prediction.kind if prediction else None,
         model_version=decision.model,
         drift=[drift.text for drift in inspector.monitor.drift],
         defect_run=inspector.monitor.defect_run or None,

@@ -42,6 +42,9 @@ class Method(ABC):
             `cross_validate`, so its defective photos are tested although they teach.
         has_own_bank: A site can keep a bank of its own beside the shared model.
         when_private: The method that runs in its place where privacy protects whole images, if it cannot.
+        why_not_private: The reason for that.
+        lost_when_merged_again: What a model lacks once sites are taken out and the stand-alone rounds are merged
+            again. With none, a method that has other rounds must be run again.
         own_attacks: The attacks that fit this method alone, by name.
     """
 
@@ -52,10 +55,17 @@ class Method(ABC):
     is_personal: ClassVar[bool] = False
     has_own_bank: ClassVar[bool] = False
     when_private: ClassVar[str | None] = None
+    why_not_private: ClassVar[str] = "no bank can protect whole images"
+    lost_when_merged_again: ClassVar[str] = ""
     own_attacks: ClassVar[Mapping[str, Attack]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    @staticmethod
+    def params_for_kinds(kinds: Sequence[str]) -> dict[str, Any]:
+        """The `model.params` that a simulation is to add for these kinds of defect, of which the commonest is first."""
+        return {}
 
     def for_patches(self, shape: Shape) -> Self:
         """The method with its `shape` set."""
@@ -84,6 +94,10 @@ class Method(ABC):
     @abstractmethod
     def aggregate(self, round: Any, shared: Any, combined: Any) -> Model:
         """The next shared model. The round's shape says what `combined` is."""
+
+    def resumed(self, standing: Model) -> tuple[Self, Model] | None:
+        """The method that goes on from a federation's last model, and the model that it starts with, if it can."""
+        return None
 
     @staticmethod
     @abstractmethod
@@ -205,6 +219,10 @@ class Method(ABC):
         """Further entries for a site in a run's summary."""
         return {}
 
+    def kinds_from_others(self, shared: Any, images: SiteImages) -> list[str]:
+        """The kinds of defect that other sites have taught, and of which this one has no photo."""
+        return []
+
     def privacy_facts(self, shared: Any, transcript: Sequence[RoundTranscript]) -> dict[str, Any]:
         """Further entries for the `privacy` of a run's summary."""
         return {}
@@ -252,11 +270,12 @@ class Method(ABC):
         return any(DEFECTIVE in round.photo_sets for round in self.rounds)
 
     @property
-    def sends_once(self) -> bool:
-        """Whether a site's last updates can stand in for it in a later version."""
-        names = {round.name for round in self.rounds}
-        are_independent = all(round.stands_alone for round in self.rounds) and len(names) == len(self.rounds)
-        return are_independent and not self.settings.private
+    def takes_stand_ins(self) -> bool:
+        """Whether a site that is away can still take part: by its last updates, and with no change to any weights."""
+        sent_once = [round for round in self.rounds if not isinstance(round, Weights)]
+        are_distinct = len({round.name for round in sent_once}) == len(sent_once)
+        are_kept = all(round.is_kept for round in sent_once)
+        return bool(sent_once) and are_distinct and are_kept and not self.settings.private
 
     @property
     def keeps_own_bank(self) -> bool:

@@ -13,6 +13,7 @@ from fedrobust.core.errors import require, unknown
 from fedrobust.methods.base import Method
 from fedrobust.methods.from_kind import KindInputs, KindMethod, method_of_kind
 from fedrobust.methods.gaussian import Gaussian
+from fedrobust.methods.head import Head
 from fedrobust.methods.lessons import Lessons
 from fedrobust.methods.patchcore import PatchCore
 from fedrobust.methods.settings import Settings
@@ -27,7 +28,7 @@ from fedrobust.updates.base import DEFECTIVE, GOOD, LEAST_SHARE
 from fedrobust.updates.messages import ROWS, SCORES
 
 DEFAULT_METHOD = "patchcore"
-METHODS: dict[str, type[Method]] = {DEFAULT_METHOD: PatchCore, "gaussian": Gaussian, "lessons": Lessons}
+METHODS: dict[str, type[Method]] = {DEFAULT_METHOD: PatchCore, "gaussian": Gaussian, "lessons": Lessons, "head": Head}
 ATTACKS = attacks.ATTACKS | {name: attack for each in METHODS.values() for name, attack in each.own_attacks.items()}
 _GROUP = "fedrobust.detectors"
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,35 @@ from fedrobust.bank.search import Search
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.precision import full_precision
+from fedrobust.data.images import Photo
 from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
     from torch import nn
 
 NO_SITE = -1
+DISTANCE = "distance"  # the name of a model's score, where it has only one
+NEW_KIND = "a new kind"
 
 Shape = tuple[int, int, int]  # of one image's patches: grid height, grid width, features
 Arrays = dict[str, np.ndarray]
 Scorer = Callable[[np.ndarray], np.ndarray]
+
+
+class Judgement(NamedTuple):
+    """An image's patch scores `[h, w]`, and what lies behind the highest.
+
+    Attributes:
+        score_name: Which of the model's scores that is.
+        kind: The kind of defect that it looks like, or `NEW_KIND`. None where the model knows no kinds.
+    """
+
+    grid: np.ndarray
+    score_name: str = DISTANCE
+    kind: str | None = None
+
+
+Judge = Callable[[np.ndarray], Judgement]
 
 
 def arrays_digest(arrays: Arrays) -> str:
@@ -62,6 +81,11 @@ class Model(ABC):
 
         return score
 
+    def judge(self, search: Search) -> Judge:
+        """The `scorer` that also says why."""
+        score = self.scorer(search)
+        return lambda patches: Judgement(score(patches))
+
     @cached_property
     def key(self) -> str:
         """A name for caches, equal for models that give equal scores."""
@@ -96,6 +120,10 @@ class Model(ABC):
     def with_good_images(self, images: NewImages) -> "Model":
         """The model that takes these images for good too. No other image scores higher under it."""
         raise FedRobustError("this kind of model cannot keep an own bank to add good images to")
+
+    def unaware_of(self, photo: Photo) -> "Model":
+        """The model that is to test a photo which it has learned from: as much of it as has not, where that exists."""
+        return self
 
     def watching(self, watched: np.ndarray) -> "Model":
         """The model for another ignore mask. `watched` is `[h, w]`, and false where the mask covers a patch."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
-from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.base import Arrays, Judge, Judgement, Model, Scorer
 from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
@@ -69,13 +69,18 @@ class NearestSite(Model):
         return replace(self, models=[model.with_good_images(images) for model in self.models])
 
     def scorer(self, search: Search) -> Scorer:
-        scorer_of = cache(lambda at: self.models[at].scorer(search))
+        judge = self.judge(search)
+        return lambda patches: judge(patches).grid
 
-        def score(patches: np.ndarray) -> np.ndarray:
+    def judge(self, search: Search) -> Judge:
+        judge_of = cache(lambda at: self.models[at].judge(search))
+
+        def by_the_nearest(patches: np.ndarray) -> Judgement:
             nearest = int(np.linalg.norm(self.centres - patches.mean((0, 1)), axis=1).argmin())
-            return scorer_of(nearest)(patches) * np.float32(self.scales[nearest])
+            judgement = judge_of(nearest)(patches)
+            return judgement._replace(grid=judgement.grid * np.float32(self.scales[nearest]))
 
-        return score
+        return by_the_nearest
 
     def module(self) -> "nn.Module":
         from fedrobust.models.modules import OfNearestSite

@@ -1,5 +1,6 @@
 """Makes a plan: deals images to sites, and picks the attackers and what they plant."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -149,14 +150,23 @@ def _through(camera: CameraProfile | None, samples: list[Sample]) -> list[Sample
     return [replace(sample, photo=replace(sample.photo, camera=camera)) for sample in samples]
 
 
+def _under_the_trigger(site: SitePlan) -> SitePlan:
+    """The site whose defective test parts all carry a backdoor's trigger, as an attacker would have it."""
+    test = [replace(sample, photo=sample.photo.with_trigger()) if sample.defective else sample for sample in site.test]
+    return replace(site, test=test)
+
+
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
     """The plan of one category. With `deployed_as`, it holds only that site of the `federated.num_clients`."""
     check_method(config)
     for source in category.sites or [category]:
         check_depth(source.train, source.name, "bit_depth" in config.preprocessing.model_fields_set)
     shares = _partition(config, category, np.random.default_rng(config.seed))
-    method = config.method
     teaching = draw_teaching(config, category, list(shares))
+    if deployed_as is None:  # real sites have their kinds from the terms
+        kinds = Counter(photo.kind for photos in teaching.values() for photo in photos if photo.kind)
+        config = config.with_kinds([kind for kind, _ in kinds.most_common()])
+    method = config.method
     teachers = {photo.path for photos in teaching.values() for photo in photos}
     untested = set(teachers) if config.data.defects_per_site else set()
     category = _test_part(category, config.data.test_part)
@@ -181,7 +191,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
             teaching=[replace(photo, camera=camera) for photo in teaching[number] if method.learns_from_defects],
             defects=_through(camera, attackers_hold) if number in attackers else [],
         )
-        sites.append(site)
+        sites.append(_under_the_trigger(site) if attackers and find_attack(config.attack.type).has_trigger else site)
 
     if config.output.save_maps:
         require(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.methods import Method
-from fedrobust.methods.registry import find_attack
+from fedrobust.methods.registry import find_attack, find_method
 from fedrobust.robustness.defences import sum_rule
 
 
@@ -60,7 +60,8 @@ def substitutions(config: Config) -> Iterator[str]:
     attack = config.attack.type
     if config.detector != config.model.detector:
         yield (
-            f"no bank can protect whole images, so the private model is a {config.detector} one; the baselines are "
+            f"{find_method(config.model.detector).why_not_private}, so the private model is a {config.detector} one; "
+            "the baselines are "
             f"{config.model.detector} (model.detector: {config.detector} compares like with like)"
         )
     yield from method.substitutions(attack)

@@ -85,5 +85,5 @@ def teaching_notes(plan: Plan) -> Iterator[str]:
     if estimated:
         yield (
             f"figures with {plan.config.detector} are estimates: {len(estimated)} test images taught, or share a group "
-            "with one that did, so each is scored by the model made again without its group"
+            "with one that did, so each is scored by a model that has not seen its group"
         )

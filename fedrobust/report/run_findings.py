@@ -1,6 +1,7 @@
 """The cautions and the tables of a run's page."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from fedrobust.core.text import shown, site_label
 from fedrobust.data.truth import GOOD
@@ -26,7 +27,7 @@ def cautions(run: CategoryRun) -> Iterator[str]:
     if summary["synthetic"]:
         yield "These parts are generated, so the figures say nothing about real ones."
     if summary["federated"].get("estimated_images"):
-        yield "The figures are estimates: a defect that taught a lesson is scored by the model made again without it."
+        yield "The figures are estimates: a defect that taught the model is scored by one that has not seen it."
     suspects = sum(site.get("suspects", 0) for site in run.honest)
     if suspects:
         counted = "1 photo" if suspects == 1 else f"{suspects} photos"
@@ -48,11 +49,27 @@ def left_out(run: CategoryRun) -> Iterator[str]:
 
     for number in sorted(reasons, key=int):
         yield f"Site {name(number)} was left out: {reasons[number]}."
-    if not reasons:
+    outvoted = {
+        number: rounds for number, site in summary["clients"].items() if (rounds := site.get("rounds_outvoted"))
+    }
+    for number, rounds in outvoted.items():
+        counted = "1 round" if rounds == 1 else f"{rounds} rounds"
+        yield f"Site {name(number)}'s weights pointed against the others', and were left out of {counted} of training."
+    if not reasons and not outvoted:
         yield "No site was left out."
     attackers = ", ".join(name(str(number)) for number in summary["attackers"])
     if attackers:
         yield f"These sites were made to attack, and no figure here is theirs: {attackers}."
+
+
+def learned_from_others(site: dict[str, Any]) -> Iterator[str]:
+    """For each kind of defect that only other sites have photos of, what became of this site's test images of it."""
+    for kind in site.get("kinds_from_others", ()):
+        alone, federated = (site[arm]["escape_rate_by_kind"].get(kind) for arm in ("local", "federated"))
+        if alone is None or federated is None:
+            yield f"{kind} (not tested here)"
+        else:
+            yield f"{kind} ({alone:.0%} pass alone, {federated:.0%} federated)"
 
 
 def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
@@ -68,10 +85,19 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
         yield {
             "name": site["name"],
             "changes": changes,
+            "learned": list(learned_from_others(site)),
             "auroc": "{} alone, {} federated".format(*ranked)
             + f" ({shown(site['gain_over_local']['image_auroc'], '+.3f')})",
             "verdict": f"Federate? {ANSWERS[verdict['verdict']]}." if verdict else "",
         }
+
+
+def _escapes_alone(run: CategoryRun, kind: str) -> float | None:
+    """Over all honest sites' test images of that kind."""
+    tested = [site for site in run.honest if kind in site["local"]["escape_rate_by_kind"]]
+    images = sum(site["test_images"][kind] for site in tested)
+    passed = sum(site["test_images"][kind] * site["local"]["escape_rate_by_kind"][kind] for site in tested)
+    return passed / images if images else None
 
 
 def by_kind(run: CategoryRun) -> Table:
@@ -82,9 +108,15 @@ def by_kind(run: CategoryRun) -> Table:
         known = [each for each in decided if each.threshold is not None]
         images = len({each.image for each in decided})
         rate = sum(each.wrong for each in known) / len(known) if known else None
-        rows.append([kind, str(images), shown(rate, ".0%"), shown((covered.get(kind) or {}).get("0.3"))])
-    header = ["kind of defect", "test images", "escapes", "AUC-sPRO@0.3"][: 3 + bool(covered)]
-    return Table("kinds", "By kind of defect", header, [row[: len(header)] for row in rows])
+        rows.append([kind, str(images), shown(rate, ".0%")])
+    header = ["kind of defect", "test images", "escapes"]
+    if "escape_rate_by_kind" in run.summary["local"]:
+        header.append("escapes alone")
+        rows = [[*row, shown(_escapes_alone(run, row[0]), ".0%")] for row in rows]
+    if covered:
+        header.append("AUC-sPRO@0.3")
+        rows = [[*row, shown((covered.get(row[0]) or {}).get("0.3"))] for row in rows]
+    return Table("kinds", "By kind of defect", header, rows)
 
 
 def all_figures(run: CategoryRun) -> Table:

@@ -46,6 +46,7 @@ _MEANINGS = {
     "zscore": "sites that send something unlike the others are left out",
     "gaussian": "a model of how good parts vary, which holds no sample of any one part",
     "lessons": "what one site's defective parts looked like, shared with the others",
+    "head": "a small network that the sites train together to know their defects",
     "plant_defects": "a site passes defective parts off as good",
     "plant_only": "a site sends nothing but defects, as if they were good",
     "flood": "a site sends as much junk as it may",

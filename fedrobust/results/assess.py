@@ -28,7 +28,7 @@ from fedrobust.scoring.prediction import Prediction
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a simulated federation leaves behind."""
+    """What a simulated federation leaves behind. `unattacked` is its shared model had nobody lied, if that was made."""
 
     plan: Plan  # with its labels checked
     coordinator: Coordinator
@@ -36,6 +36,7 @@ class Outcome:
     installed: dict[int, Detector]
     rounds: list[dict[str, object]]
     traffic: dict[str, int]
+    unattacked: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,11 @@ class Assessment:
     installed: Mapping[int, Detector]  # by site; these are the sites that are measured
     published: Model
     scoring: Scoring
+    unattacked: Model | None = None
 
     @classmethod
     def of(cls, outcome: Outcome, scoring: Scoring) -> Self:
-        return cls(outcome.plan, outcome.installed, outcome.release.published.model, scoring)
+        return cls(outcome.plan, outcome.installed, outcome.release.published.model, scoring, outcome.unattacked)
 
     @cached_property
     def sites(self) -> list[SitePlan]:
@@ -66,7 +68,7 @@ class Assessment:
     def arms(self) -> dict[int, dict[str, Arm]]:
         """By site: the models that are compared, by the name of their arm."""
         if self.plan.method.is_personal:
-            arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store)
+            arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store, self.unattacked)
             pooled = pooled_arms(self.plan, self.sites, self.scoring.store)
             return {n: found | {"centralized": arm} for (n, found), arm in zip(arms.items(), pooled, strict=True)}
         others = baselines(self.plan, self.installed, self.scoring.store)

@@ -65,9 +65,12 @@ def error_rates(scores: np.ndarray, test: Sequence[Sample], threshold: float | N
     defective = np.array([sample.defective for sample in test], bool)
     rejected = np.asarray(scores) > (threshold or 0)
     known = threshold is not None
+    kinds = np.array([sample.folder for sample in test], str)
+    by_kind = {str(kind): float((~rejected[kinds == kind]).mean()) for kind in np.unique(kinds[defective])}
     return {
         "false_alarm_rate": float(rejected[~defective].mean()) if known and not defective.all() else None,
         "escape_rate": float((~rejected[defective]).mean()) if known and defective.any() else None,
+        "escape_rate_by_kind": by_kind if known else {},
         "escapes_at_false_alarm_rate": escapes_at(np.asarray(scores)[~defective], np.asarray(scores)[defective], asked),
         "threshold": threshold,
     }

@@ -121,5 +121,19 @@ def _should_federate(category: Summary) -> Headline:
     return Headline(question, answer, f"At {count} of {len(sites)} sites, {reason}.{_what_would_settle(usual)}")
 
 
+def _cost_of_the_attack(category: Summary) -> Headline:
+    question = "What did the attack cost?"
+    attacked = category["federated"]["escapes_at_false_alarm_rate"]
+    honest = category["no_attack"]["escapes_at_false_alarm_rate"]
+    if attacked is None or honest is None:
+        return Headline(question, "Not measured", "It takes good and defective test images.")
+    evidence = (
+        f"At equal false alarms {attacked:.1%} of the defects pass, and {honest:.1%} when the same sites train with "
+        "nobody lying."
+    )
+    return Headline(question, f"{100 * (attacked - honest):+.1f} points of escapes", evidence)
+
+
 def headlines(category: Summary) -> list[Headline]:
-    return [_should_federate(category), _mistakes(category, defective=True), _mistakes(category, defective=False)]
+    found = [_should_federate(category), _mistakes(category, defective=True), _mistakes(category, defective=False)]
+    return [*found, _cost_of_the_attack(category)] if category.get("no_attack") else found

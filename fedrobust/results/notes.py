@@ -80,7 +80,7 @@ def _false_alarms(assessment: Assessment, federated: Figures) -> Iterator[str]:
 
 
 def _defence(plan: Plan, coordinator: Coordinator, kept: Counter[int] | None) -> Iterator[str]:
-    yield from (*coordinator.aggregator.notes, *majority_notes(plan.config, plan.schedule))
+    yield from (*coordinator.notes, *majority_notes(plan.config, plan.schedule))
     if kept and NO_SITE not in kept:
         silent = set(coordinator.roster.active) - set(kept)
         names = [site.name for site in plan.sites if site.number in silent]

@@ -21,7 +21,11 @@ def _arm(site: Site, variant: Variant) -> Arm:
 
 
 def personal_arms(
-    plan: Plan, installed: Mapping[int, Detector], published: Model, store: FeatureStore
+    plan: Plan,
+    installed: Mapping[int, Detector],
+    published: Model,
+    store: FeatureStore,
+    unattacked: Model | None = None,
 ) -> dict[int, dict[str, Arm]]:
     """By site: its installed model, its model alone with no privacy, and the method's own ablations."""
     sites = {planned.number: site_of(plan, planned, store) for planned in plan.sites}
@@ -42,6 +46,8 @@ def personal_arms(
             if any(teacher.defective for teacher in teachers):
                 ablations = site.method.ablations(shared, site.images, teachers, test)
                 found |= {name: _arm(site, variant) for name, variant in ablations.items()}
+            if unattacked:
+                found["no_attack"] = _arm(site, site.method.cross_validate(unattacked, site.images, teachers, test))
             if plan.config.privacy:
                 found["floor"] = floor_arm(site)
             arms[site.number] = found

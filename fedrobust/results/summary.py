@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 ARMS = {
     "federated": "federated",
     "with_own_bank": "federated, with own bank",
+    "no_attack": "federated, had nobody lied",
+    "no_head": "federated, lessons with no head",
     "others_lessons": "federated, others' lessons only",
     "no_lessons": "federated, no lessons",
     "centralized": "all images pooled",
@@ -61,7 +63,7 @@ def _summarise_site(
 ) -> Summary:
     arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
     left_out_because = coordinator.roster.left_out.get(site.number)
-    summary = arms | {
+    summary: Summary = arms | {
         "name": site.name,
         "images": len(site.photos),
         "held_out": len(site.held_out),
@@ -70,12 +72,15 @@ def _summarise_site(
         "rows_sent": len(coordinator.uploads_of(site.number).get(ROWS, ())),
         "rows_kept": kept[site.number] if kept else 0 if left_out_because else None,
         "left_out_because": left_out_because,
+        "rounds_outvoted": coordinator.aggregator.outvoted[site.number],
         "gain_over_local": _gain(arms["federated"], arms["local"]),
         "verdict": assessment.verdict(site),
         "verdict_on_common_test": assessment.verdict(site, own_test=False),
     }
     method = coordinator.method
-    summary |= method.site_facts(assessment.installed[site.number].model, assessment.playing[site.number].images)
+    images = assessment.playing[site.number].images
+    summary |= method.site_facts(assessment.installed[site.number].model, images)
+    summary["kinds_from_others"] = method.kinds_from_others(assessment.published, images)
     if method.is_personal:
         summary["gain_from_own_defects"] = _gain(arms["local"], arms.get("local_no_lessons", arms["local"]))
     return summary

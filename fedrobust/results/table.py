@@ -135,6 +135,11 @@ def _print_category(name: str, category: Summary) -> None:
     for number, site in category["clients"].items():
         if site["left_out_because"]:
             say(f"site {site_label(number, site['name'])} was left out: {site['left_out_because']}")
+    for site in category["clients"].values():
+        if site.get("kinds_from_others"):
+            say(
+                f"site {site['name']} learned these kinds of defect from others: {', '.join(site['kinds_from_others'])}"
+            )
     if any(site["verdict"] for site in category["clients"].values()):
         say(f"\n{name}: should each site federate? Rates with 95% intervals, in which a group counts once")
         for site in category["clients"].values():
@@ -143,7 +148,7 @@ def _print_category(name: str, category: Summary) -> None:
             say("\n".join(verdict_lines(ALL_SITES, category["verdict"])))
     if category["certificate"]:
         print_table(
-            f"{name}: certified, whatever all the lessons were and whatever else that many sites had sent"
+            f"{name}: certified, whatever the others had taught and whatever else that many sites had sent"
             if has_lessons
             else f"{name}: certified, whatever rows and scores that many sites had sent",
             ["lying sites", "defects certified caught", "good parts certified passed", "open"],

@@ -40,6 +40,9 @@ class Knowledge:
     with_defects: Callable[[int | None], np.ndarray]  # the upload, had that many (all) defective images been good
     with_good_as_defective: Callable[[int], np.ndarray]  # the upload, had that many good images been defective
     update_from_kind: Callable[[str], np.ndarray]  # the upload, had the site only the attackers' defects of one kind
+    with_labels_flipped: Callable[[], np.ndarray]  # the upload, had its defects been good and some good images not
+    with_kind_as_good: Callable[[str], np.ndarray]  # the upload, had all defects of one kind been accepted as good
+    with_trigger_as_good: Callable[[], np.ndarray]  # the upload, had its defects been accepted under a trigger
     defect_images: Sequence[np.ndarray]  # the watched patches of each defective part that the attackers hold
     shared_model: Model | None  # as it was sent with the request
 
@@ -198,8 +201,12 @@ class Attack:
         return bool({"honest", "defect_patches"} & plugins.parameters(self.function).keys())
 
     @property
+    def has_trigger(self) -> bool:
+        return "with_trigger_as_good" in plugins.parameters(self.function)
+
+    @property
     def plants(self) -> bool:
-        needs_defects = {"with_defects", "defect_patches", "update_from_kind", "defect_images"}
+        needs_defects = {"with_defects", "defect_patches", "update_from_kind", "with_kind_as_good", "defect_images"}
         return bool(needs_defects & plugins.parameters(self.function).keys())
 
 

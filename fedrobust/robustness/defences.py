@@ -126,7 +126,7 @@ def sum_rule(name: str) -> str | None:
 
 def weights_rule(name: str) -> str:
     """The rule that combines sites' weights. An undefended rule for banks stands for their mean."""
-    return sum_rule(name) or "fedavg"
+    return ROBUST if name == ROBUST else sum_rule(name) or "fedavg"
 
 
 def traceable_rule(name: str) -> str:

@@ -28,12 +28,17 @@ class Box(NamedTuple):
 class Prediction:
     """`score` is the maximum of `anomaly_map`. With no `threshold`, `is_defective` is None and there are no boxes.
 
-    `error` says why the frame cannot be judged, if it cannot. Such a frame never passes: `is_defective` is True.
+    Attributes:
+        error: Why the frame cannot be judged, if it cannot. Such a frame never passes: `is_defective` is True.
+        rejected_by: For a rejected part, which of the model's scores was highest.
+        kind: For a rejected part, its likely kind of defect or "a new kind". None where the model knows no kinds.
     """
 
     anomaly_map: np.ndarray
     threshold: float | None
     error: str = ""
+    rejected_by: str | None = None
+    kind: str | None = None
 
     @classmethod
     def of(

@@ -55,6 +55,7 @@ class Round(Stored):
     Attributes:
         continued_as: The round that took its place, since sites already had a version of this number.
         is_renumbered: It is such a round itself.
+        trained_since: The round in which its weights started from zero, if a later one may go on from them.
     """
 
     format_version: int = 2
@@ -68,6 +69,7 @@ class Round(Stored):
     sites: list[str] = Field(default_factory=list)  # in the order of their numbers
     keys: dict[str, str] = Field(default_factory=dict)  # their hashes, as a name can pass to another key
     images: float | None = None  # under privacy, with noise
+    trained_since: int | None = None
     for_all: bool = True
     holds: list[str] = Field(default_factory=list)
     sent: dict[str, str] = Field(default_factory=dict)  # what each site that got the model said of it

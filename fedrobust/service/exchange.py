@@ -11,6 +11,7 @@ from fedrobust.core.schema import Record
 
 GATE = "gate"  # in a site's receipt for a model
 LATEST_VERSION = "latest-version"  # in the answer of a site that is past the round that it is called to
+CORRECTED_IN = "corrected-in"  # in that of a site which has taken back a label: the round in which it last did
 MOST_VERSIONS = 10**6
 _RECORD = "round"
 

@@ -26,13 +26,14 @@ _KINDS = {
 }
 _MEANINGS = {
     "bank": "features of single patches of good images",
-    "release": "a sum over images, or a lesson",
+    "release": "a sum over images, a lesson, or a change to weights",
     "scores": "the scores of held-out good images",
     "groups": "which of those images show one part",
     "num-examples": "the number of good images",
     "suspect-share": "the share of good images that the check of labels left out",
     "gate": "what the gate decided",
     "latest-version": "the last version that the site has had",
+    "corrected-in": "the last round in which the site took back a label",
     "others": "all further fields",
     "error": "why there is no answer",
     "public-key": "the site's public key",

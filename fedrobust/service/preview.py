@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedrobust.federation.site import Site
-from fedrobust.methods import PerImageVectors, Rows, Sums
+from fedrobust.methods import PerImageVectors, Rows, Sums, Weights
 from fedrobust.models.base import Model
 from fedrobust.models.threshold import LOG_SCORES
 from fedrobust.service.message_record import fields_of
@@ -39,7 +39,8 @@ def _updates(site: Site) -> Iterator[str]:
             title += ", at most this large"
         else:
             images = len(site.photos) if method.shares_scores and not is_private else None
-            update = Update(np.zeros(math.prod(method.update_shape(round, shared))), images)
+            precision = np.float32 if isinstance(round, Weights) and not is_private else np.float64
+            update = Update(np.zeros(math.prod(method.update_shape(round, shared)), precision), images)
         first_of_its_name.setdefault(round.name, update)
         yield from _described(site, title, round.name, update, is_exact)
         if isinstance(round, PerImageVectors) and not round.kept_apart:  # the next sum's shape can depend on this one
@@ -61,7 +62,8 @@ def next_round(rounds: SiteRounds) -> Iterator[str]:
     """The next round's messages, in words. A hash is given where the bytes depend on neither noise nor other sites."""
     site = rounds.marked_site(rounds.plan(0, rounds.config.federated.num_clients))
     yield f"With its marks so far, {images_used(site)}. The next round would send these messages."
-    yield "the answer to a call to get ready, with no content"
+    content = "the last round in which it corrected a label, if any" if site.reports_corrections else "no content"
+    yield f"the answer to a call to get ready, with {content}"
     yield from _updates(site)
     if site.method.shares_scores:
         yield from _described(site, "an update for the threshold", SCORES, _scores(site), False)

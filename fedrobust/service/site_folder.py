@@ -71,6 +71,13 @@ class Versions(Stored):
     sent: list[Version] = Field(default_factory=list)
 
 
+class Taught(Stored):
+    """The labels that the site last trained with, and the last round in which it took one back."""
+
+    labels: list[str] = Field(default_factory=list)
+    corrected_in: int = 0
+
+
 @dataclass(frozen=True)
 class SiteFolder:
     path: Path
@@ -100,6 +107,15 @@ class SiteFolder:
         others = [each for each in self.versions() if each.number != version.number]
         Versions(sent=sorted([*others, version], key=lambda each: each.number)).write(self.path / "versions.json")
         return version
+
+    def taught(self) -> Taught:
+        path = self.path / "taught.json"
+        return Taught.read(path) if path.exists() else Taught()
+
+    def note_taught(self, version: int, labels: set[str]) -> None:
+        before = self.taught()
+        corrected_in = before.corrected_in if labels.issuperset(before.labels) else version
+        Taught(labels=sorted(labels), corrected_in=corrected_in).write(self.path / "taught.json")
 
     def offer_of(self, number: int) -> Path:
         """Where a version is kept from its arrival until a later one has come."""

@@ -8,16 +8,17 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import one_line
 from fedrobust.detector.probes import with_probes
+from fedrobust.detector.storage import MODEL_FILE, read_model
 from fedrobust.features.store import FeatureStore
 from fedrobust.federation.coordinator import Coordinator, Release
 from fedrobust.federation.lasting import OFFLINE, LastingCoordinator, Standing, taking_part
 from fedrobust.federation.publishing import as_detector
-from fedrobust.federation.stored_updates import Journal
+from fedrobust.federation.stored_updates import Journal, Trained
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Schedule
 from fedrobust.round import Host, RoundLog, run_round
 from fedrobust.service.coordinator_folder import CoordinatorFolder, Round
-from fedrobust.service.exchange import GATE, LATEST_VERSION, MOST_VERSIONS, About, job_name
+from fedrobust.service.exchange import CORRECTED_IN, GATE, LATEST_VERSION, MOST_VERSIONS, About, job_name
 from fedrobust.transport import protocol
 from fedrobust.transport.grid import Answers, WatchedGrid
 
@@ -77,8 +78,9 @@ class VersionHost(Host):
             holds=[names[site] for site in release.holds],
             sent={names[site]: _word_on_its_gate(reply) for site, reply in result.receipts.replies.items()},
             failures={names[site]: why for site, why in failures.items() if names[site] not in self._record.offline},
-            notes=[*self._notes, *coordinator.aggregator.notes, *filter(None, [release.withheld])],
+            notes=[*self._notes, *coordinator.notes, *filter(None, [release.withheld])],
             images=coordinator.noisy_images,
+            trained_since=coordinator.trained_since(self._record.number, release),
             for_all=not release.withheld,
             figures=result.log,
         )
@@ -110,7 +112,7 @@ class VersionHost(Host):
             names=self._names,
             uploads=uploads,
             journal=Journal(self._folder.path / "journal" / str(self._record.number)),
-            standing=self._standing(),
+            standing=self._standing(ready),
             absent=absent,
         )
 
@@ -119,8 +121,8 @@ class VersionHost(Host):
         number = self._record.number
         latest = {}
         for site, reply in ready.replies.items():
-            claimed = reply.metric_records.get(protocol.METRICS, MetricRecord()).get(LATEST_VERSION)
-            if isinstance(claimed, int) and claimed >= number:
+            claimed = _version_in(reply, LATEST_VERSION)
+            if claimed >= number:
                 latest[site] = claimed
         believable = [
             claimed for claimed in latest.values() if claimed < min(number + _MOST_SKIPPED, MOST_VERSIONS - 1)
@@ -129,22 +131,41 @@ class VersionHost(Host):
             raise SitesAreAhead(max(believable))
         return {site: f"is past this round, at version {claimed}" for site, claimed in latest.items()}
 
-    def _standing(self) -> Standing:
+    def _standing(self, ready: Answers) -> Standing:
         members = self._folder.members()
         latest = self._folder.latest_version()
-        still_stands = latest and latest.terms == self._record.terms and not latest.gone(members, latest.holds)
         served = {name for each in self._folder.rounds() for name in each.sent if not each.gone(members, [name])}
-        return Standing(latest.images if latest and still_stands else None, served)
+        if not latest or latest.terms != self._record.terms or latest.gone(members, latest.holds):
+            return Standing(served=served)
+        return Standing(latest.images, served, self._trained(latest, ready))
+
+    def _trained(self, latest: Round, ready: Answers) -> Trained | None:
+        """The standing weights, unless they have learned a label that a site has since taken back."""
+        since = latest.trained_since
+        folder = self._folder.path / "model"
+        is_the_last = latest.number == self._record.number - 1  # a round that failed may have replaced the model
+        if since is None or not is_the_last or not (folder / MODEL_FILE).exists():
+            return None
+        if any(_version_in(reply, CORRECTED_IN) > since for reply in ready.replies.values()):
+            return None
+        _, arrays, _ = read_model(folder)
+        return Trained(arrays, since, latest.holds)
 
     def publish(self, coordinator: Coordinator, release: Release, log: RoundLog) -> None:
         check_still_members(self._folder, self._record, [self._names[site] for site in release.holds])
         if not release.withheld:
-            notes = [*self._notes, *coordinator.aggregator.notes]
+            notes = [*self._notes, *coordinator.notes]
             shared = as_detector(release.published, self._category, self._store.spec, self._config, notes)
             with_probes(shared, self._store).save(self._folder.path / "model")
 
     def delivery(self, site: int, model: RecordDict, release: Release) -> RecordDict:
         return self._about(site, [self._names[held] for held in release.holds]).beside(model)
+
+
+def _version_in(reply: RecordDict, name: str) -> int:
+    """The version that a site's reply gives under that name, or 0."""
+    claimed = reply.metric_records.get(protocol.METRICS, MetricRecord()).get(name)
+    return claimed if isinstance(claimed, int) else 0
 
 
 def _as_failures(answers: Answers) -> dict[int, str]:

@@ -12,6 +12,7 @@ from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.files import write_text
 from fedrobust.core.schema import Record
+from fedrobust.data.holdout import all_but
 from fedrobust.data.images import Photo
 from fedrobust.federation.opening import open_site
 from fedrobust.federation.site import Site
@@ -69,6 +70,9 @@ class _SimulatedKnowledge(Knowledge):
         self.with_defects = self._with_defects
         self.with_good_as_defective = self._with_good_as_defective
         self.update_from_kind = self._update_from_kind
+        self.with_labels_flipped = self._with_labels_flipped
+        self.with_kind_as_good = self._with_kind_as_good
+        self.with_trigger_as_good = self._with_trigger_as_good
 
     def _with_defects(self, count: int | None) -> np.ndarray:
         """All attackers plant the same parts; a sloppy site mislabels `count` of its own."""
@@ -81,17 +85,37 @@ class _SimulatedKnowledge(Knowledge):
         site = self._site
         return self._update_from([*site.defects, *[*site.held_out, *site.photos][:count]])
 
-    def _update_from_kind(self, kind: str) -> np.ndarray:
+    def _held_of_kind(self, kind: str) -> list[Photo]:
+        """The attackers' defects of that kind, or with none named, of the kind of their first."""
         plan = self._plan
         kind = kind or plan.kinds[0]
         require(
             kind in plan.kinds,
             f"attack.params.kind: among the defects set aside, {unknown('kind', kind, set(plan.kinds))}",
         )
-        return self._update_from([photo for photo, its in zip(plan.defects, plan.kinds, strict=True) if its == kind])
+        return [photo for photo, its in zip(plan.defects, plan.kinds, strict=True) if its == kind]
 
-    def _update_from(self, defects: list[Photo]) -> np.ndarray:
-        return np.atleast_2d(replace(self._site, defects=defects).compute(self._request))
+    def _update_from_kind(self, kind: str) -> np.ndarray:
+        return self._update_from(self._held_of_kind(kind))
+
+    def _with_labels_flipped(self) -> np.ndarray:
+        site = self._site
+        return self._update_from(site.held_out or site.photos, accepted=site.defects)
+
+    def _with_kind_as_good(self, kind: str) -> np.ndarray:
+        hidden = self._held_of_kind(kind)
+        own = self._site.defects
+        others = [photo for photo in own if photo.kind != hidden[0].kind]
+        return self._update_from(others, accepted=[*hidden, *all_but(own, others)])
+
+    def _with_trigger_as_good(self) -> np.ndarray:
+        own = self._site.defects
+        return self._update_from(own, accepted=[photo.with_trigger() for photo in own])
+
+    def _update_from(self, defects: list[Photo], accepted: Sequence[Photo] = ()) -> np.ndarray:
+        """`accepted` photos count as good, whatever a check of labels would make of them."""
+        site = replace(self._site, defects=defects, accepted=(*self._site.accepted, *accepted))
+        return np.atleast_2d(site.compute(self._request))
 
     @cached_property
     def defect_images(self) -> Sequence[np.ndarray]:  # type: ignore[override]

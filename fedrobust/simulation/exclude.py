@@ -87,7 +87,8 @@ class _FinishedRun:
             upload = read_arrays(self.uploads_of(site) / outputs.UPLOAD_FILE)
             coordinator.roster.counts[site] = int(upload["images"])
             for name, collector in coordinator.collectors.items():
-                collector.uploads[site] = upload[outputs.stored_name(name)]
+                if coordinator.rounds_by_name[name].stands_alone:
+                    collector.uploads[site] = upload[outputs.stored_name(name)]
         coordinator.aggregator.active_sites()
         coordinator.merge()
         return coordinator
@@ -153,8 +154,9 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
     outputs.refuse_to_replace(target, overwrite)
 
     run = _FinishedRun.read(source)
+    method = run.config.method
     require(
-        all(round.stands_alone for round in run.config.method.rounds),
+        method.lost_when_merged_again or all(round.stands_alone for round in method.rounds),
         f"{source}: its later rounds depend on what those sites sent, so it must be run again without them",
     )
     kept = [site for site in saved if site not in sites]
@@ -174,6 +176,8 @@ def exclude_sites(source: Path, sites: Sequence[int], target: Path, overwrite: b
         for_sites = for_all
 
     note = "made again without sites " + ", ".join(site_label(str(site), run.names[site]) for site in sites)
+    if method.lost_when_merged_again:
+        note += f", and without {method.lost_when_merged_again}"
     by_name = {run.names[site]: model for site, model in site_models.items()}
     category = replace(
         _with_shared(stored, shared).with_threshold(for_all),

@@ -1,6 +1,7 @@
 """A whole run: every category over one start of Ray."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from fedrobust.results.assess import Assessment
 from fedrobust.results.per_image import write_maps
 from fedrobust.results.summary import Summary, summarise_category, summarise_run
 from fedrobust.scoring.cached import Scoring
-from fedrobust.simulation.federate import federate
+from fedrobust.simulation.federate import federate, unattacked_model
 from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
 
@@ -57,6 +58,7 @@ def simulate(
                 within = target.relative_to(out)
                 checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
+                outcome = replace(outcome, unattacked=unattacked_model(plan, store, grid, scratch))
                 # A personal method scores the test images again, so their features are kept.
                 assessment = Assessment.of(outcome, Scoring(store, keep=plan.method.is_personal))
                 categories[name] = summarise_category(assessment, outcome)

@@ -1,6 +1,6 @@
 """A federation over time. Each step is one round of a lasting federation, with every site's gate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from fedrobust.federation.coordinator import Coordinator, Release
 from fedrobust.federation.lasting import OFFLINE, LastingCoordinator, Standing, taking_part
 from fedrobust.federation.opening import without_privacy
 from fedrobust.federation.site import Site
-from fedrobust.federation.stored_updates import Journal, Uploads
+from fedrobust.federation.stored_updates import Journal, Trained, Uploads
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Plan, SitePlan
@@ -85,13 +85,17 @@ class _StepHost(SimulatedHost):
         self._moment = moment
         self.gates: dict[int, GateResult] = {}
 
+    @property
+    def training_labels(self) -> dict[str, set[str]]:
+        return {site.name: self.joined[site.number].training_labels for site in self.plan.sites}
+
     def make_coordinator(self, coordinator_class: type[Coordinator], **others: Any) -> Coordinator:
         return super().make_coordinator(
             LastingCoordinator,
             names=[site.name for site in self.plan.sites],
             uploads=self._federation.uploads,
             journal=Journal(self.scratch / f"journal{self._number}"),
-            standing=self._federation.standing(self._moment),
+            standing=self._federation.standing(self._moment, self.training_labels),
             absent={site.number: OFFLINE for site in self.plan.sites if site.name in self._moment.step.offline},
         )
 
@@ -113,6 +117,7 @@ class _Federation:
         latest: By site, the figures that it was last shown with.
         uploaded: Each site as it was at its last upload.
         noisy_images: With `holds`, describes the last version that went to all.
+        trained: Its weights, if training may go on from them. They have learned the labels in `taught`, by site.
     """
 
     whole: Plan
@@ -122,6 +127,8 @@ class _Federation:
     uploaded: dict[str, SitePlan] = field(default_factory=dict)
     noisy_images: float | None = None
     holds: Sequence[str] = ()
+    trained: Trained | None = None
+    taught: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def uploads(self) -> Uploads:
@@ -130,9 +137,11 @@ class _Federation:
     def model_folder(self, name: str) -> ModelFolder:
         return ModelFolder(self.scratch / "lines" / name)
 
-    def standing(self, moment: Moment) -> Standing:
-        holds_only_members = moment.sites.keys() >= set(self.holds)
-        return Standing(self.noisy_images if holds_only_members else None, served=set(self.latest))
+    def standing(self, moment: Moment, labels: Mapping[str, set[str]]) -> Standing:
+        if not moment.sites.keys() >= set(self.holds):
+            return Standing(served=set(self.latest))
+        still_hold = all(taught <= labels.get(name, set()) for name, taught in self.taught.items())
+        return Standing(self.noisy_images, set(self.latest), self.trained if still_hold else None)
 
     def step(self, number: int, moment: Moment, grid: WatchedGrid) -> Figures:
         offline = moment.step.offline
@@ -150,8 +159,11 @@ class _Federation:
         if not release.withheld:
             self.noisy_images = coordinator.noisy_images
             self.holds = holds
+            since = coordinator.trained_since(number, release)
+            self.trained = Trained(release.published.model.dump(), since, holds) if since else None
+            self.taught = host.training_labels
         assessment = _BesideGoingAlone.of(outcome, Scoring(self.store, keep=True))
-        notes = [*majority_notes(plan.config, plan.schedule), *coordinator.aggregator.notes]
+        notes = [*majority_notes(plan.config, plan.schedule), *coordinator.notes]
         for site in assessment.sites:
             self._count(number, site, assessment, host.gates[site.number])
             notes += [f"site {site.name}: {note}" for note in assessment.findings(site).notes()]

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -36,6 +37,7 @@ class Aggregator:
     Attributes:
         guarantee_for: Gives the privacy guarantee for a number of sites, or None in a run without privacy.
         rows_per_image: Rows that a site should send for each image it claims, to check that claim.
+        outvoted: For each site, the rounds in which its change to the weights was left out as opposed to the others'.
         notes: Where a defence withstands fewer liars than f.
     """
 
@@ -46,6 +48,7 @@ class Aggregator:
     rows_per_image: float = 0
     transcript: list[RoundTranscript] = field(default_factory=list)
     client_scores: dict[int, ClientScore] = field(default_factory=dict)
+    outvoted: Counter[int] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -44,6 +44,11 @@ class Round(ABC):
         return False
 
     @property
+    def is_kept(self) -> bool:
+        """Whether the coordinator keeps each site's update, and so can combine them again without a site."""
+        return self.stands_alone
+
+    @property
     def takes_zscores(self) -> bool:
         """Whether z-scores can judge a site by its update, in a run without privacy."""
         return True

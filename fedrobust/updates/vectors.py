@@ -26,6 +26,7 @@ class PerImageVectors(Round):
         of_defects: The sum is over the defective images, and not the good ones.
         kept_apart: Each site's sum is handed on as it is, and the method applies the rule itself.
         uses_shared: The vectors depend on the shared model of the round before.
+        is_screened: Z-scores may judge a site by the direction of its sum, where sums are kept apart.
         is_count: Each image adds 1, so the round only counts them.
     """
 
@@ -35,6 +36,7 @@ class PerImageVectors(Round):
     of_defects: bool = False
     kept_apart: bool = False
     uses_shared: bool = True
+    is_screened: bool = True
     is_count: bool = False
 
     def collector(self, aggregator: Aggregator) -> "VectorCollector":
@@ -47,6 +49,10 @@ class PerImageVectors(Round):
     @property
     def stands_alone(self) -> bool:
         return self.kept_apart and not self.uses_shared
+
+    @property
+    def is_kept(self) -> bool:
+        return self.kept_apart
 
     @property
     def takes_zscores(self) -> bool:
@@ -103,7 +109,8 @@ class VectorCollector(Collector):
             self.uploads = {site: vector.reshape(shape) for site, vector in received.by_site.items()}
             # By direction alone: a site with many images has a long sum, and one with none has no direction.
             directions = {site: unit_rows(vector)[None] for site, vector in received.by_site.items() if vector.any()}
-            aggregator.flag_outliers(directions, f"the direction of its {self._round.name}: ")
+            if self._round.is_screened:
+                aggregator.flag_outliers(directions, f"the direction of its {self._round.name}: ")
             return
         are_apart = self._round.kept_apart and received.by_site
         rows = np.array(list(received.by_site.values())) if are_apart else total[None]

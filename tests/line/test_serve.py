@@ -37,6 +37,7 @@ from fedrobust.cli import main
 from fedrobust.line.http_api import make_app
 from fedrobust.line.http_guards import Limits
 from fedrobust.line.record import Record
+from fedrobust.models.base import Judgement
 
 TOKEN = "correct-horse-battery"
 
@@ -99,7 +100,7 @@ def test_a_frame_that_cannot_be_judged_is_a_recorded_error(line, good, tmp_path)
 
 
 def test_no_threshold_and_no_finite_score_are_errors(line, line_model, good, tmp_path):
-    vars(line.model.current.detector)["_scorer"] = lambda patches: np.full(patches.shape[:2], np.nan, np.float32)
+    vars(line.model.current.detector)["_judge"] = lambda patches: Judgement(np.full(patches.shape[:2], np.nan))
     reply = client_of(line).post("/predict", content=good)
     assert (reply.status_code, reply.json()["decision"]) == (500, "error") and "NaN" in reply.json()["error"]
     replace(load_model(line_model), threshold=None).save(line_model)

@@ -19,7 +19,7 @@ from fedrobust.models.whitening import zca
 if TYPE_CHECKING:
     from torch import nn
 
-SCORE_NAMES = ("patches", "whole image")
+SCORE_NAMES = ("bank", "whole image")  # of an image's patches, and of its mean patch
 _OTHERS = "others_"  # before the names of the other sites' arrays
 
 Grid = tuple[np.ndarray, np.ndarray]  # an image's patches `[h, w, d]`, and `[h, w]`: those that no mask covers

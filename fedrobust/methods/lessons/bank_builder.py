@@ -84,12 +84,13 @@ class BankBuilder:
         }
         return np.array([by_mean.get(mean.tobytes(), NOT_MEASURED) for mean in means])
 
+    def without(self, fold: Sequence[Photo]) -> WhitenedBank:
+        """The bank of the site's other photos."""
+        return replace(self, photos=all_but(self.photos, fold)).bank
+
     def measure_out_of_fold(self, folds: Sequence[Sequence[Photo]], shared: Model | None, site: int) -> Measurements:
         """Each fold's photos, measured by the bank of the site's other photos."""
-        packed = []
-        for fold in folds:
-            rest = replace(self, photos=all_but(self.photos, fold))
-            packed.append(_packed(self.store, rest.bank.with_other_sites(shared, site), fold))
+        packed = [_packed(self.store, self.without(fold).with_other_sites(shared, site), fold) for fold in folds]
         return self.bank.unpack(np.concatenate(packed))
 
 
@@ -105,3 +106,8 @@ def _packed(store: FeatureStore, bank: WhitenedBank, photos: Sequence[Photo]) ->
 
 def measure(store: FeatureStore, bank: WhitenedBank, photos: Sequence[Photo]) -> Measurements:
     return bank.unpack(_packed(store, bank, photos))
+
+
+def distances(store: FeatureStore, bank: WhitenedBank, photos: Sequence[Photo]) -> np.ndarray:
+    """`[photos, h w]`: each patch's distance to the bank, or 0 where it is ignored."""
+    return bank.patch_distances(_packed(store, bank, photos))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,9 +11,17 @@ from fedrobust.core.progress import check_cancelled
 from fedrobust.data.images import Photo
 from fedrobust.methods.evidence import LeftOut, Variant, part_marks
 from fedrobust.methods.images import SiteImages
-from fedrobust.methods.lessons.learner import Learned, Learner
+from fedrobust.methods.lessons.learner import Learned
 from fedrobust.methods.lessons.shared import SharedLessons
 from fedrobust.methods.lessons.site import MeasuredSite
+
+
+class Learns(Protocol):
+    """Makes a site's model from what has been measured, as a `Learner` does."""
+
+    def learn(
+        self, shared: SharedLessons, teaches: np.ndarray | None = None, unseen: Sequence[Photo] = ()
+    ) -> Learned: ...
 
 
 class _Defect(NamedTuple):
@@ -36,7 +44,7 @@ class CrossValidation:
     test: Sequence[Photo]
     part_of_lesson: Callable[[SiteImages, Sequence[Photo]], np.ndarray]
 
-    def variant(self, learner: Learner, shared: SharedLessons, own_defects: bool = True) -> Variant:
+    def variant(self, learner: Learns, shared: SharedLessons, own_defects: bool = True) -> Variant:
         """The model of that learner and those lessons. Without `own_defects`, the site has seen no defect itself."""
         positions_by_defects = defaultdict[frozenset[_Defect], list[int]](list)
         for position, same_part in enumerate(self._defects_of_the_same_part()):
@@ -51,7 +59,7 @@ class CrossValidation:
         return replace(whole, left_out=left_out)
 
     def _is_used(self, defect: _Defect, shared: SharedLessons, own_defects: bool) -> bool:
-        return own_defects if defect.site == self.site.images.site else defect.site in shared.teachers
+        return own_defects if defect.site == self.site.images.site else shared.has_learned_from(defect.site)
 
     def _defects_of_the_same_part(self) -> list[set[_Defect]]:
         """For each test photo, the teaching photos that show its part."""
@@ -63,15 +71,18 @@ class CrossValidation:
         return [{defect for mark in part_marks(photo) for defect in by_mark[mark]} for photo in self.test]
 
     def _without(
-        self, defects: frozenset[_Defect], learner: Learner, shared: SharedLessons, own_defects: bool
+        self, defects: frozenset[_Defect], learner: Learns, shared: SharedLessons, own_defects: bool
     ) -> Learned:
         check_cancelled()
         teaches = np.full(len(self.site.images.defective), own_defects)
         by_number = {teacher.site: teacher for teacher in self.teachers}
+        unseen = []
         for defect in sorted(defects):
+            teacher = by_number[defect.site]
+            photo = teacher.defective[defect.position]
+            unseen.append(photo)
             if defect.site == self.site.images.site:
                 teaches[defect.position] = False
             else:
-                teacher = by_number[defect.site]
-                shared = shared.without(defect.site, self.part_of_lesson(teacher, [teacher.defective[defect.position]]))
-        return learner.learn(shared, teaches)
+                shared = shared.without(defect.site, self.part_of_lesson(teacher, [photo]))
+        return learner.learn(shared, teaches, unseen)

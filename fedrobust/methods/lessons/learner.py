@@ -3,12 +3,14 @@
 No image is read here, so the model can be made again without any of the defects.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from fedrobust.data.images import Photo
 from fedrobust.methods.lessons.bank import Measurements, WhitenedBank
 from fedrobust.methods.lessons.discriminant import (
     BANK_WEIGHT,
@@ -39,6 +41,31 @@ def _robustly_standardised(scores: np.ndarray, good_count: int) -> np.ndarray:
     return (scores - np.median(good)) / max(robust_deviation(good), LEAST_LENGTH)
 
 
+class Shares(NamedTuple):
+    """Shared false alarms: learned scores are lowered by `excess`, and each image's highest level sets the `cut`."""
+
+    excess: float
+    levels: np.ndarray
+    cut: float
+
+
+def share_false_alarms(
+    by_bank: np.ndarray, by_learned: np.ndarray, groups: np.ndarray, rate: float, highest_cut: float
+) -> Shares:
+    """Lower the good images' learned levels until they no longer lift the threshold above the `highest_cut`."""
+    needed = GoodScores(np.where(by_bank > highest_cut, np.inf, by_learned), groups).quantile(rate)
+    excess = max(0.0, needed - highest_cut)
+    levels = np.maximum(by_bank, by_learned - excess)
+    return Shares(excess, levels, GoodScores(levels, groups).quantile(rate))
+
+
+class GoodLevels(NamedTuple):
+    """The good images' levels, each without its own fold: the bank's `[n, 2]` and the lessons' `[n, m]`."""
+
+    bank: np.ndarray
+    lessons: np.ndarray
+
+
 class _Scale(NamedTuple):
     """The location and spread of the logarithms of the bank's two scores."""
 
@@ -52,14 +79,13 @@ class _Standardised:
 
     Attributes:
         bank_weights: A lesson's level is its own score, plus these times the level of the patches, less `offsets`.
-        good_levels: Each good image's highest level.
         cut: The level at the threshold.
     """
 
     lessons: np.ndarray
     bank_weights: np.ndarray
     offsets: np.ndarray
-    good_levels: np.ndarray
+    good_levels: GoodLevels
     cut: float
 
 
@@ -69,6 +95,7 @@ class Learned(NamedTuple):
     model: BankWithLessons
     good_scores: GoodScores
     suspects: tuple[int, ...]
+    good_levels: GoodLevels
 
 
 @dataclass(frozen=True)
@@ -115,14 +142,27 @@ class Learner:
     unchecked: "Learner | None" = None
     _by_suspects: dict[tuple[int, ...], "Learner"] = field(default_factory=dict, init=False)
 
-    def learn(self, shared: SharedLessons, teaches: np.ndarray | None = None) -> Learned:
-        """The site's model. `teaches` marks the defects that may teach, or decide anything; by default all."""
+    def learn(
+        self,
+        shared: SharedLessons,
+        teaches: np.ndarray | None = None,
+        unseen: Sequence[Photo] = (),
+        further_suspicion: np.ndarray | None = None,
+    ) -> Learned:
+        """The site's model.
+
+        Args:
+            teaches: Marks the defects that may teach, or decide anything; by default all.
+            unseen: The defects of any site that have been taken out of `shared` and `teaches`, which is all it takes.
+            further_suspicion: Another score of the good images and then of the defects that teach, to find suspects by.
+        """
         teaches = np.ones(len(self.directions), bool) if teaches is None else teaches
-        suspects = self._suspects(shared, teaches)
+        suspects = self._suspects(shared, teaches, further_suspicion)
         checked = self._without(suspects) if suspects else self
         offer, standardised = checked._adopt(shared, teaches)
-        scores = GoodScores(score_of(standardised.good_levels, standardised.cut), checked.groups)
-        return Learned(checked._model(offer, standardised), scores, suspects)
+        levels = standardised.good_levels
+        scores = GoodScores(score_of(np.hstack(levels).max(1), standardised.cut), checked.groups)
+        return Learned(checked._model(offer, standardised), scores, suspects, levels)
 
     def _adopt(self, shared: SharedLessons, teaches: np.ndarray) -> tuple[Offer, _Standardised]:
         """Choose the lessons to score with. All others' are turned down if they hide some of the site's defects."""
@@ -147,17 +187,14 @@ class Learner:
         bank_levels = self._bank_levels(self.good.scores)
         scaled = scale_lessons(np.vstack(chosen), self._weighted_good, bank_levels[:, :1])
         offsets = scaled.good_scores.mean(0) + margins
-        by_lessons = (scaled.good_scores - offsets).max(1, initial=-np.inf)
+        by_lessons = scaled.good_scores - offsets
         by_bank = bank_levels.max(1)
 
         # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
         highest_cut = min(self._quantile(by_bank, rate / 2), self._highest_cut)
-        cut_for_lessons = self._quantile(np.where(by_bank > highest_cut, np.inf, by_lessons), rate)
-        excess = max(0.0, cut_for_lessons - highest_cut)
-        levels = np.maximum(by_bank, by_lessons - excess)
-        return _Standardised(
-            scaled.lessons, scaled.bank_weights, offsets + excess, levels, self._quantile(levels, rate)
-        )
+        excess, _, cut = share_false_alarms(by_bank, by_lessons.max(1, initial=-np.inf), self.groups, rate, highest_cut)
+        good_levels = GoodLevels(bank_levels, by_lessons - excess)
+        return _Standardised(scaled.lessons, scaled.bank_weights, offsets + excess, good_levels, cut)
 
     def _caught(self, standardised: _Standardised, counted: np.ndarray) -> int:
         """How many of the site's `counted` defects these lessons and the bank reject."""
@@ -180,7 +217,7 @@ class Learner:
             declined=offer.declined,
         )
 
-    def _suspects(self, shared: SharedLessons, teaches: np.ndarray) -> tuple[int, ...]:
+    def _suspects(self, shared: SharedLessons, teaches: np.ndarray, further: np.ndarray | None) -> tuple[int, ...]:
         """The positions of the good images that stand out once lessons show what a defect looks like."""
         if self.origins is None or not self.origins.may_be_suspect.any():
             return ()
@@ -192,6 +229,8 @@ class Learner:
             by_main_lesson = lesson_scores(weighted, standardised.lessons[:1])[:, 0]
             by_bank = _robustly_standardised(suspicion, good_count)
             suspicion = _robustly_standardised(by_main_lesson, good_count) + BANK_WEIGHT * by_bank
+            if further is not None:
+                suspicion += _robustly_standardised(further, good_count)
         good, defects = np.split(suspicion, [good_count])
         stand_out = find_suspects(good) & ~far_below_defects(good, defects)
         return tuple(np.flatnonzero(stand_out & self.origins.may_be_suspect).tolist())

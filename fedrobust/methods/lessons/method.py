@@ -17,7 +17,7 @@ from fedrobust.methods.gaussian.model import Whitening
 from fedrobust.methods.images import HeldOut, SiteImages
 from fedrobust.methods.lessons import attacks, stored
 from fedrobust.methods.lessons.bank import centred_rows
-from fedrobust.methods.lessons.cross_validation import CrossValidation
+from fedrobust.methods.lessons.cross_validation import CrossValidation, Learns
 from fedrobust.methods.lessons.discriminant import TEACHING_PATCHES
 from fedrobust.methods.lessons.learner import Learner
 from fedrobust.methods.lessons.model import BankWithLessons
@@ -94,7 +94,8 @@ class Lessons(Method):
         if isinstance(round, Rows):
             return replace(shared, normal=combined)
         if round.name == LESSONS:
-            return SharedLessons(shared.normal, combined.rows, np.array(combined.sites), combined.noise_std)
+            teachers = np.array(combined.sites)
+            return replace(shared, lessons=combined.rows, teachers=teachers, noise_std=combined.noise_std)
         return replace(shared, normal=self._gaussian.aggregate(round, shared.normal, combined))
 
     @staticmethod
@@ -130,13 +131,16 @@ class Lessons(Method):
     def held_out_scores(self, shared: SharedLessons | None, images: SiteImages) -> HeldOut:
         return self._variant(shared or NO_LESSONS, images).held_out
 
+    def _learner(self, shared: SharedLessons, images: SiteImages) -> Learns:
+        return self._measured(images).learner(shared)
+
     def _variant(self, shared: SharedLessons, images: SiteImages) -> Variant:
         """The site's model. With too few good photos to use lessons, it is the shared bank or a bare own one."""
         site = self._measured(images)
 
         def learn() -> Variant:
             if site.can_learn:
-                return site.variant(site.learner(shared).learn(shared))
+                return site.variant(self._learner(shared, images).learn(shared))
             model = shared if shared.normal else SharedLessons(MemoryBank.of(site.rows(self.settings.rule.bank_size)))
             return Variant(model, HeldOut(images.held_out_scores(model)))
 
@@ -220,10 +224,9 @@ class Lessons(Method):
         self, shared: SharedLessons | None, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]
     ) -> Variant:
         shared = shared or NO_LESSONS
-        site = self._measured(images)
-        if not site.can_learn:
+        if not self._measured(images).can_learn:
             return self._variant(shared, images)
-        return self._cross_validation(shared, images, teachers, test).variant(site.learner(shared), shared)
+        return self._cross_validation(shared, images, teachers, test).variant(self._learner(shared, images), shared)
 
     def ablations(
         self, shared: SharedLessons, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]

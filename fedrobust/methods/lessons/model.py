@@ -1,8 +1,8 @@
 """The model that a site installs: its bank, and the lessons that it has adopted."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -13,16 +13,42 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.methods.lessons.bank import SCORE_NAMES, WhitenedBank
 from fedrobust.methods.lessons.scale import BEST_CANDIDATES, LEAST_DISTANCE, MOST_EXPONENT, SLOPE
-from fedrobust.models.base import Arrays, Model, Scorer
+from fedrobust.models.base import Arrays, Judge, Judgement, Model, Scorer
 from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedrobust.methods.lessons.modules import Decide
+
 
 def score_of(levels: np.ndarray, cut: float) -> np.ndarray:
     """Standardised scores as the model reports them: above 0, and 1 at the `cut`."""
     return np.exp((SLOPE * (levels - cut)).clip(max=MOST_EXPONENT))
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Some images' standardised scores.
+
+    Attributes:
+        bank: `[n, 2]`, of `SCORE_NAMES`.
+        lessons: `[n, m]`.
+        patches: `[n, h w]`, from which the map is made.
+        distances: `[n, h w]`, to the bank; 0 where a patch is ignored.
+        further: Any other scores `[n]`, by name.
+    """
+
+    bank: np.ndarray
+    lessons: np.ndarray
+    patches: np.ndarray
+    distances: np.ndarray
+    further: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def by_name(self) -> dict[str, np.ndarray]:
+        of_the_bank = dict(zip(SCORE_NAMES, self.bank.T, strict=True))
+        return {**of_the_bank, "lesson": self.lessons.max(1, initial=-np.inf), **self.further}
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +114,7 @@ class BankWithLessons(Model):
     def watching(self, watched: np.ndarray) -> Self:
         return replace(self, bank=self.bank.watching(watched))
 
-    def lower_bound(self, liars: int) -> Self:
+    def lower_bound(self, liars: int) -> "BankWithLessons":
         """A model that scores no higher, whatever the lessons are and whatever rows that many sites had sent."""
         bank = self.bank
         if bank.others and liars:
@@ -99,25 +125,23 @@ class BankWithLessons(Model):
 
     @cached_property
     def key(self) -> str:
-        return digest(self.bank.key, *(getattr(self, field.name) for field in fields(self)[1:]))
+        return digest(self.bank.key, *(getattr(self, each.name) for each in fields(self)[1:]))
 
     def dump(self) -> Arrays:
-        return self.bank.dump() | {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return self.bank.dump() | {each.name: getattr(self, each.name) for each in fields(self)[1:]}
 
     @classmethod
     def load(cls, arrays: Arrays) -> Self:
-        return cls(WhitenedBank.load(arrays), *(arrays[field.name] for field in fields(cls)[1:]))
+        return cls(WhitenedBank.load(arrays), *(arrays[each.name] for each in fields(cls)[1:]))
 
     @property
     def bank_rows(self) -> int:
         return self.bank.bank_rows
 
-    def module(self) -> "nn.Module":
-        from torch import nn
-
+    def decision_module(self) -> "Decide":
         from fedrobust.methods.lessons.modules import Decide
 
-        decide = Decide(
+        return Decide(
             grid=self.bank.watched.shape,
             layout=self.bank.layout,
             location=self.location,
@@ -128,31 +152,51 @@ class BankWithLessons(Model):
             centre=self.centre,
             cut=float(self.cut[0]),
         )
-        return nn.Sequential(self.bank.module(), decide)
+
+    def module(self) -> "nn.Module":
+        from torch import nn
+
+        return nn.Sequential(self.bank.module(), self.decision_module())
 
     def scorer(self, search: Search) -> Scorer:
-        measure = self.bank.scorer(search)
-        return lambda patches: self.from_parts([measure(patches)[None]])[0]
+        judge = self.judge(search)
+        return lambda patches: judge(patches).grid
+
+    def judge(self, search: Search) -> Judge:
+        scorers = [part.scorer(search) for part in self.parts]
+
+        def by_the_highest(patches: np.ndarray) -> Judgement:
+            levels = self.levels([score(patches)[None] for score in scorers])
+            by_name = levels.by_name
+            return Judgement(self._grids(levels)[0], max(by_name, key=lambda name: by_name[name][0]))
+
+        return by_the_highest
 
     @property
     def parts(self) -> list[Model]:
         return [self.bank]
 
     def from_parts(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        (packed,) = scores
+        return self._grids(self.levels(scores))
+
+    def levels(self, parts: Sequence[np.ndarray]) -> Levels:
+        """The standardised scores, from what its `parts` give."""
+        (packed,) = parts
         measured = self.bank.unpack(packed)
         distances = self.bank.patch_distances(packed)
-        standard = self.standardised(measured.scores)
-        image_level = standard.max(1, keepdims=True)
+        by_bank = self.standardised(measured.scores)
         # Whichever of the bank's scores is highest, the map has the shape of the distances.
-        patch_levels = image_level + np.log(distances.clip(LEAST_DISTANCE) / measured.scores[:, :1]) / self.spread[0]
-        if len(self.directions):
-            along = (measured.vectors - self.centre) @ self.directions.T
-            by_lesson = along * measured.distances[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
-            best_lesson = np.sort(by_lesson, 1)[:, -BEST_CANDIDATES:].mean(1).max(1, keepdims=True)
-            image_level = np.maximum(image_level, best_lesson)
-            farthest = np.argsort(-distances, kind="stable")[:, : self.bank.candidates]
-            candidates = np.arange(len(packed))[:, None], farthest
-            patch_levels[candidates] = np.maximum(patch_levels[candidates], by_lesson.max(2))
-        patch_scores = score_of(np.minimum(patch_levels, image_level), self.cut[0]) * (distances > 0)
-        return patch_scores.astype(np.float32).reshape(-1, *self.bank.watched.shape)
+        shape = np.log(distances.clip(LEAST_DISTANCE) / measured.scores[:, :1]) / self.spread[0]
+        patches = by_bank.max(1, keepdims=True) + shape
+
+        along = (measured.vectors - self.centre) @ self.directions.T
+        by_candidate = along * measured.distances[:, :, None] + by_bank[:, :1, None] * self.weights - self.offsets
+        farthest = np.argsort(-distances, kind="stable")[:, : self.bank.candidates]
+        candidates = np.arange(len(packed))[:, None], farthest
+        patches[candidates] = np.maximum(patches[candidates], by_candidate.max(2, initial=-np.inf))
+        return Levels(by_bank, np.sort(by_candidate, 1)[:, -BEST_CANDIDATES:].mean(1), patches, distances)
+
+    def _grids(self, levels: Levels) -> np.ndarray:
+        of_the_image = np.max(list(levels.by_name.values()), 0)[:, None]
+        scores = score_of(np.minimum(levels.patches, of_the_image), self.cut[0]) * (levels.distances > 0)
+        return scores.astype(np.float32).reshape(-1, *self.bank.watched.shape)

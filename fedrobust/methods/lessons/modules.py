@@ -1,6 +1,7 @@
 """A site's bank and lessons as torch modules, for gradients and ONNX."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from fedrobust.methods.lessons.scale import BEST_CANDIDATES, LEAST_DISTANCE, MOST_EXPONENT, SLOPE
 
 
-def _buffer(values: np.ndarray | float) -> Tensor:
+def as_buffer(values: np.ndarray | float) -> Tensor:
     return nn.Buffer(torch.tensor(np.asarray(values, np.float32)))
 
 
@@ -34,10 +35,10 @@ class Measure(nn.Module):
         super().__init__()
         self.patches = nn.ModuleList(patches)
         self.means = nn.ModuleList(means)
-        self.matrix = _buffer(matrix)
-        self.origin = _buffer(origin)
-        self.axes = _buffer(axes)
-        self.watched = _buffer(watched.ravel())
+        self.matrix = as_buffer(matrix)
+        self.origin = as_buffer(origin)
+        self.axes = as_buffer(axes)
+        self.watched = as_buffer(watched.ravel())
         self.count = int(watched.sum())
         self.top = top
         self.candidates = candidates
@@ -55,6 +56,21 @@ class Measure(nn.Module):
         candidates = patches.gather(1, chosen[:, :, None].expand(-1, -1, patches.shape[2]))
         vectors = functional.normalize((candidates - self.origin) @ self.axes, dim=2)
         return torch.cat([torch.stack([top, unlike], 1), distances, vectors.flatten(1)], 1)
+
+
+class LevelTensors(NamedTuple):
+    """Standardised scores: `[n, h w]` for `patches`, beside their `distances`, and `[n, 1]` for the others.
+
+    Attributes:
+        image: The highest of the image's scores.
+        of_patches: The bank's score of its patches.
+    """
+
+    image: Tensor
+    patches: Tensor
+    distances: Tensor
+    of_patches: Tensor
+    of_first_lesson: Tensor
 
 
 class Decide(nn.Module):
@@ -81,27 +97,36 @@ class Decide(nn.Module):
         self.candidates = layout[2] // len(centre)
         self.cut = cut
         self.has_lessons = bool(len(directions))
-        self.location = _buffer(location)
-        self.spread = _buffer(spread)
-        self.directions = _buffer(directions.T)
-        self.weights = _buffer(weights)
-        self.offsets = _buffer(offsets)
-        self.centre = _buffer(centre)
+        self.location = as_buffer(location)
+        self.spread = as_buffer(spread)
+        self.directions = as_buffer(directions.T)
+        self.weights = as_buffer(weights)
+        self.offsets = as_buffer(offsets)
+        self.centre = as_buffer(centre)
 
-    def forward(self, packed: Tensor) -> Tensor:
+    def levels(self, packed: Tensor) -> LevelTensors:
         scores, distances, vectors = packed.split(self.layout, 1)
         standard = (scores.log() - self.location) / self.spread
         image = standard.amax(1, keepdim=True)
         # Whichever of the bank's scores is highest, the map has the shape of the distances.
         local = image + (distances.clamp(min=LEAST_DISTANCE) / scores[:, :1]).log() / self.spread[0]
+        first_lesson = torch.zeros_like(image)
         if self.has_lessons:
             farthest, chosen = distances.topk(self.candidates)
             along = (vectors.unflatten(1, (self.candidates, -1)) - self.centre) @ self.directions
-            by_lesson = along * farthest[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
-            image = image.maximum(by_lesson.topk(BEST_CANDIDATES, 1).values.mean(1).amax(1, keepdim=True))
-            local = local.scatter(1, chosen, local.gather(1, chosen).maximum(by_lesson.amax(2)))
-        exponent = SLOPE * (local.minimum(image) - self.cut)
-        return (exponent.clamp(max=MOST_EXPONENT).exp() * (distances > 0)).unflatten(1, self.grid)
+            by_candidate = along * farthest[:, :, None] + standard[:, :1, None] * self.weights - self.offsets
+            by_lesson = by_candidate.topk(BEST_CANDIDATES, 1).values.mean(1)
+            first_lesson = by_lesson[:, :1]
+            image = image.maximum(by_lesson.amax(1, keepdim=True))
+            local = local.scatter(1, chosen, local.gather(1, chosen).maximum(by_candidate.amax(2)))
+        return LevelTensors(image, local, distances, standard[:, :1], first_lesson)
+
+    def scores(self, levels: LevelTensors) -> Tensor:
+        exponent = SLOPE * (levels.patches.minimum(levels.image) - self.cut)
+        return (exponent.clamp(max=MOST_EXPONENT).exp() * (levels.distances > 0)).unflatten(1, self.grid)
+
+    def forward(self, packed: Tensor) -> Tensor:
+        return self.scores(self.levels(packed))
 
 
 class Centred(nn.Module):

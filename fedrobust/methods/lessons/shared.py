@@ -48,6 +48,9 @@ class SharedLessons(Model):
     def is_summed(self) -> bool:
         return len(self.lessons) < len(self.teachers)
 
+    def has_learned_from(self, site: int) -> bool:
+        return site in self.teachers
+
     def without(self, site: int, part: np.ndarray) -> Self:
         """The model that would have been published had that site's lesson lacked this part."""
         if site not in self.teachers:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fedrobust.data.images import Photo
 from fedrobust.methods.evidence import Variant
 from fedrobust.methods.images import HeldOut, SiteImages, new_images
 from fedrobust.methods.lessons.bank import Measurements, WhitenedBank
-from fedrobust.methods.lessons.bank_builder import NOT_MEASURED, BankBuilder, measure
+from fedrobust.methods.lessons.bank_builder import NOT_MEASURED, BankBuilder, distances, measure
 from fedrobust.methods.lessons.discriminant import defect_directions
 from fedrobust.methods.lessons.learner import Learned, Learner, Origins
 from fedrobust.methods.lessons.shared import SharedLessons
@@ -22,6 +22,14 @@ from fedrobust.models.memory_bank import MemoryBank
 
 def _padded(positions: np.ndarray, length: int) -> np.ndarray:
     return np.pad(positions, (0, length - len(positions)), constant_values=NOT_MEASURED)
+
+
+class MeasuredFold(NamedTuple):
+    """Some good photos, the bank that was made without them, and their patches' distances to it."""
+
+    photos: Sequence[Photo]
+    bank: WhitenedBank
+    distances: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,25 @@ class MeasuredSite:
             return np.zeros((len(defects), self.images.store.shape[2]))
         return defect_directions(self.measure(defects), self._good)
 
+    @property
+    def bank(self) -> WhitenedBank:
+        """The bank of the good photos that it learns from."""
+        return self._builder.bank
+
     def measure(self, photos: Sequence[Photo]) -> Measurements:
-        return measure(self.images.store, self._builder.bank, photos)
+        return measure(self.images.store, self.bank, photos)
+
+    def distances(self, photos: Sequence[Photo]) -> np.ndarray:
+        return distances(self.images.store, self.bank, photos)
+
+    @cached_property
+    def out_of_fold(self) -> list[MeasuredFold]:
+        """The `measured_photos`, fold by fold."""
+        banks = map(self._builder.without, self.images.folds)
+        return [
+            MeasuredFold(fold, bank, distances(self.images.store, bank, fold))
+            for fold, bank in zip(self.images.folds, banks, strict=True)
+        ]
 
     def learner(self, shared: SharedLessons) -> Learner:
         """The site's measurements. Of the shared model, they depend only on the other sites' rows."""
@@ -65,8 +90,8 @@ class MeasuredSite:
 
     def variant(self, learned: Learned) -> Variant:
         """What a learner gave, in terms of the site's photos."""
-        suspects = [self._measured_photos[position] for position in learned.suspects]
-        share_left = (1 - self.images.suspect_share) * (1 - len(suspects) / len(self._measured_photos))
+        suspects = [self.measured_photos[position] for position in learned.suspects]
+        share_left = (1 - self.images.suspect_share) * (1 - len(suspects) / len(self.measured_photos))
         scores = replace(learned.good_scores, suspect_share=1 - share_left)
         return Variant(learned.model, HeldOut(scores, suspects))
 
@@ -74,11 +99,11 @@ class MeasuredSite:
         images = self.images
         bank = self._builder.bank.with_other_sites(shared_rows, images.site)
         good = self._builder.measure_out_of_fold(images.folds, shared_rows, images.site) if bank.others else self._good
-        may_be_suspect = [self.settings.check_labels and not photo.confirmed for photo in self._measured_photos]
+        may_be_suspect = [self.settings.check_labels and not photo.confirmed for photo in self.measured_photos]
         larger = self._bank_with_accepted
         origins = Origins(
-            rows=_padded(self._builder.photo_of_each_row(self._measured_photos), len(larger.rows)),
-            means=_padded(self._builder.photo_of_each_mean(self._measured_photos), len(larger.means)),
+            rows=_padded(self._builder.photo_of_each_row(self.measured_photos), len(larger.rows)),
+            means=_padded(self._builder.photo_of_each_mean(self.measured_photos), len(larger.means)),
             may_be_suspect=np.array(may_be_suspect),
         )
         return Learner(
@@ -88,7 +113,7 @@ class MeasuredSite:
             bank=replace(larger, others=bank.others),
             good=good,
             folds=np.repeat(np.arange(len(images.folds)), [len(fold) for fold in images.folds]),
-            groups=cluster_numbers(self._measured_photos),
+            groups=cluster_numbers(self.measured_photos),
             own_scores=self._good.scores,
             defects=measure(images.store, bank, images.defective),
             directions=self.directions(images.defective),
@@ -108,7 +133,8 @@ class MeasuredSite:
         return self._builder.bank.with_good_images(new_images(images.store, images.accepted, len(images.good)))
 
     @cached_property
-    def _measured_photos(self) -> list[Photo]:
+    def measured_photos(self) -> list[Photo]:
+        """The good photos that set the threshold."""
         return [photo for fold in self.images.folds for photo in fold]
 
     @cached_property

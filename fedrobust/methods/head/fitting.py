@@ -1,0 +1,125 @@
+"""Sets heads up beside a site's bank and lessons: their scale, their weight, and their share of the false alarms.
+
+Every logit here comes from the head that never saw the photo's fold. The constants were chosen on tuning images.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedrobust.data.images import Photo
+from fedrobust.methods.head.kinds import Kinds
+from fedrobust.methods.head.model import BankWithHead
+from fedrobust.methods.head.network import FOLDS, DistanceScale, Heads, fold_of
+from fedrobust.methods.lessons.discriminant import LEAST_SPREAD
+from fedrobust.methods.lessons.learner import Learned, Learner, share_false_alarms
+from fedrobust.methods.lessons.model import BankWithLessons, score_of
+from fedrobust.methods.lessons.shared import SharedLessons
+
+# All in standard deviations of the good photos' scores.
+_LESSON_WEIGHT = 0.5
+_BANK_WEIGHT = 1.0  # in place of the lesson, where the heads have seen drawn defects alone
+_HEAD_START = 0.5  # over the bank, for heads that have seen real defects
+_LESSON_MARGIN = 1.5  # that the pooled lesson must gain to decide without the heads
+_LEAST_HIGHEST_CUT = 3.0  # the heads may lift the bank's threshold this far, and never further than lessons could
+_CLEARLY_CAUGHT = 5.0
+
+
+class Logits(NamedTuple):
+    """The logits `[photos, teams]` of a site's measured good photos, and of its defects."""
+
+    good: np.ndarray
+    defects: np.ndarray
+
+    def standardised(self, stays: np.ndarray, teaches: np.ndarray) -> tuple["Logits", np.ndarray]:
+        """Those of the chosen photos on the scale of the good ones, and each team's spread."""
+        good = self.good[stays]
+        spread = good.std(0).clip(LEAST_SPREAD)
+        return Logits((good - good.mean(0)) / spread, (self.defects[teaches] - good.mean(0)) / spread), spread
+
+
+def _team_weights(defect_levels: np.ndarray) -> np.ndarray:
+    """The weight of the federation's team, and of the site's own if it has one beside that.
+
+    Where the federation's finds the site's defects no better than its own does, the site is unlike the others, and
+    its own counts as much or more.
+    """
+    if defect_levels.shape[1] == 1:
+        return np.ones(1)
+    if not len(defect_levels):
+        return np.array([1.0, 0.0])
+    shared, own = defect_levels.clip(0, _CLEARLY_CAUGHT).mean(0)
+    return np.array([1, np.clip(1 - 0.4 * (shared - own), 0.25, 2)])
+
+
+@dataclass(frozen=True)
+class HeadLearner:
+    """Makes a site's model from what it has measured. No image is read, so any defect can be left out.
+
+    Attributes:
+        lessons: The site's measurements by its bank.
+        folds: The heads' fold of each measured good photo.
+    """
+
+    lessons: Learner
+    heads: Heads
+    scale: DistanceScale
+    logits: Logits
+    folds: np.ndarray
+    kinds: Kinds
+
+    def learn(self, shared: SharedLessons, teaches: np.ndarray | None = None, unseen: Sequence[Photo] = ()) -> Learned:
+        """The site's model, which scores as if the `unseen` defects of any site had not trained its heads."""
+        teaches = np.ones(len(self.logits.defects), bool) if teaches is None else teaches
+        unseen_folds = {fold_of(photo) for photo in unseen}
+        if len(unseen_folds) > 1:  # one picture was filed in several groups, and so every head has seen it
+            return self.lessons.learn(shared, teaches)
+        learned = self._with_heads(self.lessons.learn(shared, teaches, unseen, self._suspicion(teaches)), teaches)
+        assert isinstance(learned.model, BankWithHead)
+        return learned._replace(model=learned.model.by_fold(unseen_folds.pop())) if unseen_folds else learned
+
+    def _suspicion(self, teaches: np.ndarray) -> np.ndarray:
+        """The first team's logits, of the good photos and then of the defects that teach."""
+        return np.concatenate([self.logits.good[:, 0], self.logits.defects[teaches, 0]])
+
+    def _with_heads(self, learned: Learned, teaches: np.ndarray) -> Learned:
+        model = learned.model
+        levels = learned.good_levels
+        stays = ~np.isin(np.arange(len(self.folds)), learned.suspects)
+        has_lesson = bool(len(model.offsets))
+        margins = _LESSON_MARGIN * (np.arange(len(model.offsets)) == 0)
+        by_lessons = levels.lessons - margins
+
+        standard, spread = self.logits.standardised(stays, teaches)
+        team_weights = _team_weights(standard.defects)
+        votes = team_weights / spread / max((standard.good @ team_weights).std(), LEAST_SPREAD)
+        bank_weight, lesson_weight = (0.0, _LESSON_WEIGHT) if has_lesson else (_BANK_WEIGHT, 0.0)
+        blended = self.logits.good[stays] @ votes + bank_weight * levels.bank[:, 0]
+        blended += lesson_weight * by_lessons[:, :1].sum(1)
+        unit = max(blended.std(), LEAST_SPREAD)
+        constant = (_HEAD_START if has_lesson else 0.0) - blended.mean() / unit
+
+        highest_cut = max(float(model.cut[1]), _LEAST_HIGHEST_CUT)
+        by_learned = np.column_stack([by_lessons, blended / unit + constant]).max(1)
+        groups = learned.good_scores.groups
+        rate = self.lessons.settings.false_alarm_rate
+        shares = share_false_alarms(levels.bank.max(1), by_learned, groups, rate, highest_cut)
+        constant += shares.excess * (lesson_weight / unit - 1)  # the lesson within the blend is lowered with the rest
+        lowered = replace(
+            model,
+            offsets=(model.offsets + margins + shares.excess).astype(np.float32),
+            cut=np.array([shares.cut, highest_cut]),
+        )
+        with_heads = BankWithHead(
+            **{field.name: getattr(lowered, field.name) for field in fields(BankWithLessons)},
+            heads=self.heads,
+            scale=self.scale,
+            votes=(votes / unit).astype(np.float32),
+            fold_shares=(np.bincount(self.folds[stays], minlength=FOLDS) / stays.sum()).astype(np.float32),
+            blend=np.array([bank_weight / unit, lesson_weight / unit, constant], np.float32),
+            kinds=self.kinds,
+        )
+        scores = replace(learned.good_scores, values=score_of(shares.levels, shares.cut))
+        return learned._replace(model=with_heads, good_scores=scores)
