@@ -112,8 +112,10 @@ def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
     elif table == "rules":
         yield from ((rule, Variant({"aggregation.strategy": rule})) for rule in ("fedavg", "coordinate_median"))
     elif table == "liars":
-        yield from ((attack, attacked(attack)) for attack in ATTACKS)
-        yield "the trigger alone", replace(attacked("hide_behind_trigger"), lie=False)
+        yield from ((attack, attacked(attack)) for attack in ARGUMENTS.attacks)
+        yield "none", Variant(arms=tuple(ARMS))
+        if "hide_behind_trigger" in ARGUMENTS.attacks:
+            yield "the trigger alone", replace(attacked("hide_behind_trigger"), lie=False)
     elif table == "other_defences":
         yield from ((rule, attacked("inner_product", rule)) for rule in ("fedavg", "coordinate_median"))
         screened = attacked("inner_product", "fedavg").settings | {"aggregation.client_scoring": "zscore"}
@@ -368,6 +370,7 @@ if __name__ == "__main__":
     parser.add_argument("--data_root", type=Path, required=True, help="holds the sets other than ELPV, and bottle")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--sets", nargs="+", default=[*SETS, "bottle", MIXED])
+    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
     parser.add_argument("--part", choices=["final", "tuning"], default="final")
     parser.add_argument("--seeds", type=int, default=5)
     ARGUMENTS = parser.parse_args()

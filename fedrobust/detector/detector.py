@@ -67,7 +67,7 @@ class Detector:
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
     tuned_on: list[str] = field(default_factory=list)  # and of the good samples that set up a lesson from feedback
-    seen_pixels: list[str] = field(default_factory=list)  # the first two again by their pixels, as files get saved anew
+    seen_pixels: list[str] = field(default_factory=list)  # all that it has learned from, as files get saved anew
     suspects: list[str] = field(default_factory=list)  # SHA-256 of the good images that the check of labels left out
     probe_scores: list[float] = field(default_factory=list)  # on the machine that set the threshold
     site_models: list[str] = field(default_factory=list)  # of a run's category: the sites whose models score for it
@@ -132,6 +132,10 @@ class Detector:
             taught_by=[*self.taught_by, *(photo.sha256 for photo in defective)],
             seen_pixels=[*self.seen_pixels, *(photo.pixels for photo in (*good, *defective))],
         )
+
+    def having_seen(self, photos: Sequence[Photo]) -> "Detector":
+        """The model that knows that these photos cannot test it, although they are not in its bank."""
+        return replace(self, seen_pixels=[*self.seen_pixels, *(photo.pixels for photo in photos)])
 
     @cached_property
     def _learned(self) -> set[str]:

@@ -58,7 +58,7 @@ class Reference:
         """Scores differ from lot to lot, so it is groups that must be enough."""
         if len({photo.cluster for photo in unseen}) < LEAST_IMAGES:
             return self.unscored()
-        return replace(self, scores=np.sort(scoring.image_scores(model, unseen[:_MOST_IMAGES])))
+        return replace(self, scores=np.sort(scoring.unaware_scores(model, unseen[:_MOST_IMAGES])))
 
     def unscored(self) -> Self:
         """For a model that has changed since."""

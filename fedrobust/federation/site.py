@@ -94,7 +94,7 @@ class Site:
         """A name for each photo that can train weights, with all that is said of it. A correction changes the name."""
         return {
             digest(photo.key, photo.cluster, photo.marked, defective)
-            for defective, photos in ((False, [*self.photos, *self.accepted]), (True, self.defects))
+            for defective, photos in ((False, [*self.photos, *self.held_out, *self.accepted]), (True, self.defects))
             for photo in photos
         }
 
@@ -197,6 +197,8 @@ class Site:
             frame_size=statistics.mode(photo.size for photo in self.photos),
             suspects=[photo.sha256 for photo in self.suspects],
         )
+        if self.method.trains_on_held_out:
+            detector = detector.having_seen(self.held_out)
         return detector.having_learned([*self.photos, *self.accepted], self.defects)
 
     def for_the_line(self, installed: Detector) -> Detector:

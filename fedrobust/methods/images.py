@@ -94,7 +94,7 @@ class SiteImages:
         return replace(self, good=all_but(self.good, photos))
 
     def held_out_scores(self, model: Model) -> GoodScores:
-        scores = self.scoring.image_scores(model, self.held_out)
+        scores = self.scoring.unaware_scores(model, self.held_out)
         return GoodScores(scores, cluster_numbers(self.held_out), self.suspect_share)
 
     def fold_scores(self, model: Model, make_again: Callable[[Self], Model]) -> GoodScores:

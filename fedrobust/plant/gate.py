@@ -34,25 +34,18 @@ class GateResult(Record):
 def try_at_gate(
     site: Site, line: Detector, new: Detector, defects: Sequence[Photo], false_alarm_rate: float | None = None
 ) -> GateResult:
-    """Count both models' decisions. A defect that taught a model is judged by the heads that never saw it.
+    """Count both models' decisions. Each photo is judged by the heads that never saw it.
 
-    It still counts in a lesson, so this is a check and not an estimate.
+    A defect still counts in a lesson, so this is a check and not an estimate.
     `false_alarm_rate` is the one that the plant has chosen, if it is not the config's.
     """
     learned = {*line.trained_on, *new.trained_on, *line.suspects}
     good = [photo for photo in site.held_out if photo.sha256 not in learned]
 
     def count_rejected(model: Detector, photos: Sequence[Photo]) -> int:
-        if model.threshold is None or not photos:
+        if model.threshold is None:
             return 0
-        scoring = site.images.scoring
-        parts = [scoring.grids(part, photos) for part in model.model.parts]
-        rejected = 0
-        for position, photo in enumerate(photos):
-            unaware = model.model.unaware_of(photo) if model.has_learned(photo) else model.model
-            (grid,) = unaware.from_parts([part[position, None] for part in parts])
-            rejected += scoring.prediction(unaware, grid, photo).score > model.threshold
-        return rejected
+        return int((site.images.scoring.unaware_scores(model.model, photos) > model.threshold).sum())
 
     caught_before = count_rejected(line, defects)
     caught = count_rejected(new, defects)

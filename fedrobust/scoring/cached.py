@@ -68,3 +68,12 @@ class Scoring:
     def image_scores(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:
         pairs = zip(self.grids(model, photos), photos, strict=True)
         return np.array([self.prediction(model, grid, photo).score for grid, photo in pairs], float)
+
+    def unaware_scores(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:
+        """The scores of photos that the model may have trained on, each by as much of it as has not."""
+        parts = [self.grids(part, photos) for part in model.parts]
+        scores = []
+        for position, photo in enumerate(photos):
+            (grid,) = model.unaware_of(photo).from_parts([part[position, None] for part in parts])
+            scores.append(self.prediction(model, grid, photo).score)
+        return np.array(scores, float)

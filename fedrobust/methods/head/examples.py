@@ -50,10 +50,7 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingPhotos:
-    """A site's photos as a head learns from them. The costly parts are kept in the cache, between rounds.
-
-    Held-out photos never train, so that the gate and the reference for drift have photos that no head has seen.
-    """
+    """A site's photos as a head learns from them. The costly parts are kept in the cache, between rounds."""
 
     site: MeasuredSite
 
@@ -70,7 +67,7 @@ class TrainingPhotos:
             [(photo.key, photo.cluster, photo.confirmed, photo.marked) for photo in each]
             for each in (images.good, images.held_out, images.accepted, images.defective)
         ]
-        return digest(photos, images.seed, settings.seed, settings.rule.bank_size)
+        return digest(photos, settings.rule.bank_size, settings.seed, images.seed)
 
     def _kept(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         store = self.site.images.store
@@ -87,10 +84,9 @@ class TrainingPhotos:
 
     @cached_property
     def _good(self) -> list[Photo]:
-        """The good photos that train. Those that were measured without their fold come first."""
-        images = self.site.images
-        measured = all_but(self.site.measured_photos, images.held_out)
-        return [*measured, *all_but(images.good, measured)][:_MOST_GOOD]
+        """The good photos that train, held-out ones too. Those that were measured without their fold come first."""
+        measured = self.site.measured_photos
+        return [*measured, *all_but(self.site.images.good, measured)][:_MOST_GOOD]
 
     def _good_distances(self) -> np.ndarray:
         """A site with hundreds of groups measures only some without their fold. Few patches of the rest are rows."""
@@ -119,7 +115,8 @@ class TrainingPhotos:
 
     @cached_property
     def _canvases(self) -> list[Photo]:
-        return [self._good[number % len(self._good)] for number in range(_DRAWN)]
+        good = self.site.images.good
+        return [good[number % len(good)] for number in range(_DRAWN)]
 
     def _draw(self) -> np.ndarray:
         """`[defects, patches, d + 1]`: the patches that each drawn defect changes most, beside their distances."""

@@ -19,12 +19,14 @@ from fedrobust.methods.lessons.model import BankWithLessons, score_of
 from fedrobust.methods.lessons.shared import SharedLessons
 
 # All in standard deviations of the good photos' scores.
-_LESSON_WEIGHT = 0.5
+_LESSON_WEIGHT = 0.35
 _BANK_WEIGHT = 1.0  # in place of the lesson, where the heads have seen drawn defects alone
 _HEAD_START = 0.5  # over the bank, for heads that have seen real defects
 _LESSON_MARGIN = 1.5  # that the pooled lesson must gain to decide without the heads
 _LEAST_HIGHEST_CUT = 3.0  # the heads may lift the bank's threshold this far, and never further than lessons could
 _CLEARLY_CAUGHT = 5.0
+_CLEARLY_BETTER = 2.0  # the lead on a site's own defects at which the federation's heads need no help from its own
+_MOST_OWN_WEIGHT = 2.0  # times that of the federation's
 
 
 class Logits(NamedTuple):
@@ -51,7 +53,7 @@ def _team_weights(defect_levels: np.ndarray) -> np.ndarray:
     if not len(defect_levels):
         return np.array([1.0, 0.0])
     shared, own = defect_levels.clip(0, _CLEARLY_CAUGHT).mean(0)
-    return np.array([1, np.clip(1 - 0.4 * (shared - own), 0.25, 2)])
+    return np.array([1, np.clip(1 - (shared - own) / _CLEARLY_BETTER, 0, _MOST_OWN_WEIGHT)])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,10 @@ from fedrobust.methods.lessons.bank import WhitenedBank
 from fedrobust.models.base import NEW_KIND, Arrays
 
 KINDS = "kinds"  # the name of the round in which sites send them
-_LEAST_COSINE = 0.3  # chosen on tuning images
+_LEAST_LIKENESS = 0.6  # chosen on tuning images
+# The mean cosine between two defects of one kind is taken to be the usual one, until several show otherwise.
+_USUAL_COSINE = 0.35
+_LEAST_COSINE = 0.1
 
 
 def direction_of(patches: np.ndarray, scores: np.ndarray, bank: WhitenedBank) -> np.ndarray:
@@ -25,17 +28,33 @@ def direction_of(patches: np.ndarray, scores: np.ndarray, bank: WhitenedBank) ->
 
 @dataclass(frozen=True)
 class Kinds:
-    """The kinds of defect that a model knows, with the direction `[kinds, d]` of each."""
+    """The kinds of defect that a model knows.
+
+    Attributes:
+        directions: `[kinds, d]`, each so long that its product with a usual defect of its kind is 1. A kind whose
+            defects are all alike thus takes only what is very like them.
+    """
 
     names: Sequence[str]
     directions: np.ndarray
 
+    @classmethod
+    def of(cls, names: Sequence[str], sums: np.ndarray) -> Self:
+        """The kinds that have any defect. Each row of `sums` is the sum of their directions, and then their count."""
+        known = np.flatnonzero((sums[:, -1] > 0.5) & sums[:, :-1].any(1))
+        totals = sums[known, :-1]
+        counts = sums[known, -1]
+        of_all_pairs = np.square(totals).sum(1) - counts
+        cosines = ((of_all_pairs + 2 * _USUAL_COSINE) / (counts * (counts - 1) + 2)).clip(_LEAST_COSINE, 1)
+        return cls([names[position] for position in known], totals / (counts * cosines)[:, None])
+
     def name(self, direction: np.ndarray) -> str | None:
-        """The likeliest kind, or `NEW_KIND` if none is near. A model that knows no kind cannot tell."""
+        """The likeliest kind, or `NEW_KIND` if it is like none. A model that knows no kind cannot tell."""
         if not self.names:
             return None
-        cosines = self.directions @ direction
-        return self.names[cosines.argmax()] if cosines.max() >= _LEAST_COSINE else NEW_KIND
+        fits = self.directions @ direction >= _LEAST_LIKENESS
+        cosines = np.where(fits, unit_rows(self.directions) @ direction, -np.inf)
+        return self.names[cosines.argmax()] if fits.any() else NEW_KIND
 
     def dump(self) -> Arrays:
         names = np.frombuffer(json.dumps(list(self.names)).encode(), np.uint8)

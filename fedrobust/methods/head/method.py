@@ -31,7 +31,7 @@ from fedrobust.updates.messages import RoundTranscript
 from fedrobust.updates.weights import WEIGHTS
 
 _MOST_KINDS = 64
-_MOST_OF_A_KIND = 5.0  # defects' worth that one site counts for, in what a kind looks like
+_MOST_OF_A_KIND = 20.0  # about as many defects as one site counts for, in what a kind looks like
 _TRAINING = Weights(momentum=MOMENTUM)
 _NAMING = PerImageVectors(KINDS, of_defects=True, kept_apart=True, is_screened=False)
 
@@ -46,6 +46,7 @@ class Head(Lessons):
         kinds: The kinds of defect that the sites teach each other to name. No name leaves a site.
     """
 
+    trains_on_held_out = True
     when_private = "lessons"
     why_not_private = "a head's training depends on all of a site's photos at once"
     own_attacks = attacks.ATTACKS
@@ -80,10 +81,14 @@ class Head(Lessons):
     def _heads_of(self, shared: SharedHead) -> np.ndarray:
         return shared.heads if shared.heads.size else untrained(self.shape[2], self.settings.seed)
 
+    @property
+    def _shape_of_kinds(self) -> UpdateShape:
+        return len(self._kinds), self.shape[2] + 1
+
     # The rounds
 
     def update_shape(self, round: Round, shared: Model | None) -> UpdateShape:
-        return (len(self._kinds), self.shape[2]) if round.name == KINDS else super().update_shape(round, shared)
+        return self._shape_of_kinds if round.name == KINDS else super().update_shape(round, shared)
 
     def local_update(self, round: Round, shared: Any, images: SiteImages) -> np.ndarray:
         """The site's lesson, its change to the heads, or what each kind of its defects looks like."""
@@ -93,7 +98,7 @@ class Head(Lessons):
         if not self._measured(images).can_learn:
             return np.zeros(self.update_shape(round, shared), np.float32)
         if round.name == KINDS:
-            return self._training(images).directions_by_kind(self._heads_of(shared), self._kinds)
+            return self._training(images).sums_by_kind(self._heads_of(shared), self._kinds)
         return self._training(images).change(shared, self._heads_of(shared))
 
     def aggregate(self, round: Any, shared: Any, combined: Any) -> SharedLessons:
@@ -104,9 +109,9 @@ class Head(Lessons):
         if round.name == KINDS:
             by_site = combined.rows
             teachers, kinds = np.nonzero(by_site.any(2))
-            directions = clip_rows(by_site, _MOST_OF_A_KIND).sum(0)
+            sums = clip_rows(by_site, _MOST_OF_A_KIND).sum(0)
             pairs = np.column_stack([np.array(combined.sites)[teachers], kinds])
-            return replace(shared, kinds=directions, kind_teachers=pairs)
+            return replace(shared, kinds=sums, kind_teachers=pairs)
         return super().aggregate(round, shared, combined)
 
     def resumed(self, standing: Model) -> tuple[Self, Model] | None:
@@ -126,7 +131,7 @@ class Head(Lessons):
             isinstance(model, SharedHead)
             and model.normal is None
             and model.heads.shape in ((0, 0), (FOLDS, self.num_weights // FOLDS))
-            and model.kinds.shape in ((0, 0), (len(self._kinds), self.shape[2]))
+            and model.kinds.shape in ((0, 0), self._shape_of_kinds)
         )
 
     # A site's own model
@@ -153,7 +158,7 @@ class Head(Lessons):
     @property
     def what_leaves(self) -> list[str]:
         words = ["one lesson from its defective images", "changes to the weights of a head that its images train"]
-        return [*words, "one direction for each agreed kind of defect that it has"] if self._kinds else words
+        return [*words, "a direction and a count for each agreed kind of defect"] if self._kinds else words
 
     def ablations(
         self, shared: SharedLessons, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]

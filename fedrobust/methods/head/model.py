@@ -12,7 +12,7 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data.images import Photo
 from fedrobust.methods.head.kinds import Kinds, direction_of
-from fedrobust.methods.head.network import FOLDS, DistanceScale, Heads, fold_of, image_logits
+from fedrobust.methods.head.network import FOLDS, LIFT, STEEPNESS, DistanceScale, Heads, fold_of, image_logits
 from fedrobust.methods.lessons.model import BankWithLessons, Levels
 from fedrobust.models.base import Arrays, Judge, Judgement, Model, arrays_digest
 
@@ -115,8 +115,9 @@ class BankWithHead(BankWithLessons):
         level = image_logits(by_patch) @ self._head_weights + bank_weight * levels.bank[:, 0] + constant
         level += lesson_weight * levels.lessons[:, :1].sum(1)
         heat = self._head_weights @ by_patch
-        patch_levels = heat + (level - heat.max(1))[:, None]
-        return replace(levels, further={HEAD: level}, patches=np.maximum(levels.patches, patch_levels))
+        peaks = level[:, None] + STEEPNESS * (heat - heat.max(1, keepdims=True))
+        lifted = levels.patches + LIFT * (level - levels.patches.max(1)).clip(0)[:, None]
+        return replace(levels, further={HEAD: level}, patches=np.maximum(lifted, peaks))
 
     def judge(self, search: Search) -> Judge:
         unnamed = super().judge(search)

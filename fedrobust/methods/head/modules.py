@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.methods.head.network import DISCOUNT, NEAREST, SCORING_PATCHES, DistanceScale
+from fedrobust.methods.head.network import DISCOUNT, LIFT, NEAREST, SCORING_PATCHES, STEEPNESS, DistanceScale
 from fedrobust.methods.lessons.modules import Decide, as_buffer
 from fedrobust.methods.lessons.scale import LEAST_DISTANCE
 
@@ -61,7 +61,6 @@ class DecideWithHeads(nn.Module):
         level = (by_head * self.head_weights).sum(1, keepdim=True) + constant
         level = level + bank_weight * levels.of_patches + lesson_weight * levels.of_first_lesson
         heat = (by_patch * self.head_weights[:, None]).sum(1)
-        patch_levels = heat + level - heat.amax(1, keepdim=True)
-        return self.decide.scores(
-            levels._replace(image=levels.image.maximum(level), patches=levels.patches.maximum(patch_levels))
-        )
+        peaks = level + STEEPNESS * (heat - heat.amax(1, keepdim=True))
+        lifted = levels.patches + LIFT * (level - levels.patches.amax(1, keepdim=True)).clamp(min=0)
+        return self.decide.scores(levels._replace(image=levels.image.maximum(level), patches=lifted.maximum(peaks)))

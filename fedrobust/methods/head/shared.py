@@ -19,7 +19,7 @@ class SharedHead(SharedLessons):
     Attributes:
         heads: `[folds, weights]`, or empty before the first round of training.
         trained_rounds: How many rounds have made them.
-        kinds: `[kinds, d]`, the direction of each of the agreed kinds of defect; zero where no site has one.
+        kinds: `[kinds, d + 1]`: for each agreed kind of defect, the sum of its photos' directions, and their count.
         kind_teachers: `[n, 2]`: pairs of a site, and the position of a kind that it has taught.
     """
 

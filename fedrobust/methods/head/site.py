@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from fedrobust.bank.search import unit_rows
 from fedrobust.core.hashing import digest
 from fedrobust.data.images import Photo
 from fedrobust.methods.head.examples import Examples, TrainingPhotos
@@ -52,10 +51,12 @@ class TrainingSite:
         from fedrobust.methods.head.training import trained_change
 
         images = self.measured.images
-        return trained_change(heads, examples, np.random.default_rng([images.seed, number]), images.store.device)
+        rng = np.random.default_rng([images.seed, images.site, number])
+        return trained_change(heads, examples, rng, images.store.device)
 
     def _key(self, *parts: object, suspects: Sequence[Photo]) -> str:
-        return self.measured.images.store.key(*parts, self._photos.key, [photo.key for photo in suspects])
+        images = self.measured.images
+        return images.store.key(*parts, images.site, self._photos.key, [photo.key for photo in suspects])
 
     def change(self, shared: SharedHead, heads: np.ndarray) -> np.ndarray:
         """What the site adds to these heads in the federation's next round."""
@@ -104,28 +105,29 @@ class TrainingSite:
         site = self.measured
         return self._unaware(weights, site.images.defective, site.bank, site.distances(site.images.defective))
 
-    def directions_by_kind(self, weights: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """`[kinds, d]`: for each name, the sum of the directions of the site's defects of that kind."""
+    def sums_by_kind(self, weights: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """`[kinds, d + 1]`: for each name, the sum of the directions of the site's defects of that kind, and their count."""
         images = self.measured.images
-        sums = np.zeros((len(names), images.store.shape[2]), np.float32)
+        sums = np.zeros((len(names), images.store.shape[2] + 1), np.float32)
         if not any(photo.kind in names for photo in images.defective):
             return sums
         logits = self._on_defects(weights[:FOLDS])[:, 0]
         for photo, example, scores in zip(images.defective, self._photos.defective, logits, strict=True):
             if photo.kind in names:
                 where_marked = np.where(example.counts, scores, -np.inf)
-                sums[names.index(photo.kind)] += direction_of(example.patches(), where_marked, self.measured.bank)
+                direction = direction_of(example.patches(), where_marked, self.measured.bank)
+                sums[names.index(photo.kind)] += np.append(direction, np.float32(1))
         return sums
 
     def _kinds(self, shared: SharedLessons, weights: np.ndarray) -> Kinds:
         """The kinds that any site has taught, and the site's own that the federation has no name for."""
         own = {photo.kind for photo in self.measured.images.defective if photo.kind}
         names = [*self.agreed_kinds, *sorted(own.difference(self.agreed_kinds))]
-        sums = self.directions_by_kind(weights, names)
-        if isinstance(shared, SharedHead) and shared.kinds.size:
-            sums[: len(shared.kinds)] += shared.kinds
-        known = np.flatnonzero(sums.any(1))
-        return Kinds([names[position] for position in known], unit_rows(sums[known]))
+        sums = self.sums_by_kind(weights, names)
+        if isinstance(shared, SharedHead):
+            for position in np.flatnonzero(shared.kinds.any(1)):
+                sums[position] = shared.kinds[position]
+        return Kinds.of(names, sums)
 
     def _teams(self, shared: SharedLessons) -> np.ndarray:
         """The weights of the federation's heads, and of the site's own where it has real defects or goes alone."""

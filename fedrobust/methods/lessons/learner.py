@@ -32,6 +32,7 @@ from fedrobust.models.suspects import far_below_defects, find_suspects, robust_d
 # A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
 _WHOLE_IMAGE_RATIO = 1.5
 _WHOLE_IMAGE_SPREAD = 0.1
+_FURTHER_WEIGHT = 0.5  # beside the main lesson, in finding suspects
 _SINGLE_LESSON_MARGIN = 3  # standard deviations that one site's lesson must gain to count like the pooled one
 
 
@@ -230,7 +231,7 @@ class Learner:
             by_bank = _robustly_standardised(suspicion, good_count)
             suspicion = _robustly_standardised(by_main_lesson, good_count) + BANK_WEIGHT * by_bank
             if further is not None:
-                suspicion += _robustly_standardised(further, good_count)
+                suspicion += _FURTHER_WEIGHT * _robustly_standardised(further, good_count)
         good, defects = np.split(suspicion, [good_count])
         stand_out = find_suspects(good) & ~far_below_defects(good, defects)
         return tuple(np.flatnonzero(stand_out & self.origins.may_be_suspect).tolist())
