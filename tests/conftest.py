@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from federations import Federation
-from helpers import REPOSITORY, local_federation, python, small_config, write_plants
+from helpers import HEAD, REPOSITORY, local_federation, python, small_config, write_plants, write_plants_with_kinds
 from hypothesis import HealthCheck, settings
 
 from fedrobust.cli import main
@@ -76,6 +76,15 @@ def lesson_run(weights, tmp_path_factory):
     simulate(
         small_config(**folders, model__detector="lessons", aggregation__strategy="robust", training__ray_workers=0)
     )
+    return root
+
+
+@pytest.fixture(scope="session")
+def head_run(weights, tmp_path_factory):
+    """The same, with the head. Plants a and b have seen stains, and plant c only dots."""
+    root = tmp_path_factory.mktemp("head_run")
+    folders = {"data__root": write_plants_with_kinds(root / "plants"), "output__dir": root / "out"}
+    simulate(small_config(**folders, **HEAD, training__ray_workers=0))
     return root
 
 

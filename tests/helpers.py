@@ -46,6 +46,7 @@ SMALL = {
     "aggregation.global_bank_size": 400,
     "training.device": "cpu",
 }
+HEAD = {"model.detector": "head", "aggregation.strategy": "robust"}
 SMALL_FLAGS = ["--set", *(f"{key}={value}" for key, value in SMALL.items())]
 
 
@@ -158,6 +159,18 @@ def draw_frames(folder, seed, count, variant=0, dot=False):
             ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), (60, 60, 200))
         image.save(folder / f"{seed}_{n}.png")
     return sorted(folder.glob(f"{seed}_*"))
+
+
+def write_plants_with_kinds(root):
+    write_plants(root)
+    for name in "ab":
+        (root / name / "NG").rename(root / name / "stains")
+        (root / name / "NG").mkdir()
+        (root / name / "stains").rename(root / name / "NG/Stain")
+    shutil.rmtree(root / "c/NG")
+    for path in draw_frames(root / "c/NG/dot", 7, 4, dot=True):
+        CameraProfile(gamma=1.3).apply(Image.open(path), 0).save(path)
+    return root
 
 
 def write_autovi(data, train=5, test=2):

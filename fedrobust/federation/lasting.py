@@ -61,20 +61,17 @@ class LastingCoordinator(Coordinator):
     attempts_at_a_sum: ClassVar[int] = 3  # a site that was killed has lost its keys, but not its noisy answer
 
     def __post_init__(self) -> None:
+        self._can_resume = self.method.reports_changes
         if self._can_resume:
             self._go_on_from(self.journal.start(self.standing.trained))
         super().__post_init__()
         self.roster.names = self.names
         self._mixed_in.update(map(self.names.index, self.start.holds if self.start else ()))
 
-    @property
-    def _can_resume(self) -> bool:
-        return self.method.trains_weights and not self.method.settings.private
-
     def _go_on_from(self, trained: Trained | None) -> None:
         if not trained or not set(trained.holds) <= set(self.names):
             return
-        resumed = self.method.resumed(self.method.load(trained.arrays))
+        resumed = self.method.resumed(self.method.load(trained.arrays), has_news=not trained.are_current)
         if resumed:
             self.method, self.model = resumed
             self.start = trained

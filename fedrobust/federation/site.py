@@ -99,11 +99,6 @@ class Site:
         }
 
     @property
-    def reports_corrections(self) -> bool:
-        """Whether it tells the coordinator when weights must forget a label. Privacy allows no such exact word."""
-        return self.method.trains_weights and not self.config.privacy
-
-    @property
     def guarantee(self) -> PrivacyGuarantee | None:
         return self.config.guarantee(self.enrolled)
 

@@ -76,11 +76,13 @@ class Trained(NamedTuple):
     Attributes:
         since: The version in which they started from zero.
         holds: The sites that have trained them since.
+        are_current: They have been trained on all that the sites have now.
     """
 
     arrays: Arrays
     since: int
     holds: Sequence[str]
+    are_current: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,9 +102,9 @@ class Journal:
         path = self._path("start")
         if not path.exists():
             kept = proposed or Trained({}, 0, ())
-            _write(path, {"since": kept.since, "holds": list(kept.holds)}, kept.arrays)
+            _write(path, {"since": kept.since, "holds": list(kept.holds), "are_current": kept.are_current}, kept.arrays)
         about, arrays = _read(path)
-        return Trained(arrays, about["since"], about["holds"]) if arrays else None
+        return Trained(arrays, about["since"], about["holds"], about["are_current"]) if arrays else None
 
     def write(self, name: str, exchange: Exchange) -> None:
         updates, absent = exchange

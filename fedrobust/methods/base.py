@@ -97,8 +97,12 @@ class Method(ABC):
     def aggregate(self, round: Any, shared: Any, combined: Any) -> Model:
         """The next shared model. The round's shape says what `combined` is."""
 
-    def resumed(self, standing: Model) -> tuple[Self, Model] | None:
-        """The method that goes on from a federation's last model, and the model that it starts with, if it can."""
+    def resumed(self, standing: Model, has_news: bool) -> tuple[Self, Model] | None:
+        """The method that goes on from a federation's last model, and the model that it starts with, if it can.
+
+        Without `has_news`, no site has anything to add. The model must then stay as it is, or a plant that has rolled
+        it back would not know it again.
+        """
         return None
 
     @staticmethod
@@ -266,6 +270,11 @@ class Method(ABC):
     @property
     def trains_weights(self) -> bool:
         return any(isinstance(round, Weights) for round in self.rounds)
+
+    @property
+    def reports_changes(self) -> bool:
+        """Whether a site says when its labels have changed, so that training can go on. Privacy allows no such word."""
+        return self.trains_weights and not self.settings.private
 
     @property
     def learns_from_defects(self) -> bool:

@@ -56,6 +56,7 @@ class Round(Stored):
         continued_as: The round that took its place, since sites already had a version of this number.
         is_renumbered: It is such a round itself.
         trained_since: The round in which its weights started from zero, if a later one may go on from them.
+        trained_on: For each site that has trained them, the round in which its labels had then last changed.
     """
 
     format_version: int = 2
@@ -70,6 +71,7 @@ class Round(Stored):
     keys: dict[str, str] = Field(default_factory=dict)  # their hashes, as a name can pass to another key
     images: float | None = None  # under privacy, with noise
     trained_since: int | None = None
+    trained_on: dict[str, int] = Field(default_factory=dict)
     for_all: bool = True
     holds: list[str] = Field(default_factory=list)
     sent: dict[str, str] = Field(default_factory=dict)  # what each site that got the model said of it

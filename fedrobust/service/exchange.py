@@ -11,7 +11,9 @@ from fedrobust.core.schema import Record
 
 GATE = "gate"  # in a site's receipt for a model
 LATEST_VERSION = "latest-version"  # in the answer of a site that is past the round that it is called to
-CORRECTED_IN = "corrected-in"  # in that of a site which has taken back a label: the round in which it last did
+# In that of a site which trains weights: the last round in which its labels changed, and in which it took one back.
+CHANGED_IN = "changed-in"
+CORRECTED_IN = "corrected-in"
 MOST_VERSIONS = 10**6
 _RECORD = "round"
 

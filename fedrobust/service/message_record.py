@@ -33,6 +33,7 @@ _MEANINGS = {
     "suspect-share": "the share of good images that the check of labels left out",
     "gate": "what the gate decided",
     "latest-version": "the last version that the site has had",
+    "changed-in": "the last round in which the site's photos or labels changed",
     "corrected-in": "the last round in which the site took back a label",
     "others": "all further fields",
     "error": "why there is no answer",

@@ -62,7 +62,11 @@ def next_round(rounds: SiteRounds) -> Iterator[str]:
     """The next round's messages, in words. A hash is given where the bytes depend on neither noise nor other sites."""
     site = rounds.marked_site(rounds.plan(0, rounds.config.federated.num_clients))
     yield f"With its marks so far, {images_used(site)}. The next round would send these messages."
-    content = "the last round in which it corrected a label, if any" if site.reports_corrections else "no content"
+    content = (
+        "the last rounds in which its labels changed, and were corrected"
+        if site.method.reports_changes
+        else "no content"
+    )
     yield f"the answer to a call to get ready, with {content}"
     yield from _updates(site)
     if site.method.shares_scores:

@@ -14,7 +14,7 @@ from fedrobust.core.progress import log
 from fedrobust.deployment.discretion import answer_on_the_record, at_a_fixed_time
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.service import keys, message_record
-from fedrobust.service.exchange import CORRECTED_IN, GATE, LATEST_VERSION, About
+from fedrobust.service.exchange import CHANGED_IN, CORRECTED_IN, GATE, LATEST_VERSION, About
 from fedrobust.service.invitation import approved_app
 from fedrobust.service.site_folder import SENT_FILE, Membership, SiteFolder
 from fedrobust.service.site_rounds import RoundIsPast, SiteRounds
@@ -88,9 +88,9 @@ class SiteProcess:
             log.warning("the site %s", past)
             content[protocol.METRICS] = MetricRecord({LATEST_VERSION: past.latest})
             return Message(content, reply_to=message)
-        corrected_in = 0 if self.rounds.config.privacy else self._folder.taught().corrected_in
-        if corrected_in:
-            content[protocol.METRICS] = MetricRecord({CORRECTED_IN: corrected_in})
+        if self.rounds.config.method.reports_changes:
+            taught = self._folder.taught()
+            content[protocol.METRICS] = MetricRecord({CHANGED_IN: taught.changed_in, CORRECTED_IN: taught.corrected_in})
         return Message(content, reply_to=message)
 
     def _finish(self, message: Message, _: Context) -> Message:

@@ -72,9 +72,10 @@ class Versions(Stored):
 
 
 class Taught(Stored):
-    """The labels that the site last trained with, and the last round in which it took one back."""
+    """The labels that the site last trained with, and the last rounds in which they changed and it took one back."""
 
     labels: list[str] = Field(default_factory=list)
+    changed_in: int = 0
     corrected_in: int = 0
 
 
@@ -114,8 +115,11 @@ class SiteFolder:
 
     def note_taught(self, version: int, labels: set[str]) -> None:
         before = self.taught()
-        corrected_in = before.corrected_in if labels.issuperset(before.labels) else version
-        Taught(labels=sorted(labels), corrected_in=corrected_in).write(self.path / "taught.json")
+        if labels != set(before.labels):
+            corrected_in = before.corrected_in if labels.issuperset(before.labels) else version
+            Taught(labels=sorted(labels), changed_in=version, corrected_in=corrected_in).write(
+                self.path / "taught.json"
+            )
 
     def offer_of(self, number: int) -> Path:
         """Where a version is kept from its arrival until a later one has come."""

@@ -164,7 +164,7 @@ class SiteRounds:
         site = self.marked_site(plan)
         log.info("round %d: %s", about.version, images_used(site))
         site.join(self._work / self._run(about.version)).prepare()
-        if site.reports_corrections:
+        if site.method.reports_changes:
             self.folder.note_taught(about.version, site.training_labels)
         filed = FiledSite.of(site_of(plan, plan.sites[0], self.store), plan.known_defects(plan.sites[0]))
         _OpenRound(about=about, filed=filed).write(self._work / _OPEN_ROUND_FILE)

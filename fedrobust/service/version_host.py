@@ -18,7 +18,7 @@ from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Schedule
 from fedrobust.round import Host, RoundLog, run_round
 from fedrobust.service.coordinator_folder import CoordinatorFolder, Round
-from fedrobust.service.exchange import CORRECTED_IN, GATE, LATEST_VERSION, MOST_VERSIONS, About, job_name
+from fedrobust.service.exchange import CHANGED_IN, CORRECTED_IN, GATE, LATEST_VERSION, MOST_VERSIONS, About, job_name
 from fedrobust.transport import protocol
 from fedrobust.transport.grid import Answers, WatchedGrid
 
@@ -58,6 +58,7 @@ class VersionHost(Host):
         self._category = category
         self._store = store
         self._notes = majority_notes(config, Schedule.of(config, list(range(len(self._names)))))
+        self._changed_in: dict[str, int] = {}  # by site, the last round in which its labels changed
         self.grid = grid
         self.job = job_name(record.number)
         self.sites = list(range(len(self._names)))
@@ -81,9 +82,17 @@ class VersionHost(Host):
             notes=[*self._notes, *coordinator.notes, *filter(None, [release.withheld])],
             images=coordinator.noisy_images,
             trained_since=coordinator.trained_since(self._record.number, release),
+            trained_on=self._trained_on(coordinator),
             for_all=not release.withheld,
             figures=result.log,
         )
+
+    def _trained_on(self, coordinator: LastingCoordinator) -> dict[str, int]:
+        """A site that was away for some of the round may have labels that the weights have yet to learn."""
+        latest = self._folder.latest_version()
+        before = latest.trained_on if latest and coordinator.start else {}
+        away = {self._names[site] for site in coordinator.absent}
+        return before | {name: version for name, version in self._changed_in.items() if version and name not in away}
 
     def _about(self, site: int, holds: list[str]) -> About:
         record = self._record
@@ -96,6 +105,7 @@ class VersionHost(Host):
     def coordinator(self, ready: Answers) -> Coordinator:
         absent = {site: OFFLINE for site in self.sites if self._names[site] in self._record.offline}
         absent |= _as_failures(ready) | self._sites_ahead(ready)
+        self._changed_in = {self._names[site]: _version_in(reply, CHANGED_IN) for site, reply in ready.replies.items()}
         uploads = self._folder.uploads(self._record.terms)
         causes = "".join(f". {self._names[site]} {why}" for site, why in absent.items())
         require(len(absent) < len(self.sites), f"no site is ready{causes}")
@@ -149,7 +159,7 @@ class VersionHost(Host):
         if any(_version_in(reply, CORRECTED_IN) > since for reply in ready.replies.values()):
             return None
         _, arrays, _ = read_model(folder)
-        return Trained(arrays, since, latest.holds)
+        return Trained(arrays, since, latest.holds, are_current=self._changed_in.items() <= latest.trained_on.items())
 
     def publish(self, coordinator: Coordinator, release: Release, log: RoundLog) -> None:
         check_still_members(self._folder, self._record, [self._names[site] for site in release.holds])

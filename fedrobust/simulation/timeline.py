@@ -140,8 +140,10 @@ class _Federation:
     def standing(self, moment: Moment, labels: Mapping[str, set[str]]) -> Standing:
         if not moment.sites.keys() >= set(self.holds):
             return Standing(served=set(self.latest))
-        still_hold = all(taught <= labels.get(name, set()) for name, taught in self.taught.items())
-        return Standing(self.noisy_images, set(self.latest), self.trained if still_hold else None)
+        trained = None
+        if self.trained and all(taught <= labels.get(name, set()) for name, taught in self.taught.items()):
+            trained = self.trained._replace(are_current=labels == self.taught and not moment.hostile)
+        return Standing(self.noisy_images, set(self.latest), trained)
 
     def step(self, number: int, moment: Moment, grid: WatchedGrid) -> Figures:
         offline = moment.step.offline

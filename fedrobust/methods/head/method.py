@@ -114,10 +114,10 @@ class Head(Lessons):
             return replace(shared, kinds=sums, kind_teachers=pairs)
         return super().aggregate(round, shared, combined)
 
-    def resumed(self, standing: Model) -> tuple[Self, Model] | None:
+    def resumed(self, standing: Model, has_news: bool) -> tuple[Self, Model] | None:
         assert isinstance(standing, SharedHead)
         method = copy.copy(self)
-        method.rounds = self._with_training((self._training_rounds + 1) // 2)
+        method.rounds = self._with_training((self._training_rounds + 1) // 2 if has_news else 0)
         return method, SharedHead(heads=standing.heads, trained_rounds=standing.trained_rounds)
 
     @staticmethod

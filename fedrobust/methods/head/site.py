@@ -106,7 +106,7 @@ class TrainingSite:
         return self._unaware(weights, site.images.defective, site.bank, site.distances(site.images.defective))
 
     def sums_by_kind(self, weights: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """`[kinds, d + 1]`: for each name, the sum of the directions of the site's defects of that kind, and their count."""
+        """`[kinds, d + 1]`: for each name, the sum of the directions of its defects here, and their count."""
         images = self.measured.images
         sums = np.zeros((len(names), images.store.shape[2] + 1), np.float32)
         if not any(photo.kind in names for photo in images.defective):
