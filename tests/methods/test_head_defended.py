@@ -110,8 +110,8 @@ def test_with_no_defence_false_labels_lower_the_logits_of_the_defects_that_they_
 
 @pytest.mark.slow
 def test_the_audit_attacks_the_weights(weights, remembered, in_process, tmp_path):
-    flags = ["--runs", "1", "--data_root", str(write_plants(tmp_path / "plants")), "--output_dir", f"{tmp_path}/out"]
-    main(["audit", "privacy", *flags, *SMALL_FLAGS, "model.detector=head"])
+    flags = ["--data_root", str(write_plants(tmp_path / "plants")), "--output_dir", f"{tmp_path}/out"]
+    main(["audit", "privacy", "--config", "plants", "--runs", "1", *flags, *SMALL_FLAGS, "model.detector=head"])
     (found,) = json.loads((tmp_path / "out/privacy_audit.json").read_text())["categories"].values()
     assert found["membership"]["plain"]["auc"] > 0.6 and found["membership_of_defects"]["plain"]["members"] == 6
 
