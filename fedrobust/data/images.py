@@ -214,6 +214,11 @@ class Photo:
         return self.group or self.repeat_of or self.sha256
 
     @property
+    def part(self) -> str:
+        """Like `cluster`, but equal for one picture in any file."""
+        return self.group or self.repeat_of or self.pixels or self.sha256
+
+    @property
     def ignore(self) -> np.ndarray | None:
         return _read_ignore(self.ignore_file) if self.ignore_file else None
 

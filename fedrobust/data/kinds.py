@@ -10,16 +10,18 @@ from fedrobust.data.confirmed import FEEDBACK
 from fedrobust.data.layout import DEFECTIVE
 from fedrobust.data.listing import Entry
 from fedrobust.data.polygons import read_labels
-from fedrobust.data.truth import GOOD
+from fedrobust.data.truth import GOOD, kind_name
 
 _MOST_LETTERS = 60
 _NO_KINDS = (GOOD, FEEDBACK, "images", "jpegimages", "photos")
+# A name with no letter, one with a year, or a numbered batch or camera.
+_WHEN_OR_WHERE = re.compile(r"^[\W\d_]*$|(19|20)\d\d|^(batch|lot|run|day|week|shift|line|cam|camera)[\W_]*\d+$")
 
 
 def _as_kind(name: str) -> str:
-    """The name as it can stand in a table and name a folder, or nothing for a date or a number."""
-    kind = re.sub(r"[^\w+-]+", " ", name.casefold()).strip()[:_MOST_LETTERS]
-    return kind if re.search(r"[^\W\d_]", kind) and kind not in _NO_KINDS else ""
+    """The kind that a folder or a class names, or nothing."""
+    kind = kind_name(name[:_MOST_LETTERS])
+    return "" if kind in _NO_KINDS or _WHEN_OR_WHERE.search(kind) else kind
 
 
 def _commonest_class(entry: Entry) -> str:
@@ -38,8 +40,8 @@ def kinds_of(entries: Sequence[Entry], group_pattern: re.Pattern[str] | None) ->
     has_several_labels = len({entry.label.casefold() for entry in entries if entry.defective}) > 1
 
     def kind_of(entry: Entry) -> str:
-        is_a_lot = group_pattern and group_pattern.search(f"/{entry.subfolder}/")
-        by_folder = "" if is_a_lot else _as_kind(entry.subfolder)
+        no_lots = (name for name in entry.subfolders if not (group_pattern and group_pattern.search(f"/{name}/")))
+        by_folder = next(filter(None, map(_as_kind, no_lots)), "")
         by_label = entry.label.casefold() if has_several_labels else DEFECTIVE
         return by_folder or _as_kind(_commonest_class(entry)) or by_label
 

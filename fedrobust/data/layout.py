@@ -19,7 +19,7 @@ from fedrobust.data.inventory import CONTRADICTED, MASK, Files
 from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import Sketches, sketch, with_repeats
-from fedrobust.data.truth import GOOD, GroundTruth, coarse_mask
+from fedrobust.data.truth import GOOD, GroundTruth, coarse_mask, kind_name
 
 DEFECTIVE = "defective"
 AUTOVI_SMALL = ("engine_wiring", "pipe_clip", "pipe_staple")
@@ -74,7 +74,7 @@ class Category:
 
 def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotations) -> Sample:
     """The test image, whose photo knows the kind and the place of its defect, as it may also teach."""
-    photo = replace(photo, kind="" if kind in (GOOD, DEFECTIVE) else kind.casefold())
+    photo = replace(photo, kind="" if kind in (GOOD, DEFECTIVE) else kind_name(kind))
     if mask is None:
         return Sample(photo, kind)
     truth = annotations.read(mask, photo.path)

@@ -45,7 +45,7 @@ class Entry:
     group: str = ""
     mask: Path | None = None
     split: str = ""
-    subfolder: str = ""  # of its label's folder
+    subfolders: tuple[str, ...] = ()  # from its label's folder down to it
 
 
 @dataclass
@@ -66,11 +66,6 @@ def own_name(folder: Path) -> str:
     return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
 
 
-def _subfolder(photo: Path, folder: Path) -> str:
-    """The name of the folder just below `folder` that holds the photo, if one does."""
-    return next(iter(photo.parent.relative_to(folder).parts), "")
-
-
 def _entries(folder: Path, site: str, category: str, labels: Labels, intake: Intake) -> list[Entry]:
     verdicts = {child.name: labels.defective(child.name) for child in subfolders(folder)}
     read = [name for name, verdict in verdicts.items() if verdict is not None or name.casefold() in MASK_FOLDERS]
@@ -89,7 +84,7 @@ def _entries(folder: Path, site: str, category: str, labels: Labels, intake: Int
     with intake.passing_over("no label file is used"):
         masks = masks_of(defective, files, images) | contradicted(good, defective, files, images, labels.is_good)
     return [
-        Entry(p, site, category, label[p], bad, mask=masks.get(p), subfolder=_subfolder(p, folder / label[p]))
+        Entry(p, site, category, label[p], bad, mask=masks.get(p), subfolders=p.relative_to(folder).parts[1:-1])
         for p in photos
         if (bad := verdicts[label[p]]) is not None and p.parent not in misplaced
     ]

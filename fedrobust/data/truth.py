@@ -1,5 +1,7 @@
 """Where an image's defects are."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +16,11 @@ GOOD = "good"
 _LARGEST_LABEL = 31
 _MOST_CLASSES = 64
 _COARSE_SIDE = 64
+
+
+def kind_name(name: str) -> str:
+    """A kind of defect in the one spelling that sites compare, and that can name a folder."""
+    return " ".join(re.sub(r"[/\\\x00]", " ", unicodedata.normalize("NFC", name)).casefold().split()).strip(". ")
 
 
 def solid(mask: np.ndarray) -> np.ndarray:

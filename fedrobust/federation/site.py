@@ -93,7 +93,7 @@ class Site:
     def training_labels(self) -> set[str]:
         """A name for each photo that can train weights, with all that is said of it. A correction changes the name."""
         return {
-            digest(photo.key, photo.cluster, photo.marked, defective)
+            digest(photo.key, photo.part, photo.marked, defective)
             for defective, photos in ((False, [*self.photos, *self.held_out, *self.accepted]), (True, self.defects))
             for photo in photos
         }

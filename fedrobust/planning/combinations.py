@@ -59,10 +59,10 @@ def substitutions(config: Config) -> Iterator[str]:
     method = config.method
     attack = config.attack.type
     if config.detector != config.model.detector:
+        asked = config.model.detector
         yield (
-            f"{find_method(config.model.detector).why_not_private}, so the private model is a {config.detector} one; "
-            "the baselines are "
-            f"{config.model.detector} (model.detector: {config.detector} compares like with like)"
+            f"{find_method(asked).why_not_private}, so the private model is a {config.detector} one; the baselines use "
+            f"{asked} with no privacy (model.detector: {config.detector} compares like with like)"
         )
     yield from method.substitutions(attack)
     if attack != "none" and not (method.shares_scores or method.sends_rows or find_attack(attack).on_sums):

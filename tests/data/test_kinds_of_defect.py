@@ -11,7 +11,7 @@ from fedrobust.data.listing import Entry
 
 
 def entry(subfolder="", label="NG", mask=None, defective=True):
-    return Entry(Path("1.png"), "north", "default", label, defective, mask=mask, subfolder=subfolder)
+    return Entry(Path("1.png"), "north", "default", label, defective, mask=mask, subfolders=Path(subfolder).parts)
 
 
 def label_file(folder, *classes):
@@ -28,19 +28,23 @@ def label_file(folder, *classes):
         ("Riß  tief", "riss tief"),
         ("", "defective"),
         ("2027-01-04", "defective"),
-        ("lot12", "defective"),
+        ("12 Mar 2026", "defective"),
+        ("Batch 2", "defective"),
+        ("kos12", "defective"),
+        ("2027-01-04/Dent (large)/left", "dent (large)"),
+        ("Type 2", "type 2"),
         ("feedback", "defective"),
         ("Good", "defective"),
     ],
 )
 def test_a_folder_in_ng_names_the_kind_unless_it_is_something_else(subfolder, kind):
     entries = [entry(subfolder), entry(subfolder, "OK", defective=False)]
-    assert kinds_of(entries, re.compile(r"lot\d+")) == [kind, "good"]
+    assert kinds_of(entries, re.compile(r"kos\d+")) == [kind, "good"]
 
 
 @pytest.mark.parametrize(
     ("classes", "kind"),
-    [(["dent", "Pit", "Pit"], "pit"), (["../../<b>"], "b"), (["good"], "defective"), ([], "defective")],
+    [(["dent", "Pit", "Pit"], "pit"), (["../../<b>"], "<b>"), (["good"], "defective"), ([], "defective")],
 )
 def test_boxes_name_the_kind_by_their_commonest_class(tmp_path, classes, kind):
     assert kinds_of([entry(mask=label_file(tmp_path, *classes))], None) == [kind]

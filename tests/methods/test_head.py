@@ -178,12 +178,17 @@ def test_a_threshold_comes_from_heads_that_never_saw_the_photo(sites, shared_hea
             np.testing.assert_allclose(moved[:, 0], [100 * (fold_of(photo) == fold) for photo in photos], atol=1e-3)
 
 
-def test_a_defect_that_taught_is_tested_by_the_heads_of_its_fold(sites, shared_head):
+def test_a_photo_that_trained_at_any_site_is_tested_by_the_heads_of_its_fold(sites, shared_head):
     site = sites[0]
     teachers = [each.images for each in sites]
-    test = [*site.defects, sites[1].defects[0], site.photos[0]]
+    test = [
+        *site.defects,
+        sites[1].defects[0],
+        sites[1].held_out[0],
+        replace(site.photos[0], sha256="new", pixels="new", repeat_of=""),
+    ]
     left_out = site.method.cross_validate(shared_head, site.images, teachers, test).left_out
-    assert sorted(at for each in left_out for at in each.positions) == [0, 1, 2, 3, 4]
+    assert sorted(at for each in left_out for at in each.positions) == [0, 1, 2, 3, 4, 5]
     for model, (at,) in left_out:
         assert model.fold_shares.tolist() == np.eye(FOLDS)[fold_of(test[at])].tolist()
 
@@ -358,5 +363,9 @@ def test_a_site_with_too_few_photos_or_no_defect_stops_nobody(run, tmp_path):
     for path in sorted(plants.glob("c/OK/*"))[3:]:
         path.unlink()
     shutil.rmtree(plants / "b/NG")
-    found = run(**HEAD, data__root=plants, model__params={"rounds": 2})
+    (plants / "a/NG").rename(plants / "dents")
+    (plants / "a/NG").mkdir()
+    (plants / "dents").rename(plants / "a/NG/Dent (large)")
+    found = run(**HEAD, data__root=plants, model__params={"rounds": 2, "kinds": "DENT  (large)"})
+    assert [site["kinds_from_others"] for site in found["clients"].values()] == [[], ["dent (large)"], []]
     assert not found["dropped_clients"] and found["clients"]["0"]["federated"]["escape_rate"] < 0.5

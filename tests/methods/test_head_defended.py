@@ -187,6 +187,8 @@ def test_a_site_says_when_its_labels_changed_and_when_it_took_one_back(versions,
         (with_a_mark, (3, 0)),
         (replace(site, accepted=(new,)), (4, 4)),
         (replace(site, accepted=(replace(new, group="another fold"),)), (5, 5)),
+        (replace(site, accepted=(new,)), (6, 6)),
+        (replace(site, accepted=(replace(new, repeat_of=new.sha256),)), (7, 7)),
     ]
     for version, (now, expected) in enumerate(history, 1):
         folder.note_taught(version, now.training_labels)

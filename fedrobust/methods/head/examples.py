@@ -64,7 +64,7 @@ class TrainingPhotos:
         images = self.site.images
         settings = self.site.settings
         photos = [
-            [(photo.key, photo.cluster, photo.confirmed, photo.marked) for photo in each]
+            [(photo.key, photo.part, photo.confirmed, photo.marked) for photo in each]
             for each in (images.good, images.held_out, images.accepted, images.defective)
         ]
         return digest(photos, settings.rule.bank_size, settings.seed, images.seed)

@@ -73,7 +73,7 @@ class HeadLearner:
     kinds: Kinds
 
     def learn(self, shared: SharedLessons, teaches: np.ndarray | None = None, unseen: Sequence[Photo] = ()) -> Learned:
-        """The site's model, which scores as if the `unseen` defects of any site had not trained its heads."""
+        """The site's model, which scores as if the `unseen` photos of any site had not trained its heads."""
         teaches = np.ones(len(self.logits.defects), bool) if teaches is None else teaches
         unseen_folds = {fold_of(photo) for photo in unseen}
         if len(unseen_folds) > 1:  # one picture was filed in several groups, and so every head has seen it

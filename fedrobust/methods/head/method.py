@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fedrobust.bank.search import clip_rows
 from fedrobust.core.errors import require
 from fedrobust.data.images import Photo
+from fedrobust.data.truth import kind_name
 from fedrobust.methods.evidence import Variant
 from fedrobust.methods.head import attacks
 from fedrobust.methods.head.kinds import KINDS
@@ -35,7 +36,11 @@ _MOST_OF_A_KIND = 20.0  # about as many defects as one site counts for, in what 
 _TRAINING = Weights(momentum=MOMENTUM)
 _NAMING = PerImageVectors(KINDS, of_defects=True, kept_apart=True, is_screened=False)
 
-KindName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+KindNames = Annotated[
+    Sequence[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]],
+    Field(max_length=_MOST_KINDS),
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+]
 
 
 class Head(Lessons):
@@ -56,11 +61,11 @@ class Head(Lessons):
         self,
         settings: Settings,
         rounds: Annotated[int, Field(ge=1, le=200)] = 12,
-        kinds: Annotated[Sequence[KindName], Field(max_length=_MOST_KINDS)] = (),
+        kinds: KindNames = (),
     ) -> None:
         super().__init__(settings)
         self._training_rounds = rounds
-        self._kinds = list(dict.fromkeys(kind.casefold() for kind in kinds))
+        self._kinds = list(dict.fromkeys(map(kind_name, kinds)))
         self.rounds = self._with_training(rounds)
 
     def _with_training(self, count: int) -> list[Round]:
@@ -160,6 +165,9 @@ class Head(Lessons):
         words = ["one lesson from its defective images", "changes to the weights of a head that its images train"]
         return [*words, "a direction and a count for each agreed kind of defect"] if self._kinds else words
 
+    def _trained_on(self, teachers: Sequence[SiteImages]) -> list[Photo]:
+        return [photo for site in teachers for photo in (*site.good, *site.held_out, *site.accepted)]
+
     def ablations(
         self, shared: SharedLessons, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]
     ) -> dict[str, Variant]:
@@ -172,6 +180,8 @@ class Head(Lessons):
         return found | {"no_head": validation.variant(site.learner(shared), shared)}
 
     def kinds_from_others(self, shared: Any, images: SiteImages) -> list[str]:
+        if not self._measured(images).can_learn:
+            return []
         taught = {kind for site, kind in shared.kind_teachers.tolist() if site != images.site}
         return sorted({self._kinds[kind] for kind in taught} - {photo.kind for photo in images.defective})
 

@@ -35,7 +35,7 @@ _FIRST_DISTANCE_WEIGHT = 0.3
 
 def fold_of(photo: Photo) -> int:
     """The same for all photos of one part or lot, at every site and in every round."""
-    return int(digest("fold", photo.group or photo.repeat_of or photo.pixels or photo.sha256), 16) % FOLDS
+    return int(digest("fold", photo.part), 16) % FOLDS
 
 
 def layout(dim: int) -> list[int]:

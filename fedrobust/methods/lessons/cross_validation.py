@@ -37,25 +37,28 @@ class CrossValidation:
 
     Attributes:
         part_of_lesson: Gives what some of a site's photos added to the lesson that it sent.
+        trained_on: The good photos of all sites, where those shape what is shared and so cannot test it.
     """
 
     site: MeasuredSite
     teachers: Sequence[SiteImages]
     test: Sequence[Photo]
     part_of_lesson: Callable[[SiteImages, Sequence[Photo]], np.ndarray]
+    trained_on: Sequence[Photo] = ()
 
     def variant(self, learner: Learns, shared: SharedLessons, own_defects: bool = True) -> Variant:
         """The model of that learner and those lessons. Without `own_defects`, the site has seen no defect itself."""
-        positions_by_defects = defaultdict[frozenset[_Defect], list[int]](list)
-        for position, same_part in enumerate(self._defects_of_the_same_part()):
-            used = frozenset(defect for defect in same_part if self._is_used(defect, shared, own_defects))
-            positions_by_defects[used].append(position)
+        positions_by_seen = defaultdict[tuple[frozenset[_Defect], frozenset[Photo]], list[int]](list)
+        of_the_same_part = zip(self._defects_of_the_same_part(), self._good_of_the_same_part(), strict=True)
+        for position, (defects, good) in enumerate(of_the_same_part):
+            used = frozenset(defect for defect in defects if self._is_used(defect, shared, own_defects))
+            positions_by_seen[used, good].append(position)
         left_out = [
-            LeftOut(self._without(defects, learner, shared, own_defects).model, positions)
-            for defects, positions in positions_by_defects.items()
-            if defects
+            LeftOut(self._without(defects, good, learner, shared, own_defects).model, positions)
+            for (defects, good), positions in positions_by_seen.items()
+            if defects or good
         ]
-        whole = self.site.variant(self._without(frozenset(), learner, shared, own_defects))
+        whole = self.site.variant(self._without(frozenset(), frozenset(), learner, shared, own_defects))
         return replace(whole, left_out=left_out)
 
     def _is_used(self, defect: _Defect, shared: SharedLessons, own_defects: bool) -> bool:
@@ -70,13 +73,25 @@ class CrossValidation:
                     by_mark[mark].add(_Defect(teacher.site, position))
         return [{defect for mark in part_marks(photo) for defect in by_mark[mark]} for photo in self.test]
 
+    def _good_of_the_same_part(self) -> list[frozenset[Photo]]:
+        by_mark = defaultdict[str, set[Photo]](set)
+        for photo in self.trained_on:
+            for mark in part_marks(photo):
+                by_mark[mark].add(photo)
+        return [frozenset(good for mark in part_marks(photo) for good in by_mark[mark]) for photo in self.test]
+
     def _without(
-        self, defects: frozenset[_Defect], learner: Learns, shared: SharedLessons, own_defects: bool
+        self,
+        defects: frozenset[_Defect],
+        good: frozenset[Photo],
+        learner: Learns,
+        shared: SharedLessons,
+        own_defects: bool,
     ) -> Learned:
         check_cancelled()
         teaches = np.full(len(self.site.images.defective), own_defects)
         by_number = {teacher.site: teacher for teacher in self.teachers}
-        unseen = []
+        unseen = list(good)
         for defect in sorted(defects):
             teacher = by_number[defect.site]
             photo = teacher.defective[defect.position]

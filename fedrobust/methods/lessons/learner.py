@@ -154,7 +154,7 @@ class Learner:
 
         Args:
             teaches: Marks the defects that may teach, or decide anything; by default all.
-            unseen: The defects of any site that have been taken out of `shared` and `teaches`, which is all it takes.
+            unseen: Photos of any site that the model is to be tested on. `shared` and `teaches` lack them already.
             further_suspicion: Another score of the good images and then of the defects that teach, to find suspects by.
         """
         teaches = np.ones(len(self.directions), bool) if teaches is None else teaches

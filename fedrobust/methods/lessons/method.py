@@ -220,13 +220,20 @@ class Lessons(Method):
 
         return CrossValidation(self._measured(images), teachers, test, part_of_lesson)
 
+    def _trained_on(self, teachers: Sequence[SiteImages]) -> list[Photo]:
+        """The good photos that cannot test another site's model. A lesson holds next to nothing of them."""
+        return []
+
     def cross_validate(
         self, shared: SharedLessons | None, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]
     ) -> Variant:
         shared = shared or NO_LESSONS
         if not self._measured(images).can_learn:
             return self._variant(shared, images)
-        return self._cross_validation(shared, images, teachers, test).variant(self._learner(shared, images), shared)
+        validation = replace(
+            self._cross_validation(shared, images, teachers, test), trained_on=self._trained_on(teachers)
+        )
+        return validation.variant(self._learner(shared, images), shared)
 
     def ablations(
         self, shared: SharedLessons, images: SiteImages, teachers: Sequence[SiteImages], test: Sequence[Photo]
