@@ -18,15 +18,33 @@ from fedrobust.methods.lessons.learner import Learned, Learner, share_false_alar
 from fedrobust.methods.lessons.model import BankWithLessons, score_of
 from fedrobust.methods.lessons.shared import SharedLessons
 
-# All in standard deviations of the good photos' scores.
-_LESSON_WEIGHT = 0.35
+_ENOUGH_DEFECTS = 15  # for one site's heads to be as good as a federation's
+# These are in standard deviations of the good photos' scores.
 _BANK_WEIGHT = 1.0  # in place of the lesson, where the heads have seen drawn defects alone
-_HEAD_START = 0.5  # over the bank, for heads that have seen real defects
-_LESSON_MARGIN = 1.5  # that the pooled lesson must gain to decide without the heads
-_LEAST_HIGHEST_CUT = 3.0  # the heads may lift the bank's threshold this far, and never further than lessons could
 _CLEARLY_CAUGHT = 5.0
 _CLEARLY_BETTER = 2.0  # the lead on a site's own defects at which the federation's heads need no help from its own
 _MOST_OWN_WEIGHT = 2.0  # times that of the federation's
+
+
+class _Standing(NamedTuple):
+    """How far the heads are trusted, in standard deviations of the good photos' scores.
+
+    Attributes:
+        lesson_weight: Of the pooled lesson, within the heads' score.
+        head_start: Is added to their score.
+        lesson_margin: What the pooled lesson must gain to decide without them.
+        highest_cut: How far they may lift the bank's threshold, where lessons could not.
+    """
+
+    lesson_weight: float
+    head_start: float
+    lesson_margin: float
+    highest_cut: float
+
+
+_LEADING = _Standing(lesson_weight=0.35, head_start=0.5, lesson_margin=1.5, highest_cut=3.0)
+# Heads that have seen only a few defects are noisy, and must leave the bank and the lesson their thresholds.
+_AS_A_LESSON = _Standing(lesson_weight=1.0, head_start=0.0, lesson_margin=0.0, highest_cut=-np.inf)
 
 
 class Logits(NamedTuple):
@@ -91,19 +109,21 @@ class HeadLearner:
         levels = learned.good_levels
         stays = ~np.isin(np.arange(len(self.folds)), learned.suspects)
         has_lesson = bool(len(model.offsets))
-        margins = _LESSON_MARGIN * (np.arange(len(model.offsets)) == 0)
+        is_well_taught = len(model.adopted) or teaches.sum() >= _ENOUGH_DEFECTS
+        standing = _LEADING if has_lesson and is_well_taught else _AS_A_LESSON
+        margins = standing.lesson_margin * (np.arange(len(model.offsets)) == 0)
         by_lessons = levels.lessons - margins
 
         standard, spread = self.logits.standardised(stays, teaches)
         team_weights = _team_weights(standard.defects)
         votes = team_weights / spread / max((standard.good @ team_weights).std(), LEAST_SPREAD)
-        bank_weight, lesson_weight = (0.0, _LESSON_WEIGHT) if has_lesson else (_BANK_WEIGHT, 0.0)
+        bank_weight, lesson_weight = (0.0, standing.lesson_weight) if has_lesson else (_BANK_WEIGHT, 0.0)
         blended = self.logits.good[stays] @ votes + bank_weight * levels.bank[:, 0]
         blended += lesson_weight * by_lessons[:, :1].sum(1)
         unit = max(blended.std(), LEAST_SPREAD)
-        constant = (_HEAD_START if has_lesson else 0.0) - blended.mean() / unit
+        constant = standing.head_start - blended.mean() / unit
 
-        highest_cut = max(float(model.cut[1]), _LEAST_HIGHEST_CUT)
+        highest_cut = max(float(model.cut[1]), standing.highest_cut)
         by_learned = np.column_stack([by_lessons, blended / unit + constant]).max(1)
         groups = learned.good_scores.groups
         rate = self.lessons.settings.false_alarm_rate
