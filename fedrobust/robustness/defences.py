@@ -125,8 +125,10 @@ def sum_rule(name: str) -> str | None:
 
 
 def weights_rule(name: str) -> str:
-    """The rule that combines sites' weights. An undefended rule for banks stands for their mean."""
-    return ROBUST if name == ROBUST else sum_rule(name) or "fedavg"
+    """The rule that combines sites' weights. `robust` stands for the quorums, and the mean for any other merge."""
+    if find_defence(name).one_round:
+        return ROBUST
+    return sum_rule(name) or "fedavg"
 
 
 def traceable_rule(name: str) -> str:

@@ -112,9 +112,10 @@ def test_a_heat_map_is_resize_then_blur_and_keeps_the_scale():
 
 
 def test_a_score_at_the_threshold_passes_as_it_does_on_the_line():
-    tests = [SimpleNamespace(defective=defective) for defective in (False, False, True, True)]
+    tests = [SimpleNamespace(defective=kind != "good", folder=kind) for kind in ("good", "good", "rust", "crack")]
     rates = error_rates(np.array([1.0, 2, 2, 3]), tests, 2.0, 0.05)
     assert (rates["false_alarm_rate"], rates["escape_rate"]) == (0, 0.5)
+    assert rates["escape_rate_by_kind"] == {"rust": 1, "crack": 0}
 
 
 @given(*[st.lists(st.integers(0, 6), min_size=1, max_size=15)] * 2)

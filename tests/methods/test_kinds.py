@@ -79,7 +79,7 @@ def test_a_private_site_clips_what_a_kind_gives_and_a_plain_one_does_not(make_co
 
 def test_a_private_run_says_that_its_model_is_a_gaussian(run):
     found = run(differential_privacy={"epsilon": 5})
-    assert found["detector"] == "gaussian" and "the baselines are patchcore" in str(found["notes"])
+    assert found["detector"] == "gaussian" and "the baselines use patchcore" in str(found["notes"])
     assert found["local"]["bank_rows"] == 400
 
 

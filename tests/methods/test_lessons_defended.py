@@ -204,7 +204,8 @@ def test_a_defence_of_ones_own_is_what_pools_the_lessons():
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"aggregation.strategy": "quorum_scoring"}, "so the lessons are pooled by robust"),
+        ({"aggregation.strategy": "quorum_scoring"}, "so the weights are combined by robust"),
+        ({"aggregation.strategy": "quorum_scoring", "model.detector": "lessons"}, "the lessons are pooled by robust"),
         ({"attack.type": "plant_only"}, "the attack plant_only changes nothing"),
         ({"attack.type": "plant_defects"}, "reaches other sites only through their lessons"),
     ],

@@ -22,6 +22,7 @@ from fedrobust.methods.head.site import MOMENTUM, TrainingSite
 from fedrobust.methods.images import SiteImages
 from fedrobust.methods.lessons import Lessons
 from fedrobust.methods.lessons.cross_validation import Learns
+from fedrobust.methods.lessons.method import THROUGH_THE_BANK
 from fedrobust.methods.lessons.shared import SharedLessons
 from fedrobust.methods.settings import Settings
 from fedrobust.models.base import Arrays, Model, Shape
@@ -155,6 +156,11 @@ class Head(Lessons):
         strategy = self.settings.rule.strategy
         if strategy != self.rule_in_effect:
             yield f"{strategy} works on banks, so the weights are combined by {self.rule_in_effect}"
+        if attack in THROUGH_THE_BANK:
+            yield (
+                f"the attack {attack} spoils the attackers' own banks, and reaches other sites only through their "
+                "lessons and their training; model.lessons_only: false measures it where rows are shared"
+            )
 
     @property
     def rule_in_effect(self) -> str:

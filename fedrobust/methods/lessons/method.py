@@ -32,7 +32,7 @@ from fedrobust.scoring.cached import Scoring
 from fedrobust.updates import PerImageVectors, Round, Rows
 from fedrobust.updates.messages import RoundTranscript
 
-_THROUGH_THE_BANK = ("plant_defects", "mislabelled")  # attacks
+THROUGH_THE_BANK = ("plant_defects", "mislabelled")  # attacks
 
 
 class Lessons(Method):
@@ -186,7 +186,7 @@ class Lessons(Method):
             )
         if rule.nearest_neighbor_mixing and self.rule_in_effect == SUM:
             yield f"{strategy} adds the lessons up, so aggregation.nearest_neighbor_mixing does nothing"
-        if self.rounds == [self._lesson_round] and attack in _THROUGH_THE_BANK:
+        if self.rounds == [self._lesson_round] and attack in THROUGH_THE_BANK:
             yield (
                 f"the attack {attack} spoils the attackers' own banks, and reaches other sites only through their "
                 "lessons; model.lessons_only: false measures it where rows are shared"
