@@ -70,7 +70,16 @@ ATTACKS = {
     "flip_labels": {},
     "hide_kind": {},
     "hide_behind_trigger": {},
+    "reverse_lesson": {},
 }
+DEFENCES = {
+    "fedavg": {"aggregation.strategy": "fedavg"},
+    "fedavg with z-scores": {"aggregation.strategy": "fedavg", "aggregation.client_scoring": "zscore"},
+    "coordinate_median": {"aggregation.strategy": "coordinate_median"},
+    "robust": {},
+}
+# Two liars of seven turn the mean round with a factor above 2.5. At the 2 of `ATTACKS`, they only slow it.
+REVERSING = {"attack.params": {"factor": 10}}
 
 
 @dataclass(frozen=True)
@@ -94,9 +103,9 @@ class Variant:
     lie: bool = True
 
 
-def attacked(attack: str, strategy: str = "robust") -> Variant:
+def attacked(attack: str) -> Variant:
     settings = {"attack.type": attack, "attack.params": ATTACKS[attack], "attack.malicious_fraction": LIARS / SITES}
-    return Variant(settings | {"aggregation.strategy": strategy})
+    return Variant(settings | {"aggregation.strategy": "robust"})
 
 
 def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
@@ -117,9 +126,8 @@ def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
         if "hide_behind_trigger" in ARGUMENTS.attacks:
             yield "the trigger alone", replace(attacked("hide_behind_trigger"), lie=False)
     elif table == "other_defences":
-        yield from ((rule, attacked("inner_product", rule)) for rule in ("fedavg", "coordinate_median"))
-        screened = attacked("inner_product", "fedavg").settings | {"aggregation.client_scoring": "zscore"}
-        yield "fedavg with z-scores", Variant(screened)
+        for name, defence in DEFENCES.items():
+            yield name, Variant(attacked("inner_product").settings | REVERSING | defence)
     elif table == "untaught":
         yield from ((kind, Variant(arms=("no_lessons", "federated"), untaught=kind)) for kind in BOTTLE_KINDS)
     elif table == "unlike":
