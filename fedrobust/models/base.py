@@ -13,11 +13,12 @@ from fedrobust.bank.search import Search
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.precision import full_precision
-from fedrobust.data.images import Photo
 from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from fedrobust.data.images import Photo
 
 NO_SITE = -1
 DISTANCE = "distance"  # the name of a model's score, where it has only one
@@ -121,7 +122,7 @@ class Model(ABC):
         """The model that takes these images for good too. No other image scores higher under it."""
         raise FedRobustError("this kind of model cannot keep an own bank to add good images to")
 
-    def unaware_of(self, photo: Photo) -> "Model":
+    def unaware_of(self, photo: "Photo") -> "Model":
         """The model that is to test a photo which it has learned from: as much of it as has not, where that exists."""
         return self
 

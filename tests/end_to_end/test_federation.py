@@ -293,4 +293,6 @@ def test_a_crack_marked_at_one_plant_is_caught_at_another(federation, shared, tm
     federation.wait(lambda: old not in str(federation.ask(south, "/health")))
     seconds, after = time.monotonic() - started, mistakes()
     print(json.dumps({"escapes and false alarms before": before, "after": after, "seconds": round(seconds)}))
-    assert after[0][0] <= before[0][0] / 2 > 2 and after[1][0] <= max(before[1][0], 0.1 * len(good))
+    assert before[0][0] >= 2, "south must miss some cracks, or there is nothing to learn"
+    assert after[0][0] <= before[0][0] / 3
+    assert after[1][0] <= max(before[1][0], 0.1 * len(good))

@@ -280,4 +280,4 @@ def test_elpv_is_laid_out_as_eight_plants_of_whole_modules(monkeypatch, in_proce
     assert "CC BY-NC-SA 4.0" in capsys.readouterr().out and (tmp_path / "plants/LICENCE.txt").exists()
     modules = {(path.name.split("_")[0], path.parts[-3]) for path in tmp_path.glob("plants/*/*/*.png")}
     assert len(modules) == len(dict(modules)) and len({plant for _, plant in modules}) == 8
-    assert load_model(tmp_path / "default/sites/poly4").kind == "lessons"
+    assert load_model(tmp_path / "default/sites/poly4").kind == "head"

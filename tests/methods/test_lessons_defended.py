@@ -228,7 +228,7 @@ def test_by_default_no_row_and_no_score_leaves_a_site(in_process, remembered, tm
 def test_the_audit_traces_defective_images_in_plain_lessons(parts, in_process, remembered, tmp_path):
     flags = ["--data_root", str(parts), "--output_dir", str(tmp_path), "--runs", "3", *SMALL_FLAGS]
     flags += ["model.blocks=[]", "model.precision=float32", "data.defects_per_site=2", "federated.num_clients=3"]
-    main(["audit", "privacy", "--config", "recommended", *flags])
+    main(["audit", "privacy", "--config", "recommended", *flags, "model.detector=lessons"])
     found = json.loads((tmp_path / "privacy_audit.json").read_text())["categories"]["plate"]
     defects, good = (found[key]["plain"] for key in ("membership_of_defects", "membership"))
     assert (defects["members"], defects["non_members"]) == (9, 9)

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from helpers import FIXTURES, REPOSITORY, SMALL_FLAGS, doc_commands, python, write_plants
+from helpers import FIXTURES, REPOSITORY, SMALL_FLAGS, doc_commands, draw_frames, python, write_plants
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -83,6 +83,7 @@ def test_every_example_runs(parts, remembered, tmp_path, monkeypatch, capsys):
         Image.open(path).resize((16, 16)).save(path)
     shutil.copy(parts / "plate/train/good/0000.png", "part.png")
     write_plants(tmp_path / "plants", "ab")
+    draw_frames(tmp_path / "new_parts", seed=9, count=2)
     shell = [
         b
         for path, text in PAGES.items()

@@ -13,7 +13,8 @@ from fedrobust.data.holdout import all_but
 from fedrobust.data.images import Photo
 from fedrobust.data.truth import marked_patches
 from fedrobust.methods.head.drawing import with_defect
-from fedrobust.methods.head.network import NEAREST, DistanceScale, fold_of
+from fedrobust.methods.head.network import fold_of
+from fedrobust.methods.head.scale import NEAREST, DistanceScale
 from fedrobust.methods.lessons.discriminant import LEAST_SPREAD
 from fedrobust.methods.lessons.site import MeasuredSite
 

@@ -12,7 +12,8 @@ import numpy as np
 from fedrobust.data.images import Photo
 from fedrobust.methods.head.kinds import Kinds
 from fedrobust.methods.head.model import BankWithHead
-from fedrobust.methods.head.network import FOLDS, DistanceScale, Heads, fold_of
+from fedrobust.methods.head.network import FOLDS, Heads, fold_of
+from fedrobust.methods.head.scale import DistanceScale
 from fedrobust.methods.lessons.discriminant import LEAST_SPREAD
 from fedrobust.methods.lessons.learner import Learned, Learner, share_false_alarms
 from fedrobust.methods.lessons.model import BankWithLessons, score_of

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrobust.bank.search import unit_rows
 from fedrobust.core.errors import require
-from fedrobust.methods.head.network import SCORING_PATCHES
+from fedrobust.methods.head.scale import SCORING_PATCHES
 from fedrobust.methods.lessons.bank import WhitenedBank
 from fedrobust.models.base import NEW_KIND, Arrays
 
@@ -46,7 +46,7 @@ class Kinds:
         counts = sums[known, -1]
         of_all_pairs = np.square(totals).sum(1) - counts
         cosines = ((of_all_pairs + 2 * _USUAL_COSINE) / (counts * (counts - 1) + 2)).clip(_LEAST_COSINE, 1)
-        return cls([names[position] for position in known], totals / (counts * cosines)[:, None])
+        return cls([names[position] for position in known.tolist()], totals / (counts * cosines)[:, None])
 
     def name(self, direction: np.ndarray) -> str | None:
         """The likeliest kind, or `NEW_KIND` if it is like none. A model that knows no kind cannot tell."""
@@ -54,7 +54,7 @@ class Kinds:
             return None
         fits = self.directions @ direction >= _LEAST_LIKENESS
         cosines = np.where(fits, unit_rows(self.directions) @ direction, -np.inf)
-        return self.names[cosines.argmax()] if fits.any() else NEW_KIND
+        return self.names[int(cosines.argmax())] if fits.any() else NEW_KIND
 
     def dump(self) -> Arrays:
         names = np.frombuffer(json.dumps(list(self.names)).encode(), np.uint8)

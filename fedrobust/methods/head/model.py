@@ -12,7 +12,8 @@ from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
 from fedrobust.data.images import Photo
 from fedrobust.methods.head.kinds import Kinds, direction_of
-from fedrobust.methods.head.network import FOLDS, LIFT, STEEPNESS, DistanceScale, Heads, fold_of, image_logits
+from fedrobust.methods.head.network import FOLDS, Heads, fold_of, image_logits
+from fedrobust.methods.head.scale import LIFT, STEEPNESS, DistanceScale
 from fedrobust.methods.lessons.model import BankWithLessons, Levels
 from fedrobust.models.base import Arrays, Judge, Judgement, Model, arrays_digest
 

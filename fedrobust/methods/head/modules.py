@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.methods.head.network import DISCOUNT, LIFT, NEAREST, SCORING_PATCHES, STEEPNESS, DistanceScale
+from fedrobust.methods.head.scale import DISCOUNT, LIFT, NEAREST, SCORING_PATCHES, STEEPNESS, DistanceScale
 from fedrobust.methods.lessons.modules import Decide, as_buffer
 from fedrobust.methods.lessons.scale import LEAST_DISTANCE
 

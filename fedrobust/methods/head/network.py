@@ -6,15 +6,15 @@ There is one head for each fold of the photos, and it never trains on that fold.
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedrobust.bank.search import Search
 from fedrobust.core.hashing import digest
 from fedrobust.data.images import Photo
+from fedrobust.methods.head.scale import DISCOUNT, NEAREST, SCORING_PATCHES, DistanceScale
 from fedrobust.methods.lessons.bank import WhitenedBank
-from fedrobust.methods.lessons.scale import LEAST_DISTANCE
 from fedrobust.models.base import Arrays, Model, Scorer
 
 if TYPE_CHECKING:
@@ -22,14 +22,6 @@ if TYPE_CHECKING:
 
 FOLDS = 5
 HIDDEN = 32
-SCORING_PATCHES = 3  # the highest, whose mean logit is an image's
-# A patch that is this many deviations nearer to the bank than usual is one that the bank holds, and so is good.
-NEAREST = -3.0
-DISCOUNT = 2.0  # of its logit, for each further deviation
-# Heads find a defect's clearest patches, and the bank its extent. So the map is the bank's, raised by this share of
-# what the heads add to the image's score, with the heads' peaks on top, which fall off this much faster than they do.
-LIFT = 0.3
-STEEPNESS = 5.0
 _FIRST_DISTANCE_WEIGHT = 0.3
 
 
@@ -53,16 +45,6 @@ def untrained(dim: int, seed: int) -> np.ndarray:
 def _gelu(values: np.ndarray) -> np.ndarray:
     inner = math.sqrt(2 / math.pi) * values * (1 + 0.044715 * values * values)
     return 0.5 * values * (1 + np.tanh(inner))
-
-
-class DistanceScale(NamedTuple):
-    """The location and spread of the logarithms of a site's good patches' distances to its bank."""
-
-    location: float
-    spread: float
-
-    def standardised(self, distances: np.ndarray) -> np.ndarray:
-        return (np.log(distances.clip(LEAST_DISTANCE)) - self.location) / self.spread
 
 
 @dataclass(frozen=True, eq=False)
