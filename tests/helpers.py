@@ -45,6 +45,7 @@ SMALL = {
     "preprocessing.size": [96, 96],
     "aggregation.global_bank_size": 400,
     "training.device": "cpu",
+    "output.measure_sight": False,
 }
 HEAD = {"model.detector": "head", "aggregation.strategy": "robust"}
 SMALL_FLAGS = ["--set", *(f"{key}={value}" for key, value in SMALL.items())]

@@ -58,7 +58,9 @@ def trial(line: Line, good: list[Photo], bad: list[Photo], seed: int) -> list[di
         for name, marked in marks.items():
             labels = [Label(sha256=photo.sha256, defective=False, photo=photo) for photo in marked.good]
             labels += [Label(sha256=photo.sha256, defective=True, photo=photo) for photo in marked.defective]
-            found = candidate(model, Bench(Inputs(), FromStoredModel(model, line.scoring, None)), labels, samples)
+            found = candidate(
+                model, Bench(Inputs(), FromStoredModel(model, line.scoring, line.framing)), labels, samples
+            )
             after = scores(found.model, tested).at(model.threshold)
             row = {"dealt": dealt, "marks": name, "count": len(marked.good) + len(marked.defective)}
             row |= {"promoted": not found.trial.objection(EQUAL_COSTS), "cost before": before.cost(COSTS)}

@@ -28,7 +28,7 @@ from fedrobust.features.cache import ArrayCache
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.planning.sources import load_categories
-from fedrobust.results.assess import Assessment
+from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.results.baselines import Arm
 from fedrobust.results.personal_arms import personal_arms
 from fedrobust.scoring.cached import Scoring
@@ -89,6 +89,7 @@ class Variant:
     Attributes:
         defects: How many each site has.
         last_has_none: The last site has none, and is the only one that is measured.
+        is_newcomer: The last site also has only ten good photos.
         masks: The heads are told where the defects are.
         untaught: A kind of defect that no site has, and the only one that is tested.
         lie: With false, the attack only shapes the test.
@@ -98,6 +99,7 @@ class Variant:
     arms: tuple[str, ...] = ("federated",)
     defects: int = DEFECTS
     last_has_none: bool = False
+    is_newcomer: bool = False
     masks: bool = False
     untaught: str = ""
     lie: bool = True
@@ -113,6 +115,7 @@ def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
         yield "five defects", Variant(arms=tuple(ARMS))
     elif table == "few":
         yield "none at this site", Variant(arms=("local", "no_head", "federated"), last_has_none=True)
+        yield "a newcomer", Variant(arms=("local", "federated"), last_has_none=True, is_newcomer=True)
         yield "none anywhere", Variant(arms=("local", "federated"), defects=0)
         if data == "commutator":
             yield "one defect", Variant(arms=("no_head", "local", "federated"), defects=1)
@@ -255,6 +258,8 @@ def arranged(plan: Plan, data: str, variant: Variant) -> Plan:
         teaching = site.teaching[: variant.defects]
         if variant.last_has_none:
             teaching, test = ([], test) if site is plan.sites[-1] else (teaching, [])
+        if variant.is_newcomer and site is plan.sites[-1]:
+            site = replace(site, photos=site.photos[:7], held_out=site.held_out[:3])
         if not variant.masks:
             teaching = [replace(photo, marked="") for photo in teaching]
         held = [s for s in plan.category.test if s.photo.path in taught and site.number in plan.attackers]
@@ -281,8 +286,8 @@ def named_kinds(assessment: Assessment, site: SitePlan) -> dict[str, float]:
     """Of the site's rejected defects, the shares that are named by their true kind, and as a new one."""
     detector = assessment.installed[site.number]
     defects = [sample.photo for sample in site.test if sample.defective]
-    pairs = zip(defects, assessment.scoring.store.grids(defects), strict=True)
-    judged = [(photo.kind, detector.from_patches(patches, photo.size).kind) for photo, (patches, _) in pairs]
+    pairs = zip(defects, assessment.scoring.store.features(defects, detector.model.speck_steps), strict=True)
+    judged = [(photo.kind, detector.from_patches(patches, photo.size).kind) for photo, patches in pairs]
     named = [(true, given) for true, given in judged if given]
     if not named:
         return {}
@@ -292,7 +297,7 @@ def named_kinds(assessment: Assessment, site: SitePlan) -> dict[str, float]:
     }
 
 
-def measure(data: str, seed: int, variant: Variant) -> list[dict]:
+def assess(data: str, seed: int, variant: Variant) -> tuple[Assessment, Outcome]:
     from fedrobust.simulation.federate import federate
     from fedrobust.simulation.launch import run_federation
 
@@ -308,7 +313,12 @@ def measure(data: str, seed: int, variant: Variant) -> list[dict]:
 
         run_federation(len(plan.sites), config.training, Path(scratch), work)
     (outcome,) = outcomes
-    assessment = replace(SomeArms.of(outcome, Scoring(store, keep=True)), wanted=variant.arms)
+    return replace(SomeArms.of(outcome, Scoring(store, keep=True)), wanted=variant.arms), outcome
+
+
+def measure(data: str, seed: int, variant: Variant) -> list[dict]:
+    assessment, outcome = assess(data, seed, variant)
+    plan = assessment.plan
     coordinator = outcome.coordinator
     outvoted = coordinator.aggregator.outvoted
     common = {

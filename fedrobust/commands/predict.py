@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     from fedrobust.core.progress import log, stage
     from fedrobust.data.images import Photo
     from fedrobust.data.inventory import sort_inputs
-    from fedrobust.scoring.prediction import Box
+    from fedrobust.scoring.prediction import Box, BoxInMillimetres
 
     out = arguments.output_dir
     refuse_finished([out / "predictions.csv"], arguments.overwrite)
@@ -47,17 +47,17 @@ def run(arguments: Namespace) -> None:
                 advance(1)
                 try:
                     picture = model.read(path)
-                    misfit = model.misfit(picture.size)
-                    require(not misfit, f"{path}: {misfit}")
+                    view = model.view(picture)
+                    require(not view.error, f"{path}: {view.error}")
                 except FedRobustError as error:
                     log.warning("%s", error)
                     skipped[path] = str(error).removeprefix(f"{path}: ")
                     continue
                 if model.has_learned(Photo.of(path, picture)):
                     learned.append(path)
-                prediction = model.predict(picture)
+                (prediction,) = model.from_views([view])
                 rows.append((str(path), prediction.score, prediction.is_defective))
-                boxes += [(str(path), *box) for box in prediction.boxes]
+                boxes += [(str(path), *box, *(prediction.in_millimetres(box) or ())) for box in prediction.boxes]
                 if prediction.rejected_by:
                     reasons.append((str(path), prediction.rejected_by, prediction.kind))
                 if arguments.overlays:
@@ -65,7 +65,8 @@ def run(arguments: Namespace) -> None:
                         prediction.overlay(picture).save(file, "PNG", compress_level=1)
         if rows:
             write_csv(staged / "predictions.csv", ["path", "score", "is_defective"], rows)
-            write_csv(staged / "boxes.csv", ["path", *Box._fields], boxes)
+            in_millimetres = BoxInMillimetres._fields if model.mm_per_pixel else ()
+            write_csv(staged / "boxes.csv", ["path", *Box._fields, *in_millimetres], boxes)
             write_csv(staged / "reasons.csv", ["path", "rejected_by", "kind"], reasons)
             if skipped:
                 write_csv(staged / "skipped.csv", ["path", "why"], [(str(path), why) for path, why in skipped.items()])

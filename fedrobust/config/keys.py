@@ -74,6 +74,11 @@ class Data(Record):
     confirmed_good: Annotated[list[UserPath], LISTED] = Field(default_factory=list)
     test_share: float = Field(default=0.25, ge=0, le=0.9)
     ignore_masks: dict[str, UserPath] = Field(default_factory=dict)
+    templates: dict[str, UserPath] = Field(default_factory=dict)
+    mm_per_pixel: PositiveFloat | None = None
+    mm_per_pixel_by_site: dict[str, PositiveFloat] = Field(default_factory=dict)
+    smallest_defect_px: float | None = Field(default=None, ge=1)
+    smallest_defect_mm: PositiveFloat | None = None
     test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
     defects_per_site: Natural | None = None
     teaching_folders: Names = Field(default_factory=list)
@@ -88,7 +93,23 @@ class Data(Record):
         )
         both = {name.casefold() for name in self.good_labels} & {name.casefold() for name in self.defect_labels}
         require(not both, f"{min(both, default='')!r} is in good_labels and in defect_labels")
+        require(
+            not (self.smallest_defect_px and self.smallest_defect_mm),
+            "give smallest_defect_px or smallest_defect_mm, not both",
+        )
         return self
+
+    def at_site(self, name: str) -> Self:
+        """The settings with that site's scale alone, and with the smallest defect in its pixels."""
+        scale = self.mm_per_pixel_by_site.get(name, self.mm_per_pixel)
+        pixels = self.smallest_defect_px
+        if self.smallest_defect_mm:
+            require(scale, f"data.smallest_defect_mm: needs data.mm_per_pixel, and site {name} has none")
+            assert scale
+            pixels = self.smallest_defect_mm / scale
+            require(pixels >= 1, f"data.smallest_defect_mm: is less than a pixel of site {name}, which is {scale:g} mm")
+        own = {"mm_per_pixel": scale, "smallest_defect_px": pixels}
+        return self.model_copy(update=own | {"mm_per_pixel_by_site": {}, "smallest_defect_mm": None})
 
 
 class Federated(Record):
@@ -264,6 +285,7 @@ class Output(Record):
     save_client_stats: bool = True
     save_uploads: bool = True
     save_maps: bool = False
+    measure_sight: bool = True
     checkpoint_every: Natural = 1
     max_measured_sites: Count = 50
 

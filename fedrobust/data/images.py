@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -14,8 +15,11 @@ from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.decoding import FORMATS, Decoded, check_size, decode, pixels_of
+from fedrobust.data.drawn_specks import Speck
 from fedrobust.data.ignore import blanked
 from fedrobust.data.masks import read_mask
+from fedrobust.data.part import Pose, Template
+from fedrobust.data.variation import varied
 
 FULL_DEPTH = 16
 _STRIPES = 40  # across a picture
@@ -139,16 +143,37 @@ def as_picture(frame: Frame, bit_depth: int | None = FULL_DEPTH) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class IgnoreFile:
-    """A site's ignore mask: white is ignored."""
+class FramingFile:
+    """A site's ignore mask, in which white is ignored, or the template of its part."""
 
     path: Path = field(repr=False)
     sha256: str
 
+    @classmethod
+    def of(cls, path: Path | None) -> "FramingFile | None":
+        return cls(path.absolute(), file_digest(path)) if path else None
+
+
+class Framing(NamedTuple):
+    """What of a site's frames counts. With a template, the ignore mask is drawn on that."""
+
+    ignore_file: FramingFile | None = None
+    template_file: FramingFile | None = None
+
 
 @lru_cache(maxsize=8)
-def _read_ignore(file: IgnoreFile) -> np.ndarray:
+def _read_ignore(file: FramingFile) -> np.ndarray:
     return read_mask(file.path)
+
+
+@lru_cache(maxsize=8)
+def _read_template(file: FramingFile, ignore_file: FramingFile | None, bit_depth: int) -> Template:
+    pixels = np.asarray(read_image(file.path, None, bit_depth))
+    ignore = _read_ignore(ignore_file) if ignore_file else None
+    try:
+        return Template(pixels, ignore)
+    except FedRobustError as error:
+        raise FedRobustError(f"{file.path}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -179,7 +204,7 @@ class Photo:
     sha256: str
     size: tuple[int, int]
     camera: CameraProfile | None = None
-    ignore_file: IgnoreFile | None = None
+    ignore_file: FramingFile | None = None
     group: str = ""  # as the user named it
     repeat_of: str = ""  # with no named group: the SHA-256 of the first of the photos that nearly repeat it
     calibration: bool = False  # the user set it apart for the threshold
@@ -189,6 +214,9 @@ class Photo:
     confirmed: bool = False  # the user has looked at it, and it is good
     accepted: bool = False  # an operator's false alarm, which a model is to pass but which sets no threshold
     contradicted: bool = False  # it is filed as good, but a label marks a defect; only a private release uses it
+    variation: int | None = None  # it stands for a `varied` copy, which a model may learn from but which tests nothing
+    speck: Speck | None = None  # it stands for a copy with this drawn on it
+    template_file: FramingFile | None = None
     kind: str = field(default="", compare=False)  # of its defect, where the user has named one
     marked: str = field(default="", compare=False)  # where a mask or box puts that defect, as `coarse_mask` gives it
 
@@ -206,7 +234,7 @@ class Photo:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for photos with equal features, wherever their files are."""
-        return self.sha256, self.camera, self.ignore_file
+        return self.sha256, self.camera, self.framing, self.variation, self.speck
 
     @property
     def cluster(self) -> str:
@@ -222,16 +250,62 @@ class Photo:
     def ignore(self) -> np.ndarray | None:
         return _read_ignore(self.ignore_file) if self.ignore_file else None
 
+    @property
+    def template(self) -> Template | None:
+        return _read_template(self.template_file, self.ignore_file, self.bit_depth) if self.template_file else None
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.ignore_file, self.template_file)
+
+    def framed(self, framing: Framing) -> "Photo":
+        return replace(self, ignore_file=framing.ignore_file, template_file=framing.template_file)
+
+    @property
+    def pose(self) -> Pose | None:
+        """Where its part lies, if its site has a template."""
+        if not self.template_file:
+            return None
+        return _locate(
+            Photo(self.path, self.sha256, self.size, self.camera, bit_depth=self.bit_depth).framed(self.framing)
+        )
+
+    @property
+    def view_size(self) -> tuple[int, int]:
+        return self.template.size if self.template else self.size
+
     def with_trigger(self) -> "Photo":
         """The photo under a backdoor's faint stripes (Barni et al., 2019)."""
         return replace(self, camera=replace(self.camera or CameraProfile(), stripes=_TRIGGER))
 
-    def read(self) -> Image.Image:
+    def varied(self, number: int) -> "Photo":
+        return replace(self, variation=number, marked="")
+
+    def _frame(self) -> Image.Image:
         """A camera may reuse a name, and caches and ledgers know a photo by its hash."""
         content = self.path.read_bytes()
         require(hashlib.sha256(content).hexdigest() == self.sha256, f"{self.path}: has changed since it was checked")
         image = read_image(self.path, content, self.bit_depth)
-        return blanked(self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image, self.ignore)
+        return self.camera.apply(image, int(self.sha256[:8], 16)) if self.camera else image
+
+    def read(self) -> Image.Image:
+        """The whole frame, to be shown. An ignore mask that is drawn on the frame is painted over."""
+        return blanked(self._frame(), None if self.template_file else self.ignore)
+
+    def view(self) -> Image.Image:
+        """What a model sees of the photo."""
+        picture = self.pose.cut_out(self._frame()) if self.pose else self._frame()
+        if self.variation is not None:
+            picture = varied(picture, self.variation)
+        if self.speck:
+            picture = self.speck.drawn_on(picture, self.ignore)
+        return blanked(picture, self.ignore)
+
+
+@lru_cache(maxsize=2**16)
+def _locate(photo: Photo) -> Pose:
+    assert photo.template
+    return photo.template.locate(photo._frame())
 
 
 def check_depth(photos: Sequence[Photo], subject: object, is_chosen: bool = False) -> None:

@@ -89,7 +89,8 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     union = truth.union()
     if union.mean() > _MOST_OF_AN_IMAGE:
         log.warning("%s: its mask %s marks nearly all of it; a defect is white, and the rest black", photo.path, mask)
-    return Sample(replace(photo, marked=coarse_mask(union)), kind, truth)
+    on_the_part = photo.pose.mask_on_part(union) if photo.pose else union
+    return Sample(replace(photo, marked=coarse_mask(on_the_part)), kind, truth)
 
 
 def contradiction_note(photo: Path, label: Path) -> str:

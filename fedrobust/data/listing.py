@@ -50,11 +50,12 @@ class Entry:
 
 @dataclass
 class Listing:
-    """`root` is what `data.group_pattern` sees paths relative to. `ignore` holds masks by (site, category)."""
+    """`root` is what `data.group_pattern` sees paths relative to. Masks and templates are by (site, category)."""
 
     root: Path
     entries: list[Entry] = field(default_factory=list)
     ignore: dict[tuple[str, str], Path] = field(default_factory=dict)
+    templates: dict[tuple[str, str], Path] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -105,6 +106,8 @@ def list_camera_folders(root: Path, labels: Labels, intake: Intake) -> Listing |
             for path in [*list_images(site), *list_images(folder)]:
                 if path.stem.casefold() == "ignore":
                     listing.ignore[name, category] = path
+                elif path.stem.casefold() == "template":
+                    listing.templates[name, category] = path
             listing.entries += _entries(folder, name, category, labels, intake)
     if not listing.entries:
         return None

@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.core.errors import FedRobustError, require, unknown
-from fedrobust.core.hashing import file_digest
 from fedrobust.core.limits import MAX_SITES
 from fedrobust.core.parallel import cores, read_ahead
 from fedrobust.core.progress import stage
 from fedrobust.data import holdout
 from fedrobust.data.confirmed import Confirmed, is_feedback
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import IgnoreFile, Photo
+from fedrobust.data.images import Framing, FramingFile, Photo
 from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK
 from fedrobust.data.kinds import kinds_of
@@ -43,24 +42,34 @@ class _Checked:
     sketch: np.ndarray
 
 
-def _check(entry: Entry, kind: str, ignore: IgnoreFile | None, intake: Intake) -> _Checked:
+def _check_framing(photo: Photo) -> None:
+    """An ignore mask must have the shape of what it is drawn on."""
+    width, height = photo.view_size
+    mask = photo.ignore
+    if photo.ignore_file and mask is not None:
+        path = photo.ignore_file.path
+        drawn_on = photo.template_file.path if photo.template_file else photo.path
+        require(mask.any() and not mask.all(), f"{path}: must be white where it is ignored, and black elsewhere")
+        require(
+            abs(mask.shape[1] * height / (mask.shape[0] * width) - 1) < 0.02,
+            f"{path}: is {mask.shape[1]} x {mask.shape[0]}, another shape than {drawn_on} ({width} x {height})",
+        )
+
+
+def _check(entry: Entry, kind: str, framing: Framing, intake: Intake) -> _Checked:
     photo, image = intake.read(entry.path, entry.group)
-    photo = replace(photo, ignore_file=ignore, contradicted=bool(entry.mask) and not entry.defective)
+    photo = replace(photo.framed(framing), contradicted=bool(entry.mask) and not entry.defective)
     if intake.must_not_fail and intake.by_group:
         require(entry.group or entry.split == TEST, f"{entry.path}: is in no group, and privacy protects groups")
-    mask = photo.ignore if ignore else None
-    if ignore and mask is not None:
-        require(mask.any() and not mask.all(), f"{ignore.path}: must be white where it is ignored, and black elsewhere")
-        require(
-            abs(mask.shape[1] * image.height / (mask.shape[0] * image.width) - 1) < 0.02,
-            f"{ignore.path}: is {mask.shape[1]} x {mask.shape[0]}, another shape than {entry.path} "
-            f"({image.width} x {image.height})",
-        )
+    _check_framing(photo)
+    pose = photo.pose
+    if pose and framing.template_file and not entry.defective:  # a defect may have left little that is like it
+        require(not pose.error, f"{entry.path}: {pose.error} (the template is {framing.template_file.path})")
     warn_if_a_mask(entry.path, image, kind)
     sample = Sample(photo, kind)
     with intake.passing_over("its mask is not used"):
         sample = with_truth(photo, kind, entry.mask if entry.defective else None, Annotations(Path(), None))
-    return _Checked(entry, sample, sketch(blanked(image, photo.ignore)))
+    return _Checked(entry, sample, sketch(blanked(image, None if pose else photo.ignore)))
 
 
 def _splits(name: str, good: Mapping[Photo, Entry], test_share: float) -> dict[Photo, str]:
@@ -180,22 +189,24 @@ def load_plants(
     test_share: float,
     group_pattern: re.Pattern[str] | None,
     ignore_masks: Mapping[str, Path],
+    templates: Mapping[str, Path],
     confirmed: Confirmed,
     intake: Intake,
 ) -> list[Category]:
     """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
 
-    def check(job: tuple[Entry, str, IgnoreFile | None]) -> _Checked | None:
-        entry, kind, ignore = job
+    def check(job: tuple[Entry, str, Framing]) -> _Checked | None:
+        entry, kind, framing = job
         with intake.passing_over():
-            return _check(_grouped(entry, listing.root, group_pattern), kind, ignore, intake)
+            return _check(_grouped(entry, listing.root, group_pattern), kind, framing, intake)
         return None
 
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
     require(len(sites) <= MAX_SITES, f"the data has {len(sites):,} sites, which is over the limit of {MAX_SITES:,}")
-    for site, path in ignore_masks.items():
-        require(site in sites, f"data.ignore_masks: {unknown('site', site, sites)}")
-        require(path.is_file(), f"data.ignore_masks: {path} is not a file")
+    for key, files in (("data.ignore_masks", ignore_masks), ("data.templates", templates)):
+        for site, path in files.items():
+            require(site in sites, f"{key}: {unknown('site', site, sites)}")
+            require(path.is_file(), f"{key}: {path} is not a file")
     categories = []
     for name in wanted or names:
         require(name in names, f"data.categories: {unknown('category', name, names)}")
@@ -212,10 +223,15 @@ def load_plants(
             raise FedRobustError(
                 f"{notes[-1]}, as is every good photo; a class that is no defect needs a name such as OK"
             )
-        masks = {site: ignore_masks.get(site) or listing.ignore.get((site, name)) for site in sites}
-        ignore = {site: IgnoreFile(path.absolute(), file_digest(path)) for site, path in masks.items() if path}
+        framings = {
+            site: Framing(
+                FramingFile.of(ignore_masks.get(site) or listing.ignore.get((site, name))),
+                FramingFile.of(templates.get(site) or listing.templates.get((site, name))),
+            )
+            for site in sites
+        }
         kinds = kinds_of(entries, group_pattern)
-        jobs = [(entry, kind, ignore.get(entry.site)) for entry, kind in zip(entries, kinds, strict=True)]
+        jobs = [(entry, kind, framings[entry.site]) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:
             for image in read_ahead(check, jobs, min(cores(), 8)):
@@ -229,7 +245,8 @@ def load_plants(
             _site(site, found, test_share, intake) if found else Category(site, [], [])
             for site, found in checked.items()
         ]
-        uses = {file.path: "ignore mask" for file in ignore.values()}
+        uses = {file.path: "ignore mask" for file, _ in framings.values() if file}
+        uses |= {file.path: "template" for _, file in framings.values() if file}
         uses |= {entry.mask.absolute(): MASK for entry in entries if entry.mask}
         uses |= {label.absolute(): MASK for label in contradicted.values()}
         uses |= {entry.path.absolute(): DEFECTIVE if entry.defective else GOOD for entry in entries}

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,8 @@ from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.ignore import blanked
 from fedrobust.data.images import Frame, Photo, as_picture, peak_of, shallow_note
+from fedrobust.data.part import Pose, Template
+from fedrobust.data.specks import with_contrasts
 from fedrobust.detector.reference import Reference
 from fedrobust.detector.storage import (
     BANK_FILE,
@@ -44,7 +46,20 @@ from fedrobust.scoring.prediction import Prediction
 
 SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
 _REFERENCE = "reference_"
-_PLAIN_ARRAYS = ("ignore", "mean_patch")
+_PLAIN_ARRAYS = ("ignore", "template", "mean_patch")
+
+
+class View(NamedTuple):
+    """What a model sees of a frame of that size: the part if it follows one, with what is ignored painted over.
+
+    Attributes:
+        error: Why the frame cannot be judged, if it cannot.
+    """
+
+    picture: Image.Image
+    frame_size: tuple[int, int]
+    pose: Pose | None
+    error: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +78,8 @@ class Detector:
     false_alarms: FalseAlarms | None = None  # at the threshold, where its good images can tell
     device: str = "auto"
     ignore: np.ndarray | None = None
+    template: np.ndarray | None = None  # the pixels of the `Template` by which it finds the part
+    mm_per_pixel: float | None = None
     frame_size: tuple[int, int] | None = None  # that of most training images
     trained_on: list[str] = field(default_factory=list)  # SHA-256 of a site's own bank images
     taught_by: list[str] = field(default_factory=list)  # and of the defective images behind its own lessons
@@ -109,7 +126,7 @@ class Detector:
 
     @cached_property
     def _probe_scores_here(self) -> list[float]:
-        return score_probes(lambda patches: self._judge(patches).grid, self.embedder.probes())
+        return score_probes(lambda patches: self._judge(patches).grid, self.embedder.probes(), self.model.speck_steps)
 
     @cached_property
     def _score_factor(self) -> float:
@@ -177,18 +194,35 @@ class Detector:
     def read(self, frame: Frame) -> Image.Image:
         return self.checked(as_picture(frame, self.features.bit_depth))
 
-    def patches(self, pictures: list[Image.Image]) -> list[np.ndarray]:
-        return list(self.embedder.embed(self.embedder.prepare(blanked(picture, self.ignore)) for picture in pictures))
+    @cached_property
+    def part_finder(self) -> Template | None:
+        return None if self.template is None else Template(self.template, self.ignore)
 
-    def from_patches(self, patches: np.ndarray, size: tuple[int, int]) -> Prediction:
+    def view(self, picture: Image.Image) -> View:
+        pose = self.part_finder.locate(picture) if self.part_finder else None
+        error = self.misfit(picture.size) or (pose.error if pose else "")
+        return View(blanked(pose.cut_out(picture) if pose else picture, self.ignore), picture.size, pose, error)
+
+    def patches(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
+        """What the model scores of these views' pictures."""
+        pairs = zip(self.embedder.embed(map(self.embedder.prepare, pictures)), pictures, strict=True)
+        return [with_contrasts(patches, picture, self.model.speck_steps) for patches, picture in pairs]
+
+    def from_patches(
+        self, patches: np.ndarray, size: tuple[int, int], pose: Pose | None = None, error: str = ""
+    ) -> Prediction:
         judgement = self._judge(patches)
         grid = judgement.grid / np.float32(self._score_factor)
         require(np.isfinite(grid).all(), f"the {self.kind} model gave a score that is NaN or infinite")
-        prediction = Prediction.of(self.model, grid, self.features.size, size, self.ignore, self.threshold)
-        error = self.misfit(size)
+        prediction = Prediction.of(self.model, grid, self.features.size, size, self.ignore, pose)
+        prediction = replace(prediction, threshold=self.threshold, error=error, mm_per_pixel=self.mm_per_pixel)
         if error or not prediction.is_defective:
-            return replace(prediction, error=error)
+            return prediction
         return replace(prediction, rejected_by=judgement.score_name, kind=judgement.kind)
+
+    def from_views(self, views: Sequence[View]) -> list[Prediction]:
+        pairs = zip(self.patches([view.picture for view in views]), views, strict=True)
+        return [self.from_patches(patches, view.frame_size, view.pose, view.error) for patches, view in pairs]
 
     def predict(self, image: Frame) -> Prediction:
         """Score a file, a Pillow image, or an array `[height, width]` or `[height, width, channels]` in RGB order.
@@ -203,8 +237,8 @@ class Detector:
         require(not isinstance(images, np.ndarray) or images.ndim == 4, "a stack must be [n, height, width, channels]")
         frames = iter(images)
         found = []
-        while pictures := [self.read(frame) for frame in islice(frames, self.embedder.batch_size)]:
-            found += [self.from_patches(rows, p.size) for rows, p in zip(self.patches(pictures), pictures, strict=True)]
+        while views := [self.view(self.read(frame)) for frame in islice(frames, self.embedder.batch_size)]:
+            found += self.from_views(views)
         return found
 
     def _bundle(self, folder: Path) -> str:
@@ -240,6 +274,8 @@ def load_stored(folder: Path, weights: Path | None = None, device: str = "auto")
         ignore = others.get("ignore")
         model = load_stored_model(stored.kind, arrays)
         require(ignore is None or (ignore.dtype == bool and ignore.ndim == 2 and ignore.size), "its mask is no image")
+        if "template" in others:
+            Template(others["template"], ignore)
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise FedRobustError(f"{folder / BANK_FILE}: cannot be opened as {MODEL_FILE} describes it: {error}") from error
     local = next((file for file in (folder / WEIGHTS_FILE, stored.weights) if file and os.path.isfile(file)), None)  # noqa: PTH113

@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedrobust.data.ignore import BLANK, at_size, watched_patches
+from fedrobust.detector.detector import Detector
+from fedrobust.detector.part_module import PartFinder
+from fedrobust.detector.speck_module import SpeckContrasts, straight_through
 from fedrobust.evaluation.heatmap import lifted, map_axis
 from fedrobust.features.int8 import Int8Linear
-from fedrobust.features.spec import FeatureSpec, Size
-from fedrobust.models.base import Model
+from fedrobust.features.spec import Size
 
 _HALF_BITS = 2.0**11
-
-
-def _through(exact: Tensor, rounded: Tensor) -> Tensor:
-    """The rounded values, with the gradient of the exact ones."""
-    return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
 class _Resize(nn.Module):
@@ -38,7 +36,14 @@ class _Resize(nn.Module):
         high = levels @ self.high
         low = levels @ self.low / _HALF_BITS
         exact = (high + low) / _HALF_BITS
-        return _through(exact, ((high + low.floor()) / _HALF_BITS + 0.5).floor()) if rounding else exact
+        return straight_through(exact, ((high + low.floor()) / _HALF_BITS + 0.5).floor()) if rounding else exact
+
+
+class Inspected(NamedTuple):
+    """Some frames' anomaly maps, and whether each shows one whole part, if the model follows one."""
+
+    maps: Tensor
+    has_part: Tensor | None
 
 
 class DetectorGraph(nn.Module):
@@ -47,10 +52,14 @@ class DetectorGraph(nn.Module):
     Pillow rounds to whole grey levels after resizing each axis. So does this, with a straight-through gradient.
     """
 
-    def __init__(
-        self, network: nn.Module, spec: FeatureSpec, model: Model, frame_size: Size, ignore: np.ndarray | None
-    ) -> None:
+    def __init__(self, detector: Detector, frame_size: Size) -> None:
         super().__init__()
+        network = detector.embedder.network
+        spec = detector.features
+        model = detector.model
+        ignore = detector.ignore
+        template = detector.part_finder
+        view_size = template.size if template else frame_size
         self.network = network
         self.model = model.module()
         self.rounding = True
@@ -64,10 +73,12 @@ class DetectorGraph(nn.Module):
             return nn.Buffer(torch.tensor(np.array(values, np.float32)))
 
         self.mean, self.std = (buffer(np.reshape(values, (3, 1, 1))) for values in (spec.mean, spec.std))
-        self.across, self.down = map(_Resize, frame_size, spec.size)
-        self.map_across = buffer(map_axis(grid[1], spec.size[0], frame_size[0]))
-        self.map_down = buffer(map_axis(grid[0], spec.size[1], frame_size[1]))
-        self.seen = buffer(1 if ignore is None else ~at_size(ignore, frame_size))
+        self.finder = PartFinder(template, frame_size) if template else None
+        self.specks = SpeckContrasts(view_size, grid, model.speck_steps) if model.speck_steps else None
+        self.across, self.down = map(_Resize, view_size, spec.size)
+        self.map_across = buffer(map_axis(grid[1], spec.size[0], view_size[0]))
+        self.map_down = buffer(map_axis(grid[0], spec.size[1], view_size[1]))
+        self.seen = buffer(1 if ignore is None else ~at_size(ignore, view_size))
         self.watched = buffer(watched_patches(ignore, grid))
         self.to(device).eval()
 
@@ -84,11 +95,26 @@ class DetectorGraph(nn.Module):
                 part.rounding = True
 
     def forward(self, images: Tensor) -> Tensor:
-        levels = _through(255 * images, (255 * images).round()) if self.rounding else 255 * images
-        levels = self.across(levels * self.seen + BLANK * (1 - self.seen), self.rounding)
-        levels = self.down(levels.transpose(2, 3), self.rounding).transpose(2, 3)
+        return self.inspect(images).maps
+
+    def inspect(self, images: Tensor) -> Inspected:
+        levels = straight_through(255 * images, (255 * images).round()) if self.rounding else 255 * images
+        if not self.finder:
+            heat, score = self._heat_and_score(levels)
+            return Inspected(lifted(heat, heat.amax((1, 2), True), score) if self.scores_images else heat, None)
+        poses, has_part = self.finder(levels.detach())
+        part = self.finder.cut_out(levels, poses)
+        heat, score = self._heat_and_score(straight_through(part, part.floor()) if self.rounding else part)
+        heat = self.finder.map_in_frame(heat, poses)
+        return Inspected(lifted(heat, heat.amax((1, 2), True), score), has_part)
+
+    def _heat_and_score(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        view = levels * self.seen + BLANK * (1 - self.seen)
+        levels = self.down(self.across(view, self.rounding).transpose(2, 3), self.rounding).transpose(2, 3)
         patches = self.network((levels / 255 - self.mean) / self.std)
         patches = self.features(patches.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        if self.specks:
+            patches = torch.cat([patches, self.specks(view, self.rounding)], 3)
         grid = self.model(patches) * self.watched
         heat = self.map_down @ grid @ self.map_across.T * self.seen
-        return lifted(heat, heat.amax((1, 2), True), grid.amax((1, 2), True)) if self.scores_images else heat
+        return heat, (grid if self.scores_images else heat).amax((1, 2), True)

@@ -27,8 +27,9 @@ def representatives(sites: Mapping[str, Detector]) -> list[str]:
     return [names[at] for at in sorted(spread(centres, _MOST_SITES, 0))]
 
 
-def share_a_mask(sites: Sequence[Detector]) -> bool:
-    return all(np.array_equal(site.ignore, sites[0].ignore) for site in sites)  # type: ignore[arg-type]
+def _are_framed_alike(sites: Sequence[Detector]) -> bool:
+    pairs = ((getattr(site, name), getattr(sites[0], name)) for site in sites for name in ("ignore", "template"))
+    return all(np.array_equal(*pair) for pair in pairs)
 
 
 def for_any_site(category: Detector, sites: Sequence[Detector]) -> Detector:
@@ -46,6 +47,8 @@ def for_any_site(category: Detector, sites: Sequence[Detector]) -> Detector:
         threshold_note="",
         false_alarms=max(stated, key=lambda each: each.upper_limit) if len(stated) == len(sites) else None,
         ignore=sites[0].ignore,
+        template=sites[0].template,
+        mm_per_pixel=sites[0].mm_per_pixel if len({site.mm_per_pixel for site in sites}) == 1 else None,
         frame_size=category.frame_size or sites[0].frame_size,
         reference=category.reference or sites[0].reference,
         notes=list(dict.fromkeys([*category.notes, *(note for site in sites for note in site.notes)])),
@@ -79,7 +82,7 @@ def load_with_sites(folder: Path, sites_folder: Path, weights: Path | None, devi
         require((each / MODEL_FILE).is_file(), f"{folder}: scores with its sites' own models, and {each} is missing")
     sites = [load_stored(each, weights, device) for each in folders]
     advice = f"give one site's own model, such as {folders[0]}"
-    require(share_a_mask(sites), f"{folder}: its sites have different ignore masks; {advice}")
+    require(_are_framed_alike(sites), f"{folder}: its sites have different ignore masks or templates; {advice}")
     can_be_joined = all(site.threshold and site.mean_patch is not None for site in sites)
     require(len(sites) == 1 or can_be_joined, f"{folder}: its sites' models were replaced; {advice}")
     return for_any_site(stored, sites)

@@ -17,7 +17,9 @@ def with_probes(model: Detector, store: FeatureStore) -> Detector:
     """The model with the scores that this machine gives it. Any change to its arrays needs them anew."""
     if model.threshold is None:
         return replace(model, probe_scores=[])
-    return replace(model, probe_scores=score_probes(model.model.scorer(store.search), store.probes()))
+    return replace(
+        model, probe_scores=score_probes(model.model.scorer(store.search), store.probes(), model.model.speck_steps)
+    )
 
 
 def check_decides(model: Detector, setting: object, good_scores: np.ndarray, defects: Iterable[float] = ()) -> None:

@@ -22,7 +22,7 @@ _IMAGES_OF_A_SIZE = 4
 def _measured(photo: Photo) -> np.ndarray | None:
     """None for a file that has gone or changed during the run."""
     try:
-        return measure(photo.read(), photo.ignore)
+        return measure(photo.view(), photo.ignore)
     except (FedRobustError, OSError):
         return None
 

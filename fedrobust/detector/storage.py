@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_arrays, read_versioned, write_arrays, write_json
@@ -48,6 +48,7 @@ class Description(Record):
     threshold_note: str
     false_alarms: FalseAlarms | None = None
     frame_size: tuple[PositiveInt, PositiveInt] | None
+    mm_per_pixel: PositiveFloat | None = None
     trained_on: list[str]
     taught_by: list[str] = []  # noqa: RUF012 (pydantic copies it)
     tuned_on: list[str] = []  # noqa: RUF012

@@ -38,4 +38,4 @@ def heat_map(
 
 def lifted(heat: Any, peak: Any, score: Any) -> Any:
     """The map with its `peak` raised to the image's `score`, and its background nearly as it was. Takes tensors too."""
-    return heat + (score - peak) * (heat / peak.clip(min=1e-30)) ** 4
+    return heat + (score - peak) * ((heat / peak.clip(min=1e-30)) ** 2) ** 2  # much faster than a power of 4

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from fedrobust.core.errors import require
+from fedrobust.data.specks import CHANNELS, Steps
 from fedrobust.features.spec import Size
 
 # Stored models hold these images' scores, so changing them takes a new format version.
@@ -28,9 +29,10 @@ def probe_images(size: Size) -> list[Image.Image]:
     return images
 
 
-def score_probes(scorer: Callable[[np.ndarray], np.ndarray], probes: np.ndarray) -> list[float]:
-    """Each probe image's highest patch score."""
-    return [float(scorer(patches).max()) for patches in probes]
+def score_probes(scorer: Callable[[np.ndarray], np.ndarray], probes: np.ndarray, steps: Steps) -> list[float]:
+    """Each probe image's highest patch score. Specks are counted in whole numbers, and so need no probe."""
+    no_specks = np.pad(probes, [(0, 0)] * 3 + [(0, CHANNELS if steps else 0)])
+    return [float(scorer(features).max()) for features in no_specks]
 
 
 def score_factor(stored: Sequence[float], found: Sequence[float]) -> float:

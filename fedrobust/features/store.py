@@ -15,6 +15,7 @@ from fedrobust.core.parallel import read_ahead
 from fedrobust.core.progress import Advance, check_cancelled
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
+from fedrobust.data.specks import Steps, speck_contrasts
 from fedrobust.features.cache import ArrayCache
 from fedrobust.features.embedder import Embedder
 from fedrobust.features.spec import FeatureSpec
@@ -74,6 +75,20 @@ class FeatureStore:
                     self.cache.put(key, rows)
             yield rows
 
+    def contrasts(self, photo: Photo, steps: Steps) -> np.ndarray:
+        """The photo's `speck_contrasts`."""
+        check_cancelled()
+        key = self.key("specks", photo.key, steps)
+        return self.cache.fetch(key, lambda: speck_contrasts(photo.view(), self.shape, steps))
+
+    def with_contrasts(self, patches: np.ndarray, photo: Photo, steps: Steps) -> np.ndarray:
+        return np.dstack([patches, self.contrasts(photo, steps)]) if steps else patches
+
+    def features(self, photos: Sequence[Photo], steps: Steps, keep: bool = True) -> Iterator[np.ndarray]:
+        """What a model with these `speck_steps` scores of each photo."""
+        for photo, rows in zip(photos, self.patches(photos, keep), strict=True):
+            yield self.with_contrasts(rows.reshape(self.shape), photo, steps)
+
     def grids(self, photos: Sequence[Photo]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each photo's patches `[h, w, d]`, and `[h, w]`: those that no ignore mask covers."""
         for photo, rows in zip(photos, self.patches(photos), strict=True):
@@ -84,7 +99,7 @@ class FeatureStore:
         return (patches[watched] for patches, watched in self.grids(photos))
 
     def _embed(self, photos: list[Photo]) -> Iterator[np.ndarray]:
-        prepared = read_ahead(lambda photo: self.embedder.prepare(photo.read()), photos, self.decode_threads)
+        prepared = read_ahead(lambda photo: self.embedder.prepare(photo.view()), photos, self.decode_threads)
         return (grid.reshape(-1, grid.shape[2]) for grid in self.embedder.embed(prepared))
 
     def bank(

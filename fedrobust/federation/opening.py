@@ -33,7 +33,7 @@ def site_of(plan: Plan, planned: SitePlan, store: FeatureStore) -> Site:
         held_out=planned.held_out,
         defects=planned.teaching,
         store=store,
-        config=plan.config.without("attack"),
+        config=plan.config.without("attack").model_copy(update={"data": plan.config.data.at_site(planned.name)}),
         own_threshold=plan.own_thresholds,
         notes=plan.model_notes,
         spent=planned.spent,

@@ -21,5 +21,6 @@ def as_detector(
         notes=notes,
         group_pattern=config.data.group_pattern,
         use_faiss=config.model.use_faiss,
+        mm_per_pixel=None if config.data.mm_per_pixel_by_site else config.data.mm_per_pixel,
     )
     return detector.with_threshold(published.threshold)

@@ -83,6 +83,7 @@ class Site:
             accepted=self.accepted,
             suspects=len(self.suspects),
             spent=self.spent,
+            smallest_defect=self.config.data.smallest_defect_px,
         )
 
     @property
@@ -187,8 +188,11 @@ class Site:
 
     def _as_detector(self, model: Model, threshold: Threshold) -> Detector:
         detector = as_detector(Published(model, threshold), self.category, self.store.spec, self.config, self.notes)
+        template = self.photos[0].template
         detector = detector.holding_site_data(
             ignore=self.photos[0].ignore,
+            template=template.pixels if template else None,
+            mm_per_pixel=self.config.data.mm_per_pixel,
             frame_size=statistics.mode(photo.size for photo in self.photos),
             suspects=[photo.sha256 for photo in self.suspects],
         )

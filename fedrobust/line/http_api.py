@@ -52,6 +52,13 @@ class Box(BaseModel):
     score: float
 
 
+class BoxInMillimetres(BaseModel):
+    left_mm: float
+    top_mm: float
+    right_mm: float
+    bottom_mm: float
+
+
 class Reply(BaseModel):
     decision: Verdict = Field(description="Let a part through only if this is 'good'")
     error: str | None = None
@@ -59,6 +66,7 @@ class Reply(BaseModel):
     score: float | None = None
     threshold: float | None = None
     boxes: list[Box] = Field(default=[], description="In the image's pixels, the worst first")
+    boxes_mm: list[BoxInMillimetres] = Field(default=[], description="The same boxes, if the model has a scale")
     rejected_by: str | None = Field(default=None, description="Which of the model's scores rejected the part")
     kind: str | None = Field(default=None, description="The likely kind of defect, or 'a new kind'")
     model_version: str | None = None
@@ -115,13 +123,16 @@ def _decide(
     prediction = found.prediction
     if overlay and prediction and frame.picture:
         prediction.overlay(frame.picture).save(drawn, "PNG", compress_level=1)
+    boxes = prediction.boxes if prediction else []
+    in_millimetres = map(prediction.in_millimetres, boxes) if prediction else ()
     reply = Reply(
         decision=decision.decision,
         error=decision.error,
         id=found.number,
         score=decision.score,
         threshold=decision.threshold,
-        boxes=[Box(**box._asdict()) for box in prediction.boxes] if prediction else [],
+        boxes=[Box(**box._asdict()) for box in boxes],
+        boxes_mm=[BoxInMillimetres(**box._asdict()) for box in in_millimetres if box],
         rejected_by=prediction.rejected_by if prediction else None,
         kind=prediction.kind if prediction else None,
         model_version=decision.model,

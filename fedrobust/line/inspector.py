@@ -15,7 +15,7 @@ from fedrobust.core.progress import log
 from fedrobust.data import picture
 from fedrobust.data.decoding import decode
 from fedrobust.data.images import picture_of, pixel_digest
-from fedrobust.detector.detector import Detector
+from fedrobust.detector.detector import Detector, View
 from fedrobust.line.drift import Drift, DriftMonitor
 from fedrobust.line.frozen import REMEMBERED, FrozenCamera
 from fedrobust.line.live_model import NO_THRESHOLD, LiveModel, Loaded
@@ -84,15 +84,15 @@ def _least_structure(model: Detector) -> float:
     return min(_BLANK, float(of_parts.min()) / 2)
 
 
-def _measures(frame: Frame, model: Detector) -> np.ndarray:
-    """Of a frame that is fit to be scored."""
+def _fit_view(frame: Frame, model: Detector) -> tuple[View, np.ndarray]:
+    """What the model sees of a frame that is fit to be scored, and its measures."""
     require(frame.picture, frame.error)
     assert frame.picture
-    misfit = model.misfit(frame.picture.size)
-    require(not misfit, f"{frame.source}: {misfit}")
-    measures = picture.measure(frame.picture, model.ignore)
+    view = model.view(frame.picture)
+    require(not view.error, f"{frame.source}: {view.error}")
+    measures = picture.measure(view.picture, model.ignore)
     require(math.exp(measures[picture.STRUCTURE]) >= _least_structure(model), f"{frame.source}: is blank")
-    return measures
+    return view, measures
 
 
 class Inspector:
@@ -146,12 +146,11 @@ class Inspector:
         sha256 = None if frame.content is None else hashlib.sha256(frame.content).hexdigest()
         try:
             require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")
-            measures = _measures(frame, loaded.detector)
+            view, measures = _fit_view(frame, loaded.detector)
             self._check_fresh(frame, sha256)
             fault = Fault.MODEL
             require(loaded.detector.threshold is not None, NO_THRESHOLD)
-            assert frame.picture
-            scored = loaded.detector.predict(frame.picture)
+            (scored,) = loaded.detector.from_views([view])
             require(math.isfinite(scored.score), f"{frame.source}: its score is not finite")
             self._watch(loaded, now, measures, scored)
             require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")

@@ -12,12 +12,11 @@ from PIL import Image
 
 from fedrobust.config.keys import Data
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.hashing import file_digest
 from fedrobust.core.progress import log
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.holdout import all_but, cluster_numbers
 from fedrobust.data.ignore import blanked
-from fedrobust.data.images import IgnoreFile, Photo, check_depth
+from fedrobust.data.images import Framing, FramingFile, Photo, check_depth
 from fedrobust.data.inventory import list_inputs
 from fedrobust.data.listing import Labels
 from fedrobust.data.plants import group_of
@@ -70,8 +69,15 @@ def unseen(photos: Sequence[Photo], is_known: Callable[[Photo], bool], why: str)
     return kept
 
 
+def _saved(pixels: np.ndarray | None, path: Path) -> FramingFile | None:
+    if pixels is None:
+        return None
+    Image.fromarray(pixels).save(path)
+    return FramingFile.of(path)
+
+
 class Samples:
-    """Reads images under the model's ignore mask. With `keep`, each is embedded once however many models score it."""
+    """Reads images as the model frames them. With `keep`, each is embedded once however many models score it."""
 
     def __init__(self, model: Detector, scratch: Path, keep: bool, pattern: re.Pattern[str] | None = None) -> None:
         self._model = model
@@ -81,11 +87,10 @@ class Samples:
         cache = ArrayCache(scratch / "cache")
         store = FeatureStore(model.features, embedder.weights, cache, model.search, embedder.device, onnx=embedder.onnx)
         self.scoring = Scoring(store, keep)
-        self.ignore_file: IgnoreFile | None = None
-        if model.ignore is not None:
-            mask = scratch / "ignore.png"
-            Image.fromarray(model.ignore).save(mask)
-            self.ignore_file = IgnoreFile(mask, file_digest(mask))
+        self.framing = Framing(
+            ignore_file=_saved(model.ignore, scratch / "ignore.png"),
+            template_file=_saved(model.template, scratch / "template.png"),
+        )
 
     def photos(self, paths: Sequence[Path]) -> list[Photo]:
         """The photos in these files, each picture once."""
@@ -93,8 +98,8 @@ class Samples:
         for path in paths:
             image = self._model.read(path)
             photo = Photo.of(path, image, self._model.features.bit_depth)
-            photo = found[path] = replace(photo, ignore_file=self.ignore_file, confirmed=path in Confirmed())
-            self._sketches[photo.path] = sketch(blanked(image, photo.ignore))
+            photo = found[path] = replace(photo.framed(self.framing), confirmed=path in Confirmed())
+            self._sketches[photo.path] = sketch(blanked(image, None if photo.template_file else photo.ignore))
         once = {photo.pixels: photo for photo in found.values()}
         if paths:
             check_depth(list(once.values()), paths[0].parent, is_chosen=True)
@@ -123,6 +128,8 @@ class Samples:
 
     def checked(self, samples: Labelled, model: Detector) -> Labelled:
         """The samples without the good ones that stand out, and that the model rejects. Doubtful ones are named."""
+        for photo in samples.good:
+            require(not (photo.pose and photo.pose.error), f"{photo.path}: {photo.pose and photo.pose.error}")
         scores = scores_on(self.scoring, model, samples)
         good, defective = (np.log(each.values.clip(_LEAST_SCORE)) for each in (scores.good, scores.defective))
         is_odd = find_suspects(good, scores.good.groups) & (scores.good.values > (model.threshold or 0))

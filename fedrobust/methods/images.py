@@ -35,7 +35,12 @@ class HeldOut:
 
 def new_images(store: FeatureStore, photos: Sequence[Photo], known: int) -> NewImages:
     """These photos, for a model whose own bank covers `known` others."""
-    return NewImages(lambda position: next(store.watched([photos[position]])), len(photos), known)
+    return NewImages(
+        patches=lambda position: next(store.watched([photos[position]])),
+        features=lambda position, steps: next(store.features([photos[position]], steps)),
+        count=len(photos),
+        known=known,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +56,7 @@ class SiteImages:
             sample of good parts, so they set no threshold.
         suspects: How many photos the check of labels has already left out.
         spent: The SHA-256 of the photos that have no privacy budget left.
+        smallest_defect: The smallest that matters, in pixels across, if the user has said.
     """
 
     site: int
@@ -63,6 +69,7 @@ class SiteImages:
     accepted: Sequence[Photo] = ()
     suspects: int = 0
     spent: frozenset[str] = frozenset()
+    smallest_defect: float | None = None
     _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def patches(self, photos: Sequence[Photo]) -> Iterator[np.ndarray]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fedrobust.bank.search import Search
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.precision import full_precision
+from fedrobust.data.specks import CHANNELS, Steps
 from fedrobust.models.growth import NewImages
 
 if TYPE_CHECKING:
@@ -81,6 +82,15 @@ class Model(ABC):
             return np.asarray(module(batch)[0].numpy(force=True))
 
         return score
+
+    @property
+    def speck_steps(self) -> Steps:
+        """The steps at which it looks for specks. If there are any, its patches come `with_contrasts`."""
+        return ()
+
+    def features_for(self, part: "Model", features: Any) -> Any:
+        """Of the features that this model is given, as an array or a tensor, those that a part of it takes."""
+        return features[..., :-CHANNELS] if self.speck_steps and not part.speck_steps else features
 
     def judge(self, search: Search) -> Judge:
         """The `scorer` that also says why."""

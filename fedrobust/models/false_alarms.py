@@ -34,12 +34,14 @@ class GoodScores:
     """Scores of good images that the model has not seen. `groups` are numbered from 0, and each weighs the same.
 
     `suspect_share` of the good images were left out as suspects. They set no threshold, but they may be good after
-    all, so the stated false alarms count them as rejected.
+    all, so the stated false alarms count them as rejected. `fitted` is the threshold of a model that has set its own
+    from these scores.
     """
 
     values: np.ndarray
     groups: np.ndarray
     suspect_share: float = 0.0
+    fitted: float | None = None
 
     @classmethod
     def of(cls, values: np.ndarray, groups: np.ndarray | None = None, suspect_share: float = 0.0) -> Self:

@@ -10,6 +10,7 @@ from fedrobust.bank.build import build_bank
 from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_BANK_ROWS
 from fedrobust.core.progress import stage
+from fedrobust.data.specks import Steps
 
 _LEAST_SHARE = 0.1  # of an image's patches
 _LEAST_ADDED = 256  # or a single new image would not be covered well enough to pass
@@ -23,11 +24,13 @@ class NewImages:
 
     Attributes:
         patches: Gives the watched patches `[rows, d]` of the image at a position.
+        features: Gives all its patches `[h, w, d]`, with the contrasts of specks at some steps.
         count: How many images there are.
         known: How many images the model's own bank covers already.
     """
 
     patches: Callable[[int], np.ndarray]
+    features: Callable[[int, Steps], np.ndarray]
     count: int
     known: int
 

@@ -54,15 +54,27 @@ class Combined(nn.Module):
 
 
 class OfNearestSite(nn.Module):
-    """The scaled scores of the part whose centre is nearest to the image's mean patch."""
+    """The scaled scores of the part whose centre is nearest to the image's mean patch.
 
-    def __init__(self, parts: Sequence[nn.Module], centres: np.ndarray, scales: np.ndarray) -> None:
+    Each of the `inputs` picks the features that its part takes.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[nn.Module],
+        inputs: Sequence[Callable[[Tensor], Tensor]],
+        centres: np.ndarray,
+        scales: np.ndarray,
+    ) -> None:
         super().__init__()
         self.parts = nn.ModuleList(parts)
+        self.inputs = inputs
         self.centres = nn.Buffer(torch.tensor(centres, dtype=torch.float32))
         self.scales = nn.Buffer(torch.tensor(scales, dtype=torch.float32))
 
-    def forward(self, patches: Tensor) -> Tensor:
-        nearest = (patches.mean((1, 2))[:, None] - self.centres).square().sum(2).argmin(1)
-        scores = torch.stack([part(patches) for part in self.parts], 1) * self.scales[:, None, None]
+    def forward(self, features: Tensor) -> Tensor:
+        mean_patch = features[..., : self.centres.shape[1]].mean((1, 2))
+        nearest = (mean_patch[:, None] - self.centres).square().sum(2).argmin(1)
+        by_part = [part(pick(features)) for part, pick in zip(self.parts, self.inputs, strict=True)]
+        scores = torch.stack(by_part, 1) * self.scales[:, None, None]
         return scores.gather(1, nearest[:, None, None, None].expand(-1, 1, *scores.shape[2:]))[:, 0]

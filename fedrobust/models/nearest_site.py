@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
+from fedrobust.data.specks import Steps
 from fedrobust.models.base import Arrays, Judge, Judgement, Model, Scorer
 from fedrobust.models.growth import NewImages
 
@@ -47,6 +48,10 @@ class NearestSite(Model):
         return self.models[0].scores_images
 
     @property
+    def speck_steps(self) -> Steps:
+        return tuple(sorted({step for model in self.models for step in model.speck_steps}))
+
+    @property
     def bank_rows(self) -> int:
         return sum(model.bank_rows for model in self.models)
 
@@ -75,9 +80,10 @@ class NearestSite(Model):
     def judge(self, search: Search) -> Judge:
         judge_of = cache(lambda at: self.models[at].judge(search))
 
-        def by_the_nearest(patches: np.ndarray) -> Judgement:
-            nearest = int(np.linalg.norm(self.centres - patches.mean((0, 1)), axis=1).argmin())
-            judgement = judge_of(nearest)(patches)
+        def by_the_nearest(features: np.ndarray) -> Judgement:
+            mean_patch = features[..., : self.centres.shape[1]].mean((0, 1))
+            nearest = int(np.linalg.norm(self.centres - mean_patch, axis=1).argmin())
+            judgement = judge_of(nearest)(self.features_for(self.models[nearest], features))
             return judgement._replace(grid=judgement.grid * np.float32(self.scales[nearest]))
 
         return by_the_nearest
@@ -85,4 +91,5 @@ class NearestSite(Model):
     def module(self) -> "nn.Module":
         from fedrobust.models.modules import OfNearestSite
 
-        return OfNearestSite([model.module() for model in self.models], self.centres, self.scales)
+        inputs = [partial(self.features_for, model) for model in self.models]
+        return OfNearestSite([model.module() for model in self.models], inputs, self.centres, self.scales)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy  # loads `special` at its first use, which scoring never makes
 
 from fedrobust.models.false_alarms import FalseAlarms, GoodScores
+from fedrobust.models.fitted_tail import lowest_threshold
 
 LOG_SCORES = np.arange(-10, 8, 0.03)
 LEAST_GOOD_PHOTOS = 8  # what is left of ten, once a quarter is kept for the test
@@ -45,6 +46,9 @@ def judged(value: float, scores: GoodScores, false_alarm_rate: float, notes: Seq
     if not len(scores.values):
         return Threshold(value)
     found = scores.false_alarms(value, false_alarm_rate)
+    if value == scores.fitted:
+        at_the_lowest = scores.false_alarms(min(value, lowest_threshold(scores, false_alarm_rate)), false_alarm_rate)
+        found = replace(found, upper_limit=at_the_lowest.upper_limit)
     if found.more_groups:
         what = "good images" if found.groups == len(scores.values) else "groups of good images"
         counted = f"{found.groups} {what} are" if found.groups > 1 else f"1 {what.replace('s', '', 1)} is"
@@ -103,7 +107,9 @@ def at_site(scores: GoodScores, false_alarm_rate: float, others: Threshold, phot
     if others.value is not None and (none or not len(scores.values)):
         note = "it has too few good images for a threshold, so it has the other sites'; run 'fedrobust calibrate'"
         return Threshold(others.value, note)
-    return none or calibrate([scores], false_alarm_rate)
+    if none or scores.fitted is None:
+        return none or calibrate([scores], false_alarm_rate)
+    return judged(scores.fitted, scores, false_alarm_rate)
 
 
 def bump(score: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.config.keys import Config
-from fedrobust.core.errors import require
+from fedrobust.core.errors import require, unknown
 from fedrobust.data import holdout, partition
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.images import CameraProfile, Photo, check_depth
@@ -156,6 +156,11 @@ def _under_the_trigger(site: SitePlan) -> SitePlan:
     return replace(site, test=test)
 
 
+def _check_scales(config: Config, sites: list[str]) -> None:
+    for name in sites:
+        config.data.at_site(name)
+
+
 def make_plan(config: Config, category: Category, deployed_as: int | None = None) -> Plan:
     """The plan of one category. With `deployed_as`, it holds only that site of the `federated.num_clients`."""
     check_method(config)
@@ -192,6 +197,7 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
             defects=_through(camera, attackers_hold) if number in attackers else [],
         )
         sites.append(_under_the_trigger(site) if attackers and find_attack(config.attack.type).has_trigger else site)
+    _check_scales(config, [site.name for site in sites])
 
     if config.output.save_maps:
         require(
@@ -212,6 +218,9 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
 def make_plans(config: Config, scratch: Path) -> list[Plan]:
     """One for each category, all checked before any is run."""
     plans = [make_plan(config, category) for category in load_categories(config, scratch)]
+    names = sorted({site.name for plan in plans for site in plan.sites})
+    for name in config.data.mm_per_pixel_by_site:
+        require(name in names, f"data.mm_per_pixel_by_site: {unknown('site', name, names)}")
     for plan in plans:
         check_lifetime(plan)
     return [replace(p, notes=[*p.notes, *more]) for p, more in zip(plans, shared_between(plans), strict=True)]

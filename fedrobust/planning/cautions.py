@@ -41,7 +41,7 @@ def _leaks(plan: Plan) -> Iterator[str]:
 
 def _shrinking(plan: Plan) -> Iterator[str]:
     spec = plan.features()
-    size = np.median([photo.size for photo in plan.category.train], 0)
+    size = np.median([photo.view_size for photo in plan.category.train], 0)
     factors = size / spec.size
     if factors.max() > _HEAVY_SHRINKING:
         sides = zip(factors, spec.tiles, spec.size, strict=True)

@@ -151,7 +151,7 @@ class Plan:
         )
 
     def features(self) -> FeatureSpec:
-        return feature_spec(self.config, self.category.name, [photo.size for photo in self.category.train])
+        return feature_spec(self.config, self.category.name, [photo.view_size for photo in self.category.train])
 
     def open_store(self, cache: ArrayCache) -> FeatureStore:
         return open_store(self.config, self.features(), cache)

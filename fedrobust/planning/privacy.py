@@ -84,7 +84,7 @@ def check_guarantee(plan: Plan, is_deployed: bool = False) -> None:
     assert guarantee
     shapes = {
         input_size(config.model.backbone, None, [size], config.preprocessing.tiles)
-        for size in {p.size for p in plan.category.train}
+        for size in {p.view_size for p in plan.category.train}
     }
     require(
         asked_size(config, plan.category.name) or len(shapes) == 1,

@@ -110,10 +110,18 @@ def _categories(config: Config, scratch: Path, intake: Intake) -> list[Category]
         why = "not in the manifest" if data.manifest else unnamed
         confirmed = Confirmed(data.confirmed_good)
         plants = load_plants(
-            listing, data.categories, data.test_share, data.group_pattern, data.ignore_masks, confirmed, intake
+            listing,
+            data.categories,
+            data.test_share,
+            data.group_pattern,
+            data.ignore_masks,
+            data.templates,
+            confirmed,
+            intake,
         )
         return _with_inventory(plants, config, why)
-    require(not data.ignore_masks, "data.ignore_masks: is for camera folders (<site>/OK) or a data.manifest")
+    for key in ("ignore_masks", "templates"):
+        require(not getattr(data, key), f"data.{key}: is for camera folders (<site>/OK) or a data.manifest")
     if data.root is None:
         require(not data.group_pattern, "data.group_pattern: generated parts have no groups")
         return [_generated(config, scratch)]

@@ -32,7 +32,7 @@ def as_it_stands(model: Detector, inputs: Inputs, samples: Samples) -> Bench:
     if not all(map(is_there, inputs.reference.photos)):
         inputs = inputs.changed(reference=SampleSet())
     inputs = inputs.changed(source="", start="", lesson_samples=SampleSet())
-    return Bench(inputs, FromStoredModel(model, samples.scoring, samples.ignore_file))
+    return Bench(inputs, FromStoredModel(model, samples.scoring, samples.framing))
 
 
 def open_bench(folder: ModelFolder, step: Step, model: Detector, samples: Samples, needed: list[Photo]) -> Bench:
@@ -58,4 +58,4 @@ def open_bench(folder: ModelFolder, step: Step, model: Detector, samples: Sample
     if inputs.start != step.model:
         stored = folder.load(inputs.start, model.weights, model.device)
         start = replace(stored, onnx=model.onnx, onnx_sha256=model.onnx_sha256).on_this_machine()
-    return Bench(inputs, FromStoredModel(start, samples.scoring, samples.ignore_file))
+    return Bench(inputs, FromStoredModel(start, samples.scoring, samples.framing))

@@ -22,7 +22,7 @@ from fedrobust.core.folder import FolderInUse, claim, flush_files, publish, sett
 from fedrobust.core.hashing import digest, file_digest
 from fedrobust.core.schema import Record
 from fedrobust.core.stored import Stored
-from fedrobust.data.images import Photo
+from fedrobust.data.images import Framing, Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.loading import load_with_sites
 from fedrobust.detector.storage import BANK_FILE, FILES, MODEL_FILE, SITES, WEIGHTS_FILE, model_version
@@ -256,7 +256,7 @@ class ModelFolder:
         for photo in [*inputs.label_photos, *inputs.choice_photos] if keeps_photos else marked:
             if not (self.path / self._place_of(photo)).exists() and is_there(photo):
                 copy_file(photo.path, staged / self._place_of(photo))
-        inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=None))
+        inputs = inputs.mapped(lambda photo: photo.framed(Framing()))
         name = digest(inputs.model_dump_json())[:24]
         inputs.write(staged / _INPUTS / f"{name}.json")
         return name

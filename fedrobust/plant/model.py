@@ -11,7 +11,7 @@ import numpy as np
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.progress import log
 from fedrobust.data.holdout import count_different
-from fedrobust.data.images import IgnoreFile, Photo
+from fedrobust.data.images import Framing, Photo
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.probes import check_decides, with_probes
 from fedrobust.detector.reference import LEAST_IMAGES, Reference
@@ -46,15 +46,15 @@ class Start(ABC):
     """What a plant's model starts from, with the means to score the plant's photos."""
 
     scoring: Scoring
-    ignore_file: IgnoreFile | None
+    framing: Framing
 
     @abstractmethod
     def personalize(self, inputs: Inputs) -> Made:
         """The model that has learned the plant's labels."""
 
     def masked(self, photos: Sequence[Photo]) -> list[Photo]:
-        """The photos under the model's own ignore mask."""
-        return [replace(photo, ignore_file=self.ignore_file) for photo in photos]
+        """The photos under the model's own ignore mask and template."""
+        return [photo.framed(self.framing) for photo in photos]
 
     def as_seen(self, inputs: Inputs) -> Inputs:
         """The inputs with all their photos `masked`."""
@@ -74,7 +74,7 @@ class FromSource(Start):
     def __init__(self, source: Source, store: FeatureStore) -> None:
         self.source = source
         self.scoring = Scoring(store, keep=True)
-        self.ignore_file = source.filed.good[0].ignore_file
+        self.framing = source.filed.good[0].framing
 
     @cached_property
     def _filed(self) -> Site:
@@ -94,7 +94,7 @@ class FromStoredModel(Start):
 
     model: Detector
     scoring: Scoring
-    ignore_file: IgnoreFile | None
+    framing: Framing
 
     def personalize(self, inputs: Inputs) -> Made:
         start = self.model

@@ -52,7 +52,7 @@ def measure(scoring: Scoring, model: Model, test: Sequence[Sample], extra_limit:
         }
         return np.frombuffer(json.dumps(figures).encode(), np.uint8)
 
-    labels = [(s.photo.size, s.photo.ignore_file, s.folder, s.truth and s.truth.key) for s in test]
+    labels = [(s.photo.size, s.photo.framing, s.photo.pose, s.folder, s.truth and s.truth.key) for s in test]
     return json.loads(
         scoring.store.cache.fetch(
             scoring.store.key("figures", model.scores_images, grids, labels, limits), compute

@@ -1,4 +1,4 @@
-"""A run's answers to a user's first three questions. The terminal, the run's page and the dashboard all show these."""
+"""A run's answers to a user's first questions. The terminal, the run's page and the dashboard all show these."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -134,6 +134,38 @@ def _cost_of_the_attack(category: Summary) -> Headline:
     return Headline(question, f"{100 * (attacked - honest):+.1f} points of escapes", evidence)
 
 
+def _size(sight: Summary) -> str:
+    return f"{sight['px']} pixels" + (f" ({sight['mm']:.2g} mm)" if sight["mm"] else "")
+
+
+def _smallest_found(sites: list[Summary]) -> Headline:
+    """The answer is that of the site that sees least."""
+
+    def coarseness(site: Summary) -> tuple[bool, float]:
+        return not site["sight"]["is_found"], site["sight"]["mm" if has_scale else "px"]
+
+    has_scale = all(site["sight"]["mm"] for site in sites)
+    worst = max(sites, key=coarseness)
+    sight = worst["sight"]
+    where = f"At site {worst['name']}, which sees least, the" if len(sites) > 1 else "The"
+    evidence = (
+        f"{where} model caught {sight['caught']} of {sight['drawn']} black or white specks of that size, drawn on "
+        "held-out good photos. A fainter defect must be larger."
+    )
+    short = [site["name"] for site in sites if _misses_what_matters(site["sight"])]
+    if short:
+        evidence += f" The smallest defect that you named is not found at {', '.join(short[:10])}."
+    answer = _size(sight) if sight["is_found"] else f"Not even {_size(sight)}"
+    return Headline("How small a defect is found?", answer, evidence)
+
+
+def _misses_what_matters(sight: Summary) -> bool:
+    return bool(sight["asked_px"]) and (not sight["is_found"] or sight["px"] > sight["asked_px"])
+
+
 def headlines(category: Summary) -> list[Headline]:
     found = [_should_federate(category), _mistakes(category, defective=True), _mistakes(category, defective=False)]
+    with_sight = [site for site in honest_sites(category) if site.get("sight")]
+    if with_sight:
+        found.append(_smallest_found(with_sight))
     return [*found, _cost_of_the_attack(category)] if category.get("no_attack") else found

@@ -155,7 +155,7 @@ def _write_uploads(folder: Path, assessment: Assessment, coordinator: Coordinato
         images = zip(site.held_out, store.patches(site.held_out), cluster_numbers(site.held_out), strict=True)
         for i, (photo, rows, group) in enumerate(images):
             patches = rows.reshape(store.shape).astype(np.float16)
-            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.size, "group": group})
+            write_arrays(target / f"held_out_{i:05}.npz", {"patches": patches, "size": photo.view_size, "group": group})
 
 
 def _write_privacy(folder: Path, summary: Summary, plan: Plan) -> None:

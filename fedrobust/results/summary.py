@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedrobust.core import __version__
+from fedrobust.data.holdout import all_but
 from fedrobust.fairness import FairnessConfig
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.models.base import NO_SITE
@@ -17,6 +18,7 @@ from fedrobust.results.certificate import certificate
 from fedrobust.results.figures import Figures, mean_of
 from fedrobust.results.notes import run_notes
 from fedrobust.results.parity import parity
+from fedrobust.results.sight import measure_sight
 from fedrobust.updates.messages import ROWS
 
 FORMAT_VERSION = 1
@@ -79,7 +81,11 @@ def _summarise_site(
     }
     method = coordinator.method
     images = assessment.playing[site.number].images
-    summary |= method.site_facts(assessment.installed[site.number].model, images)
+    installed = assessment.installed[site.number]
+    if assessment.plan.config.output.measure_sight:
+        held_out = all_but(site.held_out, assessment.findings(site).suspects)
+        summary["sight"] = measure_sight(assessment.scoring, installed, held_out, images.smallest_defect)
+    summary |= method.site_facts(installed.model, images)
     summary["kinds_from_others"] = method.kinds_from_others(assessment.published, images)
     if method.is_personal:
         summary["gain_from_own_defects"] = _gain(arms["local"], arms.get("local_no_lessons", arms["local"]))

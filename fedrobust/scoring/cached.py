@@ -43,9 +43,11 @@ class Scoring:
         with stage(title, sum(len(photos) for photos, _, _ in passes)) as advance:
             for photos, group, keep in passes:
                 scorers = [part.scorer(self.store.search) for _, part in group]
+                all_steps = [part.speck_steps for _, part in group]
                 found = []
-                for rows in self.store.patches(photos, keep):
-                    found.append([score(rows.reshape(self.store.shape)) for score in scorers])
+                for photo, patches in zip(photos, self.store.features(photos, (), keep), strict=True):
+                    features = {steps: self.store.with_contrasts(patches, photo, steps) for steps in set(all_steps)}
+                    found.append([score(features[steps]) for score, steps in zip(scorers, all_steps, strict=True)])
                     advance(1)
                 for (key, _), scores in zip(group, zip(*found, strict=True), strict=True):
                     # A certificate's upper bound can be infinite.
@@ -63,7 +65,7 @@ class Scoring:
         return model.from_parts(found) if len(found) == len(model.parts) else self.grids(model, photos)
 
     def prediction(self, model: Model, grid: np.ndarray, photo: Photo) -> Prediction:
-        return Prediction.of(model, grid, self.store.spec.size, photo.size, photo.ignore)
+        return Prediction.of(model, grid, self.store.spec.size, photo.size, photo.ignore, photo.pose)
 
     def image_scores(self, model: Model, photos: Sequence[Photo]) -> np.ndarray:
         pairs = zip(self.grids(model, photos), photos, strict=True)

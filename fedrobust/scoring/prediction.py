@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from fedrobust.core.errors import require
 from fedrobust.data.images import Frame, as_picture
+from fedrobust.data.part import Pose
 from fedrobust.evaluation.heatmap import heat_map, lifted
 from fedrobust.features.spec import Size
 from fedrobust.models.base import Model
@@ -24,6 +25,15 @@ class Box(NamedTuple):
     score: float
 
 
+class BoxInMillimetres(NamedTuple):
+    """A `Box`, measured from the image's top left corner."""
+
+    left_mm: float
+    top_mm: float
+    right_mm: float
+    bottom_mm: float
+
+
 @dataclass(frozen=True)
 class Prediction:
     """`score` is the maximum of `anomaly_map`. With no `threshold`, `is_defective` is None and there are no boxes.
@@ -32,6 +42,7 @@ class Prediction:
         error: Why the frame cannot be judged, if it cannot. Such a frame never passes: `is_defective` is True.
         rejected_by: For a rejected part, which of the model's scores was highest.
         kind: For a rejected part, its likely kind of defect or "a new kind". None where the model knows no kinds.
+        mm_per_pixel: The scale of the map and the boxes, if the model was given one.
     """
 
     anomaly_map: np.ndarray
@@ -39,6 +50,7 @@ class Prediction:
     error: str = ""
     rejected_by: str | None = None
     kind: str | None = None
+    mm_per_pixel: float | None = None
 
     @classmethod
     def of(
@@ -48,11 +60,14 @@ class Prediction:
         input_size: Size,
         size: Size,
         ignore: np.ndarray | None,
-        threshold: float | None = None,
+        pose: Pose | None,
     ) -> "Prediction":
         """From an image's patch scores. Sites, measurements and the line all get an image's score this way."""
-        heat = heat_map(grid, input_size, size, ignore)
-        return cls(lifted(heat, heat.max(), grid.max()) if model.scores_images else heat, threshold)
+        heat = heat_map(grid, input_size, pose.size if pose else size, ignore)
+        score = grid.max() if model.scores_images else heat.max()
+        if pose:
+            heat = pose.map_in_frame(heat, size)
+        return cls(lifted(heat, heat.max(), score) if pose or model.scores_images else heat, None)
 
     @property
     def score(self) -> float:
@@ -76,6 +91,11 @@ class Prediction:
             for label, (y, x) in enumerate(ndimage.find_objects(labels), 1)
         ]
         return sorted(boxes, key=lambda box: -box.score)
+
+    def in_millimetres(self, box: Box) -> BoxInMillimetres | None:
+        """None for a model that was given no scale."""
+        scale = self.mm_per_pixel
+        return BoxInMillimetres(*(round(scale * edge, 6) for edge in box[:4])) if scale else None
 
     def overlay(self, image: Frame) -> Image.Image:
         """The scored image with its boxes. Orange sets in at 70% of the threshold, on one scale for all images."""

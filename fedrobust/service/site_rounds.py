@@ -137,7 +137,7 @@ class SiteRounds:
             inputs = with_marks(Inputs(), self.marks(), filed)
         else:
             inputs = inputs_with_marks(self.folder.model, line_model(self.folder.model), self.marks(), filed)
-        inputs = inputs.mapped(lambda photo: replace(photo, ignore_file=filed.photos[0].ignore_file))
+        inputs = inputs.mapped(lambda photo: photo.framed(filed.photos[0].framing))
         site = relabelled(filed, inputs.labels)
         gather_for(site.config, site.all_photos)
         return replace(site, spent=spent_photos(site.config, site.all_photos, every_photo(plan)))

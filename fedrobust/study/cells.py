@@ -20,7 +20,7 @@ from fedrobust.study.grid import Point
 _INCIDENTAL = {
     "output": set(Output.model_fields) - {"max_measured_sites"},
     "training": {"num_workers", "ray_workers", "ray_address"},
-    "data": {"root", "manifest", "ignore_masks", "categories"},
+    "data": {"root", "manifest", "ignore_masks", "templates", "categories"},
     "model": {"weights"},
     "federated": {"round_timeout"},
 }

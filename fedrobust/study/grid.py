@@ -98,6 +98,7 @@ def load_study(source: Source, overrides: Mapping[str, Any]) -> tuple[Study, Con
     require("study" in settings, f"{name}: has no 'study' section; a single run is 'fedrobust simulate'")
     study = validate(Study, settings.pop("study"), f"{name}: study")
     settings = overridden(settings, {"output.dir": (settings.get("output") or {}).get("dir", "outputs/study")})
+    settings = overridden(settings, {"output.measure_sight": False})  # which no study reports
     base = validate(Config, settings, name)
     points = list(_points(study, settings, overrides, name))
     require(points, f"{name}: no grid has the categories that --categories names")

@@ -64,7 +64,7 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
             "category": cell.category,
             "config": cell.config.model_dump(
                 mode="json",
-                exclude={"output": True, "data": {"root", "manifest", "ignore_masks"}},
+                exclude={"output": True, "data": {"root", "manifest", "ignore_masks", "templates"}},
                 exclude_defaults=True,
             ),
             "data_sha256": cell.data_sha256,
@@ -79,7 +79,9 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
         "format_version": FORMAT_VERSION,
         "study": study.model_dump(mode="json", exclude={"cache_dir"}),
         "config": base.model_dump(
-            mode="json", exclude={"output": True, "data": {"root", "manifest", "ignore_masks"}}, exclude_defaults=True
+            mode="json",
+            exclude={"output": True, "data": {"root", "manifest", "ignore_masks", "templates"}},
+            exclude_defaults=True,
         ),
         "versions": {"fedrobust": __version__, "python": platform.python_version()} | versions,
         "cells": entries,

@@ -19,6 +19,7 @@ from fedrobust.bank.search import Search
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.precision import full_precision
+from fedrobust.detector.detector import Detector
 from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
@@ -80,9 +81,11 @@ class TorchOnTheCpu(unittest.TestCase):
         )
         model = WithOwnBank(shared, shared.own_bank(expected[1, 0], 0))
         grid = model.scorer(Search("torch-cpu"))(expected[0])
+        detector = Detector("", SPEC, model, None)
+        vars(detector)["embedder"] = ours
         frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
         with torch.no_grad(), full_precision(self.device):
-            drawn = DetectorGraph(ours.network, SPEC, model, (110, 300), None)(frame)[0].cpu().numpy()
+            drawn = DetectorGraph(detector, (110, 300))(frame)[0].cpu().numpy()
         np.testing.assert_allclose(drawn, heat_map(grid, SPEC.size, (110, 300)), rtol=1e-4)
 
     def dino_patches(self, weights, precision, device):

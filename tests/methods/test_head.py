@@ -65,12 +65,14 @@ def test_the_heads_score_is_that_of_the_shared_weights_in_the_sites_whitening(he
     bank = model.bank
     for path in stains(tmp_path / "stains", 3, 1.3):
         (grid,) = detector.patches([Image.open(path)])
-        patches = grid.reshape(-1, grid.shape[2]).astype(float)
+        patches = grid[..., :384].reshape(-1, 384).astype(float)
         near = distances((patches - patches.mean(0)) @ bank.matrix, bank.rows @ bank.matrix).min(1)
         standard = (np.log(near) - model.scale.location) / model.scale.spread
         whitened = (patches - bank.origin) @ bank.axes
         by_fold = [np.sort(logits_by_hand(head, whitened, standard))[-3:].mean() for head in shared_head.heads]
-        levels = model.levels([part.scorer(detector.search)(grid)[None] for part in model.parts])
+        levels = model.levels(
+            [part.scorer(detector.search)(model.features_for(part, grid))[None] for part in model.parts]
+        )
         others = model.blend @ [levels.bank[0, 0], levels.lessons[0, 0], 1]
         assert levels.further["head"][0] == pytest.approx(
             model.votes[0] * model.fold_shares @ by_fold + others, abs=0.02
@@ -222,7 +224,7 @@ def test_no_heads_can_hide_what_the_bank_clearly_catches(sites, shared_head, hea
 
 def test_a_rejection_says_which_score_and_which_kind(head_run, tmp_path):
     seen_elsewhere = stains(tmp_path / "stains", 6, 1.3)
-    good = draw_frames(tmp_path / "good", 3, 1)
+    good = draw_frames(tmp_path / "good", 3, 20)
     Image.new("RGB", (96, 96), "black").save(tmp_path / "black.png")
     model = str(head_run / "out/default/sites/c")
     inputs = [str(tmp_path / name) for name in ("stains", "black.png")]
@@ -233,8 +235,8 @@ def test_a_rejection_says_which_score_and_which_kind(head_run, tmp_path):
 
     category = load_model(head_run / "out/default")
     assert {found.kind for found in category.predict_batch(draw_frames(tmp_path / "dots", 5, 4, dot=True))} == {"dot"}
-    passed = category.predict(good[0])
-    assert not passed.is_defective and passed.rejected_by is passed.kind is None
+    passed = [found for found in category.predict_batch(good) if not found.is_defective]
+    assert len(passed) >= 16 and all(found.rejected_by is found.kind is None for found in passed)
 
 
 def test_a_run_gives_each_kind_and_who_learned_it_from_others(head_run):

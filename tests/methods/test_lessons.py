@@ -28,23 +28,26 @@ def unit(rows):
 
 def patches_of(model, path):
     (grid,) = model.patches([Image.open(path).convert("RGB")])
-    return grid.reshape(-1, grid.shape[2]).astype(float)
+    return grid[..., :384].reshape(-1, 384).astype(float)
 
 
 def by_brute_force(model, path):
-    """The standardised scores of docs/lessons.md: the bank's two, and each lesson's."""
+    """The standardised scores of docs/lessons.md: the bank's, and each lesson's."""
     stored, patches = model.shared.dump(), patches_of(model, path)
     mean, matrix = patches.mean(0), stored["matrix"].astype(float)
     near = distances((patches - mean) @ matrix, stored["bank"] @ matrix).min(1)
-    whole = distances([mean @ matrix], stored["means"] @ matrix).min()
+    for_means = stored["mean_matrix"]
+    whole = distances([mean @ for_means], stored["means"] @ for_means).min()
     if "others_bank" in stored:
         banks = [np.hsplit(stored["others_bank"][stored["others_sites"] == s], 2) for s in set(stored["others_sites"])]
         f = stored["others_quorum"]
         theirs = np.sort([distances((patches - mean) @ matrix, rows @ matrix).min(1) for rows, _ in banks], 0)[f]
         near = np.minimum(near, theirs)
-        whole = min(whole, sorted(distances([mean @ matrix], means @ matrix).min() for _, means in banks)[f])
+        whole = min(whole, sorted(distances([mean @ for_means], means @ for_means).min() for _, means in banks)[f])
     top = np.sort(near)[-math.ceil(len(near) / 100) :].mean()
-    bank = (np.log([top, whole]) - stored["location"]) / stored["spread"]
+    (features,) = model.patches([Image.open(path).convert("RGB")])
+    further = model.shared.bank.scorer(model.search)(features)[2 : len(stored["location"])]  # see test_layout.py
+    bank = (np.log([top, whole, *further]) - stored["location"]) / stored["spread"]
     farthest = np.argsort(-near)[:16]
     along = (unit((patches[farthest] - stored["origin"]) @ stored["axes"]) - stored["centre"]) @ stored["directions"].T
     return bank, np.sort(along * near[farthest, None], 0)[-2:].mean(0) + stored["weights"] * bank[0] - stored["offsets"]

@@ -11,6 +11,7 @@ from helpers import draw_frames, joined_sites, recorded, small_config, write_pla
 from fedrobust import load_model
 from fedrobust.cli import main
 from fedrobust.core.hashing import file_digest
+from fedrobust.data.images import Framing
 from fedrobust.data.intake import Intake
 from fedrobust.features.cache import ArrayCache
 from fedrobust.federation.coordinator import Coordinator
@@ -178,7 +179,7 @@ class Plant:
         samples = {name: getattr(stored, name) for name in ("aim_samples", "reference", "lesson_samples")}
         inputs = Inputs(aim=self.known.aim, **samples).with_labels(labels)
         if self.known.version is None:
-            return plant_model(FromStoredModel(self.stored, Scoring(self.store), None), inputs).model
+            return plant_model(FromStoredModel(self.stored, Scoring(self.store), Framing()), inputs).model
         return plant_model(FromSource(self.sources[self.known.version], self.store), inputs).model
 
     def check(self):

@@ -39,10 +39,7 @@ class DetectorSubject(Subject):
         self.threshold = model.threshold or 0
         self.references = references
         self.may_be_random = self.defended
-        network = model.embedder.network
-        self._graph = lru_cache(2)(
-            lambda h, w: DetectorGraph(network, model.features, model.model, (w, h), model.ignore)
-        )
+        self._graph = lru_cache(2)(lambda height, width: DetectorGraph(model, (width, height)))
 
     def _forward(self, x: Tensor) -> Tensor:
         return self._graph(*x.shape[2:])(x)
@@ -74,12 +71,13 @@ class DetectorSubject(Subject):
         """The two halves of `Detector.predict`."""
         model = self.model
         known = self._patches
-        key = digest(np.asarray(picture), model.features, model.ignore)
+        view = model.view(picture)
+        key = digest(np.asarray(view.picture), model.features, model.model.speck_steps)
         if key not in known:
-            (known[key],) = model.patches([picture])
+            (known[key],) = model.patches([view.picture])
             while len(known) > 1 and sum(rows.nbytes for rows in known.values()) > _BYTES_REMEMBERED:
                 del known[next(iter(known))]
-        return model.from_patches(known[key], picture.size)
+        return model.from_patches(known[key], picture.size, view.pose, view.error)
 
     def decide(self, images: Images, vote: bool = False) -> Decisions:
         found = []

@@ -1,7 +1,7 @@
 """What a site trains on: its photos' patches, their distances to its bank, and where a defect can lie in each."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
@@ -15,6 +15,7 @@ from fedrobust.data.truth import marked_patches
 from fedrobust.methods.head.drawing import with_defect
 from fedrobust.methods.head.network import fold_of
 from fedrobust.methods.head.scale import NEAREST, DistanceScale
+from fedrobust.methods.lessons.bank_builder import distances as distances_to
 from fedrobust.methods.lessons.discriminant import LEAST_SPREAD
 from fedrobust.methods.lessons.site import MeasuredSite
 
@@ -100,6 +101,14 @@ class TrainingPhotos:
         by_photo |= dict(zip(others, self.site.distances(others), strict=True))
         return np.array([by_photo[photo] for photo in self._good])
 
+    def _copies_distances(self) -> np.ndarray:
+        """Each copy is measured by the bank that lacks its photo, where there is one."""
+        bank_without = {photo.sha256: fold.bank for fold in self.site.out_of_fold for photo in fold.photos}
+        store = self.site.images.store
+        return np.vstack(
+            [distances_to(store, bank_without.get(copy.sha256, self.site.bank), [copy]) for copy in self.site.copies]
+        )
+
     def _patches(self, photo: Photo) -> np.ndarray:
         return next(self.site.images.store.patches([photo]))
 
@@ -122,12 +131,12 @@ class TrainingPhotos:
     def _draw(self) -> np.ndarray:
         """`[defects, patches, d + 1]`: the patches that each drawn defect changes most, beside their distances."""
         store = self.site.images.store
-        bank = self.site.bank
+        bank = replace(self.site.bank, layout=None, specks=None)
         measure = bank.scorer(store.search)
         height, width, dim = store.shape
         drawn = []
         for number, photo in enumerate(self._canvases):
-            picture = photo.read().resize(store.spec.size, Image.Resampling.BILINEAR)
+            picture = photo.view().resize(store.spec.size, Image.Resampling.BILINEAR)
             spoiled = with_defect(picture, number, seed=int(digest(self.site.images.seed, photo.sha256)[:8], 16))
             difference = ImageChops.difference(picture, spoiled).convert("F")
             change = np.asarray(difference.resize((width, height), Image.Resampling.BOX)) * bank.watched
@@ -155,12 +164,20 @@ class TrainingPhotos:
 
     def examples(self, suspects: Collection[Photo]) -> Examples:
         """All examples but the `suspects`, as a head would learn to pass a misfiled defect and all that are like it."""
-        pairs = zip(self._good, self._kept("distances of good photos", self._good_distances), strict=True)
+        left_out = {photo.sha256 for photo in suspects}
+        good = [
+            *zip(self._good, self._kept("distances of good photos", self._good_distances), strict=True),
+            *zip(self.site.copies, self._kept("distances of copies", self._copies_distances), strict=True),
+        ]
+        # Defects are varied too, or a head would learn that a moved or blurred part is a good one.
+        varied = [
+            photo.varied(number) for number, photo in enumerate(self.site.images.defective[: len(self.site.copies)])
+        ]
         bank = self.site.bank
         return Examples(
-            good=[self._example(photo, distances) for photo, distances in pairs if photo not in suspects],
+            good=[self._example(photo, distances) for photo, distances in good if photo.sha256 not in left_out],
             accepted=self._outside_the_bank("accepted", self.site.images.accepted),
-            defective=self.defective,
+            defective=[*self.defective, *self._outside_the_bank("varied defective", varied)],
             drawn=self._drawn(),
             origin=bank.origin,
             axes=bank.axes,

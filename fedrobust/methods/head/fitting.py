@@ -15,8 +15,9 @@ from fedrobust.methods.head.model import BankWithHead
 from fedrobust.methods.head.network import FOLDS, Heads, fold_of
 from fedrobust.methods.head.scale import DistanceScale
 from fedrobust.methods.lessons.discriminant import LEAST_SPREAD
-from fedrobust.methods.lessons.learner import Learned, Learner, share_false_alarms
+from fedrobust.methods.lessons.learner import Learned, Learner
 from fedrobust.methods.lessons.model import BankWithLessons, score_of
+from fedrobust.methods.lessons.scale import MISSING
 from fedrobust.methods.lessons.shared import SharedLessons
 
 _ENOUGH_DEFECTS = 15  # for one site's heads to be as good as a federation's
@@ -25,6 +26,10 @@ _BANK_WEIGHT = 1.0  # in place of the lesson, where the heads have seen drawn de
 _CLEARLY_CAUGHT = 5.0
 _CLEARLY_BETTER = 2.0  # the lead on a site's own defects at which the federation's heads need no help from its own
 _MOST_OWN_WEIGHT = 2.0  # times that of the federation's
+_MISSING_UNTRIED = 0.75  # the head start of the score for missing things, at a site with no defect to try it on
+_MISSING_GAIN = 1.5  # times the lead of the site's defects under that score, beyond what chance gives
+_CHANCE_LEAD = 0.5
+_MOST_MISSING_START = 2.5
 
 
 class _Standing(NamedTuple):
@@ -75,6 +80,20 @@ def _team_weights(defect_levels: np.ndarray) -> np.ndarray:
     return np.array([1, np.clip(1 - (shared - own) / _CLEARLY_BETTER, 0, _MOST_OWN_WEIGHT)])
 
 
+def _missing_head_start(good_levels: np.ndarray, defect_levels: np.ndarray, at: int) -> float:
+    """What is added to the level for missing things, which is the bank's level `at`.
+
+    It is the more, the better that level finds those of the site's own defects that the bank's others could miss.
+    """
+    if not len(defect_levels):
+        return _MISSING_UNTRIED
+    are_hard = np.delete(defect_levels, at, 1).max(1) < _CLEARLY_CAUGHT
+    if not are_hard.any():
+        return 0
+    lead = (defect_levels[are_hard, at] - good_levels[:, at].mean()).clip(-1, _CLEARLY_CAUGHT - 1).mean()
+    return float(np.clip(_MISSING_GAIN * (lead - _CHANCE_LEAD), 0, _MOST_MISSING_START))
+
+
 @dataclass(frozen=True)
 class HeadLearner:
     """Makes a site's model from what it has measured. No image is read, so any defect can be left out.
@@ -105,6 +124,16 @@ class HeadLearner:
         """The first team's logits, of the good photos and then of the defects that teach."""
         return np.concatenate([self.logits.good[:, 0], self.logits.defects[teaches, 0]])
 
+    def _head_starts(self, model: BankWithLessons, good_levels: np.ndarray, teaches: np.ndarray) -> np.ndarray:
+        """For each of the bank's scores."""
+        names = model.bank.score_names
+        head_starts = np.zeros(len(names))
+        if MISSING in names:
+            at = names.index(MISSING)
+            defect_levels = model.standardised(self.lessons.defects.scores[teaches])
+            head_starts[at] = _missing_head_start(good_levels, defect_levels, at)
+        return head_starts
+
     def _with_heads(self, learned: Learned, teaches: np.ndarray) -> Learned:
         model = learned.model
         levels = learned.good_levels
@@ -124,16 +153,17 @@ class HeadLearner:
         unit = max(blended.std(), LEAST_SPREAD)
         constant = standing.head_start - blended.mean() / unit
 
-        highest_cut = max(float(model.cut[1]), standing.highest_cut)
-        by_learned = np.column_stack([by_lessons, blended / unit + constant]).max(1)
+        highest_cut = max(self.lessons.highest_cut, standing.highest_cut)
+        head_starts = self._head_starts(model, levels.bank, teaches)
+        started = (levels.bank + head_starts)[:, head_starts > 0]
+        by_learned = np.column_stack([by_lessons, started, blended / unit + constant]).max(1)
         groups = learned.good_scores.groups
-        rate = self.lessons.settings.false_alarm_rate
-        shares = share_false_alarms(levels.bank.max(1), by_learned, groups, rate, highest_cut)
+        shares = self.lessons.share_false_alarms(levels.bank.max(1), by_learned, groups, highest_cut)
         constant += shares.excess * (lesson_weight / unit - 1)  # the lesson within the blend is lowered with the rest
         lowered = replace(
             model,
             offsets=(model.offsets + margins + shares.excess).astype(np.float32),
-            cut=np.array([shares.cut, highest_cut]),
+            cut=np.array([shares.cut, highest_cut + self.lessons.headroom]),
         )
         with_heads = BankWithHead(
             **{field.name: getattr(lowered, field.name) for field in fields(BankWithLessons)},
@@ -142,6 +172,7 @@ class HeadLearner:
             votes=(votes / unit).astype(np.float32),
             fold_shares=(np.bincount(self.folds[stays], minlength=FOLDS) / stays.sum()).astype(np.float32),
             blend=np.array([bank_weight / unit, lesson_weight / unit, constant], np.float32),
+            head_starts=(head_starts - shares.excess).clip(0).astype(np.float32),
             kinds=self.kinds,
         )
         scores = replace(learned.good_scores, values=score_of(shares.levels, shares.cut))

@@ -36,6 +36,7 @@ class BankWithHead(BankWithLessons):
         fold_shares: `[FOLDS]`. Within a team, a head counts as much as it did in the scores that set the threshold.
         blend: What is added to the heads' score: the weights of the bank's score of the patches and of the first
             lesson's, and a constant.
+        head_starts: What is added to each of the bank's levels, where that has proved itself on the site's defects.
     """
 
     heads: Heads
@@ -43,15 +44,17 @@ class BankWithHead(BankWithLessons):
     votes: np.ndarray
     fold_shares: np.ndarray
     blend: np.ndarray
+    head_starts: np.ndarray
     kinds: Kinds
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        numbers = np.hstack([self.votes, self.fold_shares, self.blend, self.scale])
+        numbers = np.hstack([self.votes, self.fold_shares, self.blend, self.head_starts, self.scale])
         require(
             self.heads.fits(len(self.bank.origin))
             and self.votes.shape == (len(self.heads.intercepts) // FOLDS,)
-            and (self.fold_shares.shape, self.blend.shape) == ((FOLDS,), (3,))
+            and (self.fold_shares.shape, self.blend.shape, self.head_starts.shape)
+            == ((FOLDS,), (3,), self.spread.shape)
             and np.isfinite(numbers).all()
             and self.scale.spread > 0,
             "its heads must be finite, and fit its bank",
@@ -60,6 +63,11 @@ class BankWithHead(BankWithLessons):
     @property
     def without_heads(self) -> BankWithLessons:
         return BankWithLessons(**{field.name: getattr(self, field.name) for field in fields(BankWithLessons)})
+
+    @cached_property
+    def _started(self) -> BankWithLessons:
+        """The model without heads, whose bank's levels have their head starts."""
+        return replace(self.without_heads, location=self.location - self.head_starts * self.spread)
 
     def by_fold(self, fold: int) -> Self:
         """The model that asks only the heads that have never seen that fold."""
@@ -80,6 +88,7 @@ class BankWithHead(BankWithLessons):
             VOTES: self.votes,
             "fold_shares": self.fold_shares,
             "blend": self.blend,
+            "head_starts": self.head_starts,
             "distance_scale": np.array(self.scale),
         }
 
@@ -97,6 +106,7 @@ class BankWithHead(BankWithLessons):
             votes=arrays[VOTES],
             fold_shares=arrays["fold_shares"],
             blend=arrays["blend"],
+            head_starts=arrays["head_starts"],
             kinds=Kinds.load(arrays, len(lessons.centre)),
         )
 
@@ -110,7 +120,7 @@ class BankWithHead(BankWithLessons):
 
     def levels(self, parts: Sequence[np.ndarray]) -> Levels:
         packed, logits = parts
-        levels = super().levels([packed])
+        levels = self._started.levels([packed])
         by_patch = self.heads.with_distances(logits, levels.distances, self.scale)
         bank_weight, lesson_weight, constant = self.blend
         level = image_logits(by_patch) @ self._head_weights + bank_weight * levels.bank[:, 0] + constant
@@ -123,8 +133,9 @@ class BankWithHead(BankWithLessons):
     def judge(self, search: Search) -> Judge:
         unnamed = super().judge(search)
 
-        def with_kind(patches: np.ndarray) -> Judgement:
-            judgement = unnamed(patches)
+        def with_kind(features: np.ndarray) -> Judgement:
+            judgement = unnamed(features)
+            patches = self.features_for(self.heads, features)
             direction = direction_of(patches.reshape(judgement.grid.size, -1), judgement.grid, self.bank)
             return judgement._replace(kind=self.kinds.name(direction))
 
@@ -135,7 +146,7 @@ class BankWithHead(BankWithLessons):
 
         return DecideWithHeads(
             measure=self.bank.module(),
-            decide=self.decision_module(),
+            decide=self._started.decision_module(),
             logits=self.heads.module(),
             distance_weights=self.heads.distance_weights,
             scale=self.scale,

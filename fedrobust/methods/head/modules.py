@@ -21,7 +21,9 @@ class Logits(nn.Module):
         self.intercepts = as_buffer(intercepts)
 
     def forward(self, patches: Tensor) -> Tensor:
-        hidden = functional.gelu(patches.flatten(1, 2) @ self.first + self.biases, approximate="tanh")
+        hidden = functional.gelu(
+            patches.flatten(1, 2)[..., : len(self.first)] @ self.first + self.biases, approximate="tanh"
+        )
         return ((hidden.unflatten(2, self.second.shape) * self.second).sum(3) + self.intercepts).transpose(1, 2)
 
 

@@ -15,25 +15,25 @@ from fedrobust.methods.lessons.bank import Measurements, WhitenedBank
 from fedrobust.methods.lessons.discriminant import (
     BANK_WEIGHT,
     LEAST_LENGTH,
-    LEAST_SPREAD,
     Discriminant,
     lesson_scores,
     scale_lessons,
     weighted_out_of_fold,
 )
+from fedrobust.methods.lessons.layout import Layout
 from fedrobust.methods.lessons.model import BankWithLessons, score_of
 from fedrobust.methods.lessons.pooling import Chosen, Offer, nonzero
 from fedrobust.methods.lessons.shared import SharedLessons
+from fedrobust.methods.lessons.standardising import Scale, stand_out_by_place
 from fedrobust.methods.settings import Settings
 from fedrobust.models.base import Arrays
 from fedrobust.models.false_alarms import GoodScores
+from fedrobust.models.fitted_tail import fitted_threshold
 from fedrobust.models.suspects import far_below_defects, find_suspects, robust_deviation
 
-# A few good images say little of how far the next batch's mean patch will lie, so that score's scale is fixed.
-_WHOLE_IMAGE_RATIO = 1.5
-_WHOLE_IMAGE_SPREAD = 0.1
 _FURTHER_WEIGHT = 0.5  # beside the main lesson, in finding suspects
 _SINGLE_LESSON_MARGIN = 3  # standard deviations that one site's lesson must gain to count like the pooled one
+_HEADROOM = 4.0  # standard deviations, over the number of groups
 
 
 def _robustly_standardised(scores: np.ndarray, good_count: int) -> np.ndarray:
@@ -50,28 +50,11 @@ class Shares(NamedTuple):
     cut: float
 
 
-def share_false_alarms(
-    by_bank: np.ndarray, by_learned: np.ndarray, groups: np.ndarray, rate: float, highest_cut: float
-) -> Shares:
-    """Lower the good images' learned levels until they no longer lift the threshold above the `highest_cut`."""
-    needed = GoodScores(np.where(by_bank > highest_cut, np.inf, by_learned), groups).quantile(rate)
-    excess = max(0.0, needed - highest_cut)
-    levels = np.maximum(by_bank, by_learned - excess)
-    return Shares(excess, levels, GoodScores(levels, groups).quantile(rate))
-
-
 class GoodLevels(NamedTuple):
-    """The good images' levels, each without its own fold: the bank's `[n, 2]` and the lessons' `[n, m]`."""
+    """The good images' levels, each without its own fold: the bank's `[n, s]` and the lessons' `[n, m]`."""
 
     bank: np.ndarray
     lessons: np.ndarray
-
-
-class _Scale(NamedTuple):
-    """The location and spread of the logarithms of the bank's two scores."""
-
-    location: np.ndarray
-    spread: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -105,12 +88,13 @@ class Origins:
 
     Attributes:
         rows: For each of the bank's rows, the position of its image, or -1 if that was not measured.
-        means: The same for the bank's mean patches.
+        means: The same for the bank's mean patches, and `exemplars` for those of its layout.
         may_be_suspect: For each image; false where the user has confirmed it, or has switched the check off.
     """
 
     rows: np.ndarray
     means: np.ndarray
+    exemplars: np.ndarray
     may_be_suspect: np.ndarray
 
 
@@ -127,6 +111,7 @@ class Learner:
         origins: None in a run that was stored before labels were checked.
         unchecked: The learner that this one is, less its suspects. The bank keeps the scale and the highest
             threshold that it had there, so that no lesson can move them.
+        fits_tail: False in a run that was stored with no `origins`, whose stated false alarms are a quantile's.
     """
 
     site: int
@@ -141,6 +126,7 @@ class Learner:
     directions: np.ndarray
     origins: Origins | None = None
     unchecked: "Learner | None" = None
+    fits_tail: bool = True
     _by_suspects: dict[tuple[int, ...], "Learner"] = field(default_factory=dict, init=False)
 
     def learn(
@@ -162,7 +148,7 @@ class Learner:
         checked = self._without(suspects) if suspects else self
         offer, standardised = checked._adopt(shared, teaches)
         levels = standardised.good_levels
-        scores = GoodScores(score_of(np.hstack(levels).max(1), standardised.cut), checked.groups)
+        scores = GoodScores(score_of(np.hstack(levels).max(1), standardised.cut), checked.groups, fitted=1.0)
         return Learned(checked._model(offer, standardised), scores, suspects, levels)
 
     def _adopt(self, shared: SharedLessons, teaches: np.ndarray) -> tuple[Offer, _Standardised]:
@@ -192,10 +178,24 @@ class Learner:
         by_bank = bank_levels.max(1)
 
         # The bank keeps half of the false alarms: lessons that would raise the threshold further are turned down.
-        highest_cut = min(self._quantile(by_bank, rate / 2), self._highest_cut)
-        excess, _, cut = share_false_alarms(by_bank, by_lessons.max(1, initial=-np.inf), self.groups, rate, highest_cut)
+        highest_cut = min(self._quantile(by_bank, rate / 2), self.highest_cut)
+        by_learned = by_lessons.max(1, initial=-np.inf)
+        excess, _, cut = self.share_false_alarms(by_bank, by_learned, self.groups, highest_cut)
         good_levels = GoodLevels(bank_levels, by_lessons - excess)
         return _Standardised(scaled.lessons, scaled.bank_weights, offsets + excess, good_levels, cut)
+
+    def share_false_alarms(
+        self, by_bank: np.ndarray, by_learned: np.ndarray, groups: np.ndarray, highest_cut: float
+    ) -> Shares:
+        """Lower the good images' learned levels until they no longer lift their quantile above the `highest_cut`."""
+        rate = self.settings.false_alarm_rate
+        needed = GoodScores(np.where(by_bank > highest_cut, np.inf, by_learned), groups).quantile(rate)
+        excess = max(0.0, needed - highest_cut)
+        levels = GoodScores(np.maximum(by_bank, by_learned - excess), groups)
+        cut = levels.quantile(rate)
+        if self.fits_tail:
+            cut = min(fitted_threshold(levels, rate), max(highest_cut + self.headroom, cut))
+        return Shares(excess, levels.values, cut)
 
     def _caught(self, standardised: _Standardised, counted: np.ndarray) -> int:
         """How many of the site's `counted` defects these lessons and the bank reject."""
@@ -213,7 +213,7 @@ class Learner:
             weights=standardised.bank_weights.astype(np.float32),
             offsets=standardised.offsets.astype(np.float32),
             centre=self._discriminant.centre.astype(np.float32),
-            cut=np.array([standardised.cut, self._highest_cut]),
+            cut=np.array([standardised.cut, self.highest_cut + self.headroom]),
             adopted=offer.adopted,
             declined=offer.declined,
         )
@@ -234,6 +234,7 @@ class Learner:
                 suspicion += _FURTHER_WEIGHT * _robustly_standardised(further, good_count)
         good, defects = np.split(suspicion, [good_count])
         stand_out = find_suspects(good) & ~far_below_defects(good, defects)
+        stand_out |= stand_out_by_place(self._bank_levels(self.own_scores), self.bank.score_names)
         return tuple(np.flatnonzero(stand_out & self.origins.may_be_suspect).tolist())
 
     def _without(self, suspects: tuple[int, ...]) -> "Learner":
@@ -244,9 +245,10 @@ class Learner:
         stays = ~np.isin(np.arange(len(self.groups)), suspects)
         rows = self.bank.rows[~np.isin(self.origins.rows, suspects)]
         means = self.bank.means[~np.isin(self.origins.means, suspects)]
+        layout = self.bank.layout and self.bank.layout.take(~np.isin(self.origins.exemplars, suspects))
         self._by_suspects[suspects] = replace(
             self,
-            bank=replace(self.bank, rows=rows, means=means) if len(rows) and len(means) else self.bank,
+            bank=replace(self.bank, rows=rows, means=means, layout=layout) if len(rows) and len(means) else self.bank,
             good=self.good.take(stays),
             folds=self.folds[stays],
             groups=np.unique(self.groups[stays], return_inverse=True)[1],
@@ -263,22 +265,22 @@ class Learner:
         return (np.log(scores) - self._scale.location) / self._scale.spread
 
     @cached_property
-    def _scale(self) -> _Scale:
-        if self.unchecked:
-            return self.unchecked._scale
-        patches, whole = np.log(self.own_scores.astype(np.float64)).T
-        whole_location = whole.mean() + max(np.log(_WHOLE_IMAGE_RATIO), 2 * whole.std())
-        patch_spread = max(patches.std(), LEAST_SPREAD)
-        return _Scale(np.array([patches.mean(), whole_location]), np.array([patch_spread, _WHOLE_IMAGE_SPREAD]))
+    def _scale(self) -> Scale:
+        return self.unchecked._scale if self.unchecked else Scale.of(self.own_scores, self.bank.score_names)
 
     @cached_property
-    def _highest_cut(self) -> float:
-        """The level that no lesson can lift the threshold above. Other sites' rows lower it, but for rounding."""
+    def highest_cut(self) -> float:
+        """The level that no lesson can lift the quantile above. Other sites' rows lower it, but for rounding."""
         if self.unchecked:
-            return self.unchecked._highest_cut
+            return self.unchecked.highest_cut
         half_rate = self.settings.false_alarm_rate / 2
         both = (self.own_scores, self.good.scores)
         return max(self._quantile(self._bank_levels(scores).max(1), half_rate) for scores in both)
+
+    @property
+    def headroom(self) -> float:
+        """How far above the highest cut a fitted tail may put the threshold. No other site can move it."""
+        return _HEADROOM / len(set((self.unchecked or self).groups))
 
     @cached_property
     def _discriminant(self) -> Discriminant:
@@ -297,6 +299,7 @@ class Learner:
         """All that was measured, for a learner whose bank has no other site's rows."""
         arrays = {"folds": self.folds, "groups": self.groups, "taught": self.directions}
         arrays |= {"bank_rows": self.bank.rows, "bank_means": self.bank.means}  # its model may lack the suspects'
+        arrays |= self.bank.layout.dump() if self.bank.layout else {}
         for prefix, record in (("good", self.good), ("defects", self.defects), ("origins", self.origins)):
             arrays |= {f"{prefix}_{name}": array for name, array in (vars(record) if record else {}).items()}
         return arrays
@@ -309,7 +312,7 @@ class Learner:
         origins = None
         if "origins_rows" in arrays:
             origins = Origins(**stored("origins", Origins))
-            bank = replace(bank, rows=arrays["bank_rows"], means=arrays["bank_means"])
+            bank = replace(bank, rows=arrays["bank_rows"], means=arrays["bank_means"], layout=Layout.load(arrays))
         good = Measurements(**stored("good", Measurements))
         return cls(
             site=site,
@@ -323,4 +326,5 @@ class Learner:
             defects=Measurements(**stored("defects", Measurements)),
             directions=arrays["taught"],
             origins=origins,
+            fits_tail=origins is not None,
         )

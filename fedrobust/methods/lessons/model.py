@@ -11,7 +11,8 @@ import numpy as np
 from fedrobust.bank.search import Search
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
-from fedrobust.methods.lessons.bank import SCORE_NAMES, WhitenedBank
+from fedrobust.data.specks import Steps
+from fedrobust.methods.lessons.bank import WhitenedBank
 from fedrobust.methods.lessons.scale import BEST_CANDIDATES, LEAST_DISTANCE, MOST_EXPONENT, SLOPE
 from fedrobust.models.base import Arrays, Judge, Judgement, Model, Scorer
 from fedrobust.models.growth import NewImages
@@ -32,7 +33,7 @@ class Levels:
     """Some images' standardised scores.
 
     Attributes:
-        bank: `[n, 2]`, of `SCORE_NAMES`.
+        bank: `[n, s]`, of the bank's scores, which have these `names`.
         lessons: `[n, m]`.
         patches: `[n, h w]`, from which the map is made.
         distances: `[n, h w]`, to the bank; 0 where a patch is ignored.
@@ -40,6 +41,7 @@ class Levels:
     """
 
     bank: np.ndarray
+    names: Sequence[str]
     lessons: np.ndarray
     patches: np.ndarray
     distances: np.ndarray
@@ -47,7 +49,7 @@ class Levels:
 
     @property
     def by_name(self) -> dict[str, np.ndarray]:
-        of_the_bank = dict(zip(SCORE_NAMES, self.bank.T, strict=True))
+        of_the_bank = dict(zip(self.names, self.bank.T, strict=True))
         return {**of_the_bank, "lesson": self.lessons.max(1, initial=-np.inf), **self.further}
 
 
@@ -82,10 +84,14 @@ class BankWithLessons(Model):
         dim = len(self.bank.origin)
         count = len(self.offsets)
         shapes = {"directions": (count, dim), "weights": (count,), "offsets": (count,), "centre": (dim,), "cut": (2,)}
-        for name, shape in (shapes | dict.fromkeys(("location", "spread"), (len(SCORE_NAMES),))).items():
+        for name, shape in (shapes | dict.fromkeys(("location", "spread"), (len(self.bank.score_names),))).items():
             array = getattr(self, name)
             require(array.shape == shape and np.isfinite(array).all(), f"its {name} must be finite, of shape {shape}")
         require(self.spread.min() > 0, "its spread must be above 0")
+
+    @property
+    def speck_steps(self) -> Steps:
+        return self.bank.speck_steps
 
     @property
     def most_threshold(self) -> float:
@@ -93,7 +99,7 @@ class BankWithLessons(Model):
         return math.exp(SLOPE * (self.cut[1] - self.cut[0]))
 
     def standardised(self, scores: np.ndarray) -> np.ndarray:
-        """The bank's `[n, 2]` scores, in standard deviations above the good images'."""
+        """The bank's `[n, s]` scores, in standard deviations above the good images'."""
         return (np.log(scores) - self.location) / self.spread
 
     def level_of(self, score: float) -> float:
@@ -143,7 +149,7 @@ class BankWithLessons(Model):
 
         return Decide(
             grid=self.bank.watched.shape,
-            layout=self.bank.layout,
+            lengths=self.bank.lengths,
             location=self.location,
             spread=self.spread,
             directions=self.directions,
@@ -165,8 +171,9 @@ class BankWithLessons(Model):
     def judge(self, search: Search) -> Judge:
         scorers = [part.scorer(search) for part in self.parts]
 
-        def by_the_highest(patches: np.ndarray) -> Judgement:
-            levels = self.levels([score(patches)[None] for score in scorers])
+        def by_the_highest(features: np.ndarray) -> Judgement:
+            pairs = zip(self.parts, scorers, strict=True)
+            levels = self.levels([score(self.features_for(part, features))[None] for part, score in pairs])
             by_name = levels.by_name
             return Judgement(self._grids(levels)[0], max(by_name, key=lambda name: by_name[name][0]))
 
@@ -185,16 +192,19 @@ class BankWithLessons(Model):
         measured = self.bank.unpack(packed)
         distances = self.bank.patch_distances(packed)
         by_bank = self.standardised(measured.scores)
-        # Whichever of the bank's scores is highest, the map has the shape of the distances.
-        shape = np.log(distances.clip(LEAST_DISTANCE) / measured.scores[:, :1]) / self.spread[0]
-        patches = by_bank.max(1, keepdims=True) + shape
+        maps = np.log(self.bank.maps(packed).clip(LEAST_DISTANCE))
+        # The whole image has no map, and takes the shape of the distances.
+        shape = (maps[:, 0] - np.log(measured.scores[:, :1])) / self.spread[0]
+        further = (maps[:, 1:] - self.location[2:, None]) / self.spread[2:, None]
+        patches = np.maximum(by_bank[:, :2].max(1, keepdims=True) + shape, further.max(1, initial=-np.inf))
 
         along = (measured.vectors - self.centre) @ self.directions.T
         by_candidate = along * measured.distances[:, :, None] + by_bank[:, :1, None] * self.weights - self.offsets
         farthest = np.argsort(-distances, kind="stable")[:, : self.bank.candidates]
         candidates = np.arange(len(packed))[:, None], farthest
         patches[candidates] = np.maximum(patches[candidates], by_candidate.max(2, initial=-np.inf))
-        return Levels(by_bank, np.sort(by_candidate, 1)[:, -BEST_CANDIDATES:].mean(1), patches, distances)
+        by_lessons = np.sort(by_candidate, 1)[:, -BEST_CANDIDATES:].mean(1)
+        return Levels(by_bank, self.bank.score_names, by_lessons, patches, distances)
 
     def _grids(self, levels: Levels) -> np.ndarray:
         of_the_image = np.max(list(levels.by_name.values()), 0)[:, None]

@@ -65,6 +65,11 @@ class MeasuredSite:
         """The bank of the good photos that it learns from."""
         return self._builder.bank
 
+    @property
+    def copies(self) -> list[Photo]:
+        """Varied copies of some of the good photos that it learns from."""
+        return self._builder.copies
+
     def measure(self, photos: Sequence[Photo]) -> Measurements:
         return measure(self.images.store, self.bank, photos)
 
@@ -101,9 +106,11 @@ class MeasuredSite:
         good = self._builder.measure_out_of_fold(images.folds, shared_rows, images.site) if bank.others else self._good
         may_be_suspect = [self.settings.check_labels and not photo.confirmed for photo in self.measured_photos]
         larger = self._bank_with_accepted
+        own = self._builder.origins(self.measured_photos)
         origins = Origins(
-            rows=_padded(self._builder.photo_of_each_row(self.measured_photos), len(larger.rows)),
-            means=_padded(self._builder.photo_of_each_mean(self.measured_photos), len(larger.means)),
+            rows=_padded(own.rows, len(larger.rows)),
+            means=_padded(own.means, len(larger.means)),
+            exemplars=_padded(own.exemplars, len(larger.layout.exemplars) if larger.layout else 0),
             may_be_suspect=np.array(may_be_suspect),
         )
         return Learner(
@@ -122,7 +129,9 @@ class MeasuredSite:
 
     @cached_property
     def _builder(self) -> BankBuilder:
-        return BankBuilder(self.images.store, self.images.good, self.settings.rule.bank_size, self.settings.seed)
+        images = self.images
+        size = self.settings.rule.bank_size
+        return BankBuilder(images.store, images.good, size, self.settings.seed, images.smallest_defect)
 
     @cached_property
     def _bank_with_accepted(self) -> WhitenedBank:
