@@ -12,6 +12,7 @@ from fedrobust.core.hashing import digest
 from fedrobust.data.holdout import all_but
 from fedrobust.data.images import Photo
 from fedrobust.data.truth import marked_patches
+from fedrobust.data.variation import NOISELESS_COPIES
 from fedrobust.methods.head.drawing import with_defect
 from fedrobust.methods.head.network import fold_of
 from fedrobust.methods.head.scale import NEAREST, DistanceScale
@@ -101,12 +102,17 @@ class TrainingPhotos:
         by_photo |= dict(zip(others, self.site.distances(others), strict=True))
         return np.array([by_photo[photo] for photo in self._good])
 
+    @property
+    def _copies(self) -> list[Photo]:
+        """Those without noise: a head that has learned to pass noise passes faint defects under it too."""
+        return self.site.copies[:NOISELESS_COPIES]
+
     def _copies_distances(self) -> np.ndarray:
         """Each copy is measured by the bank that lacks its photo, where there is one."""
         bank_without = {photo.sha256: fold.bank for fold in self.site.out_of_fold for photo in fold.photos}
         store = self.site.images.store
         return np.vstack(
-            [distances_to(store, bank_without.get(copy.sha256, self.site.bank), [copy]) for copy in self.site.copies]
+            [distances_to(store, bank_without.get(copy.sha256, self.site.bank), [copy]) for copy in self._copies]
         )
 
     def _patches(self, photo: Photo) -> np.ndarray:
@@ -167,12 +173,10 @@ class TrainingPhotos:
         left_out = {photo.sha256 for photo in suspects}
         good = [
             *zip(self._good, self._kept("distances of good photos", self._good_distances), strict=True),
-            *zip(self.site.copies, self._kept("distances of copies", self._copies_distances), strict=True),
+            *zip(self._copies, self._kept("distances of copies", self._copies_distances), strict=True),
         ]
         # Defects are varied too, or a head would learn that a moved or blurred part is a good one.
-        varied = [
-            photo.varied(number) for number, photo in enumerate(self.site.images.defective[: len(self.site.copies)])
-        ]
+        varied = [photo.varied(number) for number, photo in enumerate(self.site.images.defective[: len(self._copies)])]
         bank = self.site.bank
         return Examples(
             good=[self._example(photo, distances) for photo, distances in good if photo.sha256 not in left_out],

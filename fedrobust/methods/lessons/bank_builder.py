@@ -16,6 +16,7 @@ from fedrobust.data.holdout import all_but, cluster_numbers
 from fedrobust.data.ignore import watched_patches
 from fedrobust.data.images import Photo
 from fedrobust.data.specks import Steps, steps_for
+from fedrobust.data.variation import COPIES
 from fedrobust.features.store import FeatureStore
 from fedrobust.methods.lessons.bank import Measurements, Statistics, WhitenedBank, centred_rows
 from fedrobust.methods.lessons.layout import Layout, leading_axes
@@ -25,7 +26,6 @@ from fedrobust.models.merge import thin
 from fedrobust.scoring.cached import Scoring
 
 NOT_MEASURED = -1
-_VARIED_COPIES = 24
 _VARIED_ROWS = 0.3  # of the bank's size, on top of it
 _FORGIVEN = 0.8  # of a shift of the mean patch that is like those of the copies
 _MOST_EXEMPLARS = 48
@@ -90,7 +90,7 @@ class BankBuilder:
     @cached_property
     def copies(self) -> list[Photo]:
         """Copies of some photos under other light, moved, blurred or noisy."""
-        return [self._shuffled[number % len(self.photos)].varied(number) for number in range(_VARIED_COPIES)]
+        return [self._shuffled[number % len(self.photos)].varied(number) for number in range(COPIES)]
 
     @cached_property
     def _copies_means(self) -> np.ndarray:
