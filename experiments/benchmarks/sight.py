@@ -160,11 +160,11 @@ def python(source: Path | None, *arguments: object) -> str:
 
 
 def with_specks(data: str, frame: str, seed: int) -> list[dict]:
-    """Specks are drawn anywhere in the frame, on photos that pass without one."""
+    """Specks are drawn on photos that pass without one, where they have detail, and plain ones also anywhere."""
     folder, unseen = trained(data, FRAMES[frame], seed)
     model = load_model(folder)
     pictures = [picture for picture in map(read_image, unseen) if not model.predict(picture).is_defective]
-    specks = [Speck(8, 0)] * PLAIN_SPECKS
+    specks = [Speck(8, 0), Speck(8, 0, places=1)] * PLAIN_SPECKS
     if data == "bottle":
         specks += [Speck(size, 0, contrast) for size, contrast in product(SIZES, CONTRASTS)] * SPECKS
     rows = []
@@ -173,7 +173,8 @@ def with_specks(data: str, frame: str, seed: int) -> list[dict]:
         specked = replace(speck, seed=1000 * seed + number).drawn_on(picture)
         is_light = bool((np.asarray(specked) > np.asarray(picture)).any())
         found = {"shade": "light" if is_light else "dark", "caught": model.predict(specked).is_defective}
-        rows.append({"size": speck.diameter, "contrast": speck.contrast} | found)
+        where = "anywhere" if speck.places == 1 else "on detail"
+        rows.append({"size": speck.diameter, "contrast": speck.contrast, "where": where} | found)
     common = {"set": data, "frame": frame, "seed": seed, "false alarms": 1 - len(pictures) / len(unseen)}
     return [common | row for row in rows]
 
@@ -203,10 +204,10 @@ def specks() -> None:
     found = pd.DataFrame([row for run in runs for row in kept(f"specks {run}", lambda run=run: with_specks(*run))])
     plain = found[(found["size"] == 8) & (found.contrast == PLAIN)]
     print("plain specks of 8 pixels")
-    print(plain.groupby(["set", "frame", "shade"]).caught.agg(["mean", "count"]).round(3).to_string())
+    print(plain.groupby(["set", "frame", "where", "shade"]).caught.agg(["mean", "count"]).round(3).to_string())
     print(found.groupby(["set", "frame"])["false alarms"].mean().round(3).to_string())
     if "bottle" in sets:
-        bottles = found[found.set == "bottle"]
+        bottles = found[(found.set == "bottle") & (found["where"] == "on detail")]
         print(bottles.pivot_table("caught", ["frame", "contrast"], "size").round(2).to_string())
         plot(bottles, ARGUMENTS.output_dir / "specks.png")
 

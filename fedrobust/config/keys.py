@@ -106,7 +106,7 @@ class Data(Record):
         if self.smallest_defect_mm:
             require(scale, f"data.smallest_defect_mm: needs data.mm_per_pixel, and site {name} has none")
             assert scale
-            pixels = self.smallest_defect_mm / scale
+            pixels = round(self.smallest_defect_mm / scale, 6)
             require(pixels >= 1, f"data.smallest_defect_mm: is less than a pixel of site {name}, which is {scale:g} mm")
         own = {"mm_per_pixel": scale, "smallest_defect_px": pixels}
         return self.model_copy(update=own | {"mm_per_pixel_by_site": {}, "smallest_defect_mm": None})

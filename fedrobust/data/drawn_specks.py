@@ -9,6 +9,9 @@ from fedrobust.data.ignore import at_size
 
 _TRIES = 200
 _WHITE = 255
+_SURROUNDINGS = 1 / 18  # of the picture's shorter side, each way
+
+Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -18,25 +21,30 @@ class Speck:
     Attributes:
         contrast: By how many grey levels it differs from the surface, which is lighter or darker as there is room.
             By default it is plain: white on a dark surface, and black on a light one.
+        places: It goes to the one with the most detail among this many random places. On a plain background it would
+            be easier to find than on the part.
     """
 
     diameter: int
     seed: int
     contrast: int = _WHITE
+    places: int = 4
 
-    def _box(self, size: tuple[int, int], ignore: np.ndarray | None) -> tuple[int, int, int, int]:
-        """A square that no ignore mask touches. If there is no room for one, it has a watched pixel in its middle."""
+    def centre(self, picture: Image.Image, ignore: np.ndarray | None = None) -> Point:
+        """A place where it touches no ignore mask. If there is no room for that, it is a watched pixel."""
         rng = np.random.default_rng(self.seed)
         side = self.diameter
-        ignored = np.zeros(size[::-1], bool) if ignore is None else at_size(ignore, size)
-        for left, top in rng.integers(0, np.subtract(size, side).clip(0) + 1, (_TRIES, 2)).tolist():
-            if not ignored[top : top + side, left : left + side].any():
-                return left, top, left + side, top + side
-        top, left = (rng.choice(np.argwhere(~ignored)) - side // 2).tolist()
-        return left, top, left + side, top + side
+        ignored = np.zeros(picture.size[::-1], bool) if ignore is None else at_size(ignore, picture.size)
+        corners = rng.integers(0, np.subtract(picture.size, side).clip(0) + 1, (_TRIES, 2)).tolist()
+        free = [(x + side / 2, y + side / 2) for x, y in corners if not ignored[y : y + side, x : x + side].any()]
+        if not free:
+            y, x = rng.choice(np.argwhere(~ignored)).tolist()
+            return x + 0.5, y + 0.5
+        return max(free[: self.places], key=lambda point: _detail_around(picture, point))
 
-    def drawn_on(self, picture: Image.Image, ignore: np.ndarray | None = None) -> Image.Image:
-        box = self._box(picture.size, ignore)
+    def drawn_at(self, picture: Image.Image, centre: Point) -> Image.Image:
+        left, top = (round(each - self.diameter / 2) for each in centre)
+        box = (left, top, left + self.diameter, top + self.diameter)
         surface = np.asarray(picture.crop(box), int)
         change = self.contrast if surface.mean() < _WHITE / 2 else -self.contrast
         offsets = np.arange(self.diameter) - (self.diameter - 1) / 2
@@ -44,3 +52,13 @@ class Speck:
         marked = picture.copy()
         marked.paste(Image.fromarray((surface + change).clip(0, _WHITE).astype(np.uint8)), box, disc)
         return marked
+
+    def drawn_on(self, picture: Image.Image, ignore: np.ndarray | None = None) -> Image.Image:
+        return self.drawn_at(picture, self.centre(picture, ignore))
+
+
+def _detail_around(picture: Image.Image, point: Point) -> float:
+    reach = max(1, _SURROUNDINGS * min(picture.size))
+    x, y = point
+    box = (max(0, x - reach), max(0, y - reach), min(picture.width, x + reach), min(picture.height, y + reach))
+    return float(np.std(picture.crop(box).convert("L")))

@@ -294,12 +294,19 @@ class Photo:
 
     def view(self) -> Image.Image:
         """What a model sees of the photo."""
-        picture = self.pose.cut_out(self._frame()) if self.pose else self._frame()
+        frame = self._with_speck(self.speck) if self.speck else self._frame()
+        picture = self.pose.cut_out(frame) if self.pose else frame
         if self.variation is not None:
             picture = varied(picture, self.variation)
-        if self.speck:
-            picture = self.speck.drawn_on(picture, self.ignore)
         return blanked(picture, self.ignore)
+
+    def _with_speck(self, speck: Speck) -> Image.Image:
+        """The frame with a speck on its part. Turning the part upright then blurs it, as it would a real one."""
+        frame = self._frame()
+        if not self.pose:
+            return speck.drawn_on(frame, self.ignore)
+        x, y, _ = self.pose.to_frame @ [*speck.centre(self.pose.cut_out(frame), self.ignore), 1]
+        return speck.drawn_at(frame, (x, y))
 
 
 @lru_cache(maxsize=2**16)

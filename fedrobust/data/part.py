@@ -23,7 +23,7 @@ CANDIDATES = 6
 ITERATIONS = 5
 COARSER = 3  # times the step of the fine level
 LEAST_LIKENESS = 0.6
-SECOND_PART = 0.85  # of the first one's likeness
+MOST_OVERLAP = 0.25  # of a second part's watched pixels, with the first one's crop
 MOST_OUTSIDE = 0.005  # of the watched pixels
 _FINE_SIDE = 96
 _LEAST_SIDE = 32  # pixels
@@ -147,6 +147,18 @@ class Kernels(NamedTuple):
     masks: np.ndarray
 
 
+class Candidates(NamedTuple):
+    """Some `[n, 3]` poses, their correlations with the template, and where its watched points `[2, n, m]` then lie."""
+
+    poses: np.ndarray
+    fits: np.ndarray
+    points: np.ndarray
+
+    def are_whole(self, frame_size: Size) -> np.ndarray:
+        is_outside = (self.points < 0) | (self.points > np.reshape(frame_size, (2, 1, 1)))
+        return np.asarray(is_outside.any(0).mean(1) <= MOST_OUTSIDE)
+
+
 @dataclass(frozen=True, eq=False)
 class Template:
     """A crop `[height, width, 3]` of a good photo around its part, and the ignore mask that is drawn on that crop."""
@@ -238,35 +250,45 @@ class Template:
         squared_lengths = correlated(padded**2, masks) - correlated(padded, masks) ** 2 / counts
         return np.asarray(correlated(padded, values) / np.sqrt(squared_lengths.clip(self.levels[0].least_length ** 2)))
 
+    def _candidates(
+        self, likeness: np.ndarray, centres: np.ndarray, coarse: np.ndarray, fine: np.ndarray
+    ) -> Candidates:
+        """The best few places of `likeness` `[turns, centres]`, each at another turn, and refined."""
+        coarse_level, fine_level = self.levels
+        by_turn = likeness.max(1) - TURN_PENALTY * np.abs(TURNS)
+        is_peak = (by_turn >= np.roll(by_turn, 1)) & (by_turn >= np.roll(by_turn, -1))
+        chosen = np.argsort(-(by_turn + 2 * is_peak), kind="stable")[:CANDIDATES]
+        poses = np.column_stack([centres[:, likeness[chosen].argmax(1)].T, TURNS[chosen]])
+        poses = fine_level.refined(fine, coarse_level.refined(coarse, poses))
+        return Candidates(poses, fine_level.seen(fine, poses) @ fine_level.values, _placed(self.watched_offsets, poses))
+
+    def _covers(self, pose: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """For each of the frame's points `[2, ...]`, whether it lies in the crop of a part with that pose."""
+        x, y, turn = pose
+        across, down = _placed(points.reshape(2, -1) - [[x], [y]], np.array([[0, 0, -turn]]))
+        is_within = (2 * np.abs(across) <= self.size[0]) & (2 * np.abs(down) <= self.size[1])
+        return np.asarray(is_within.reshape(points.shape[1:]))
+
     def locate(self, frame: Image.Image) -> Pose:
         misfit = self.misfit(frame.size)
         if misfit:
             return Pose(frame.width / 2, frame.height / 2, 0, self.size, misfit)
-        coarse_level, fine_level = self.levels
         coarse, fine = self._shrunk_levels(frame)
         likeness = self._likeness(coarse).reshape(len(TURNS), -1)
-        rows, columns = np.indices(coarse.shape).reshape(2, -1)
-        centres = (np.stack([columns, rows], 1) + 0.5) * coarse_level.step
+        centres = (np.indices(coarse.shape)[::-1].reshape(2, -1) + 0.5) * self.levels[0].step
 
-        by_turn = likeness.max(1) - TURN_PENALTY * np.abs(TURNS)
-        is_peak = (by_turn >= np.roll(by_turn, 1)) & (by_turn >= np.roll(by_turn, -1))
-        chosen = np.argsort(-(by_turn + 2 * is_peak), kind="stable")[:CANDIDATES]
-        poses = np.column_stack([centres[likeness[chosen].argmax(1)], TURNS[chosen]])
-        poses = fine_level.refined(fine, coarse_level.refined(coarse, poses))
-        fits = fine_level.seen(fine, poses) @ fine_level.values
-        best = int((fits - TURN_PENALTY * np.abs(poses[:, 2])).argmax())
-        x, y, turn = poses[best].tolist()
+        first = self._candidates(likeness, centres, coarse, fine)
+        best = int((first.fits - TURN_PENALTY * np.abs(first.poses[:, 2])).argmax())
+        pose = first.poses[best]
+        second = self._candidates(np.where(self._covers(pose, centres), -1, likeness), centres, coarse, fine)
+        are_apart = self._covers(pose, second.points).mean(1) <= MOST_OVERLAP
 
-        points = _placed(self.watched_offsets, poses[best, None])[:, 0].T
-        outside = ((points < 0) | (points > frame.size)).any(1).mean()
-        on_template = _placed((centres - (x, y)).T, np.array([[0, 0, -turn]]))[:, 0].T
-        elsewhere = (2 * np.abs(on_template) > self.size).any(1)
-        second = likeness.max(0)[elsewhere].max(initial=-1)
         error = ""
-        if fits[best] < LEAST_LIKENESS:
+        if first.fits[best] < LEAST_LIKENESS:
             error = "shows no part that is like the template"
-        elif outside > MOST_OUTSIDE:
+        elif not first.are_whole(frame.size)[best]:
             error = "does not show the whole part"
-        elif second > SECOND_PART * likeness.max():
+        elif ((second.fits >= LEAST_LIKENESS) & second.are_whole(frame.size) & are_apart).any():
             error = "shows more than one part"
+        x, y, turn = pose.tolist()
         return Pose(x, y, turn, self.size, error)

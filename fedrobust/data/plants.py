@@ -64,7 +64,8 @@ def _check(entry: Entry, kind: str, framing: Framing, intake: Intake) -> _Checke
     _check_framing(photo)
     pose = photo.pose
     if pose and framing.template_file and not entry.defective:  # a defect may have left little that is like it
-        require(not pose.error, f"{entry.path}: {pose.error} (the template is {framing.template_file.path})")
+        advice = f"the template, {framing.template_file.path}, must be a close crop of one part, and not resized"
+        require(not pose.error, f"{entry.path}: {pose.error} ({advice})")
     warn_if_a_mask(entry.path, image, kind)
     sample = Sample(photo, kind)
     with intake.passing_over("its mask is not used"):

@@ -91,28 +91,40 @@ class PartFinder(nn.Module):
         squared_lengths = (squares - sums.square() / counts).clamp(min=self.coarse.least_length**2)
         return (functional.conv2d(padded, self.kernels) / squared_lengths.sqrt()).flatten(2)
 
+    def _candidates(self, likeness: Tensor, coarse: Tensor, fine: Tensor) -> tuple[Tensor, Tensor]:
+        """The best few poses `[n, candidates, 3]`, and their correlations with the template."""
+        by_turn = likeness.amax(2) - part.TURN_PENALTY * self.turns.abs()
+        is_peak = (by_turn >= by_turn.roll(1, 1)) & (by_turn >= by_turn.roll(-1, 1))
+        chosen = (by_turn + 2 * is_peak.float()).topk(part.CANDIDATES).indices
+        poses = torch.cat([self.centres[likeness.argmax(2).gather(1, chosen)], self.turns[chosen][:, :, None]], 2)
+        poses = self.fine.refined(fine, self.coarse.refined(coarse, poses))
+        return poses, (self.fine.seen(fine, poses) * self.fine.centred).sum(2)
+
+    def _are_whole(self, poses: Tensor) -> Tensor:
+        inside = _is_within(_placed(self.watched_offsets, poses), self.frame_size).float().mean(2)
+        return 1 - inside <= part.MOST_OUTSIDE
+
+    def _covers(self, pose: Tensor, points: Tensor) -> Tensor:
+        """Whether the points `[n, k, m, 2]` lie in the crops of the parts with the poses `[n, 1, 3]`."""
+        away = points - pose[:, :, None, :2]
+        return _is_within(_turned(away[..., 0], away[..., 1], -pose[:, :, 2:]) + self.size / 2, self.size)
+
     def forward(self, levels: Tensor) -> tuple[Tensor, Tensor]:
         grey = ((levels * self.luma).sum(1, keepdim=True) + 0.5).floor()
         fine = (functional.avg_pool2d(grey, self.step) + 0.5).floor()
         coarse = functional.avg_pool2d(fine, part.COARSER)
         likeness = self._likeness(coarse)
 
-        by_turn = likeness.amax(2) - part.TURN_PENALTY * self.turns.abs()
-        is_peak = (by_turn >= by_turn.roll(1, 1)) & (by_turn >= by_turn.roll(-1, 1))
-        chosen = (by_turn + 2 * is_peak.float()).topk(part.CANDIDATES).indices
-        poses = torch.cat([self.centres[likeness.argmax(2).gather(1, chosen)], self.turns[chosen][:, :, None]], 2)
-        poses = self.fine.refined(fine, self.coarse.refined(coarse, poses))
-        fits = (self.fine.seen(fine, poses) * self.fine.centred).sum(2)
+        poses, fits = self._candidates(likeness, coarse, fine)
         best = (fits - part.TURN_PENALTY * poses[:, :, 2].abs()).argmax(1, keepdim=True)
         pose = poses.gather(1, best[:, :, None].expand(-1, 1, 3))
+        is_found = (fits.gather(1, best) >= part.LEAST_LIKENESS) & self._are_whole(pose)
 
-        outside = 1 - _is_within(_placed(self.watched_offsets, pose), self.frame_size).float().mean((1, 2))
-        away = self.centres - pose[:, :, :2]
-        on_template = _turned(away[:, :, 0], away[:, :, 1], -pose[:, :, 2]) + self.size / 2
-        second = torch.where(_is_within(on_template, self.size), -1.0, likeness.amax(1)).amax(1)
-        is_like = fits.gather(1, best)[:, 0] >= part.LEAST_LIKENESS
-        is_alone = second <= part.SECOND_PART * likeness.amax((1, 2))
-        return pose[:, 0], is_like & (outside <= part.MOST_OUTSIDE) & is_alone
+        elsewhere = torch.where(self._covers(pose, self.centres[None, None]), -1.0, likeness)
+        others, other_fits = self._candidates(elsewhere, coarse, fine)
+        overlap = self._covers(pose, _placed(self.watched_offsets, others)).float().mean(2)
+        are_parts = (other_fits >= part.LEAST_LIKENESS) & self._are_whole(others) & (overlap <= part.MOST_OVERLAP)
+        return pose[:, 0], is_found[:, 0] & (are_parts.float().amax(1) == 0)
 
     def cut_out(self, levels: Tensor, poses: Tensor) -> Tensor:
         poses = poses[:, None, None]

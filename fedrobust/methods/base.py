@@ -42,6 +42,7 @@ class Method(ABC):
             `cross_validate`, so its defective photos are tested although they teach.
         has_own_bank: A site can keep a bank of its own beside the shared model.
         trains_on_held_out: Its models learn from held-out photos too, which only `Model.unaware_of` can then test.
+        looks_for_specks: Its models also see each frame at the camera's own resolution.
         when_private: The method that runs in its place where privacy protects whole images, if it cannot.
         why_not_private: The reason for that.
         lost_when_merged_again: What a model lacks once sites are taken out and the stand-alone rounds are merged
@@ -56,6 +57,7 @@ class Method(ABC):
     is_personal: ClassVar[bool] = False
     has_own_bank: ClassVar[bool] = False
     trains_on_held_out: ClassVar[bool] = False
+    looks_for_specks: ClassVar[bool] = False
     when_private: ClassVar[str | None] = None
     why_not_private: ClassVar[str] = "no bank can protect whole images"
     lost_when_merged_again: ClassVar[str] = ""

@@ -46,8 +46,9 @@ def _shrinking(plan: Plan) -> Iterator[str]:
     if factors.max() > _HEAVY_SHRINKING:
         sides = zip(factors, spec.tiles, spec.size, strict=True)
         tiles = [max(1, min(math.ceil(n * factor / 2), MAX_INPUT_SIDE * n // side)) for factor, n, side in sides]
+        lost = "a faint mark or a scratch" if plan.method.looks_for_specks else "a defect"
         yield (
-            f"images of {size[0]:.0f} x {size[1]:.0f} are shrunk {factors.max():.1f} times, so a defect under about "
+            f"images of {size[0]:.0f} x {size[1]:.0f} are shrunk {factors.max():.1f} times, so {lost} under about "
             f'{2 * factors.max():.0f} pixels wide may vanish; --set "preprocessing.tiles={tiles}" keeps more'
         )
 

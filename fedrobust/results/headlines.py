@@ -135,7 +135,7 @@ def _cost_of_the_attack(category: Summary) -> Headline:
 
 
 def _size(sight: Summary) -> str:
-    return f"{sight['px']} pixels" + (f" ({sight['mm']:.2g} mm)" if sight["mm"] else "")
+    return f"{sight['px']} pixels" + (f" ({sight['mm']:,.4g} mm)" if sight["mm"] else "")
 
 
 def _smallest_found(sites: list[Summary]) -> Headline:
@@ -150,7 +150,8 @@ def _smallest_found(sites: list[Summary]) -> Headline:
     where = f"At site {worst['name']}, which sees least, the" if len(sites) > 1 else "The"
     evidence = (
         f"{where} model caught {sight['caught']} of {sight['drawn']} black or white specks of that size, drawn on "
-        "held-out good photos. A fainter defect must be larger."
+        "a few held-out good photos where they have detail. So few specks make this a rough figure, and a fainter "
+        "defect must be larger."
     )
     short = [site["name"] for site in sites if _misses_what_matters(site["sight"])]
     if short:

@@ -24,7 +24,8 @@ _LEDGER = "differential_privacy.ledger_dir"
 # They name files and devices, or protect the site, so no invitation may set them.
 _LOCAL = (
     *("data.root", "data.manifest", "data.ignore_masks", "data.confirmed_good", "model.weights", "model.use_faiss"),
-    *("data.templates", "data.mm_per_pixel", "data.mm_per_pixel_by_site", "data.smallest_defect_px"),
+    *("data.templates", "data.mm_per_pixel", "data.mm_per_pixel_by_site"),
+    *("data.smallest_defect_px", "data.smallest_defect_mm"),
     *(_LEDGER, "differential_privacy.reply_seconds"),
 )
 _LOCAL_SECTIONS = ("training", "output", "fairness", "attack")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conveyor import CROP, FRAME, anywhere, frame, in_frame, part
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from fedrobust import FedRobustError
 from fedrobust.data.part import Pose, Template
@@ -20,6 +20,11 @@ def template(request):
     return Template(np.asarray(conveyor.template(np.random.default_rng(0))), ignore)
 
 
+def damaged(picture):
+    ImageDraw.Draw(picture).ellipse((76, 62, 100, 86), "black")
+    return picture
+
+
 def unfit_frames():
     rng = np.random.default_rng(2)
     return [
@@ -27,6 +32,7 @@ def unfit_frames():
         ("shows no part", Image.new("RGB", FRAME)),
         ("does not show the whole part", frame(rng, (part(rng), 45, 150, 0))),
         ("shows more than one part", frame(rng, (part(rng), 100, 150, 20), (part(rng), 290, 150, -70))),
+        ("shows more than one part", frame(rng, (part(rng), 100, 150, 20), (damaged(part(rng)), 290, 150, -70))),
     ]
 
 
@@ -48,6 +54,12 @@ def test_a_frame_without_one_whole_part_says_so(template):
     assert "less than 1/200" in template.locate(Image.new("RGB", (3000, 2000))).error
 
 
+def test_the_edge_of_the_next_part_is_no_second_part(template):
+    rng = np.random.default_rng(4)
+    pose = template.locate(frame(rng, (part(rng), 150, 150, 10), (part(rng), 385, 150, 0)))
+    assert not pose.error and pose.x == pytest.approx(150, abs=0.5)
+
+
 def test_a_point_of_the_part_goes_to_its_place_in_the_frame_and_back():
     placed = (180.0, 140.0, 130.0)
     pose = Pose(*placed[:2], math.radians(placed[2]), CROP)
@@ -67,7 +79,7 @@ def test_torch_finds_cuts_and_refuses_as_numpy_does(template):
     levels = torch.tensor(np.array(pictures, np.float32)).permute(0, 3, 1, 2)
     finder = PartFinder(template, FRAME)
     poses, has_part = finder(levels)
-    assert has_part.tolist() == [True] * 4 + [False] * 4
+    assert has_part.tolist() == [True] * 4 + [False] * 5
     heat = rng.random(CROP[::-1], np.float32)
     for at, picture in enumerate(fit):
         pose = template.locate(picture)

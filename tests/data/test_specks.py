@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
+from fedrobust.config.keys import Data
 from fedrobust.data.drawn_specks import Speck
 from fedrobust.data.specks import channels_of, speck_contrasts, steps_for
 from fedrobust.data.variation import moved, varied
@@ -92,3 +93,15 @@ def test_varied_copies_differ_from_each_other_and_never_from_run_to_run():
     picture = noise(0, 40, 20)
     copies = [varied(picture, number).tobytes() for number in range(24)]
     assert len({picture.tobytes(), *copies}) == 25 and varied(picture, 7).tobytes() == copies[7]
+
+
+def test_drawn_specks_mostly_miss_a_plain_background():
+    pixels = np.full((180, 180, 3), 100, np.uint8)
+    pixels[:, 90:] += np.random.default_rng(0).integers(0, 30, (180, 90, 1), np.uint8)
+    on_the_part = [Speck(4, seed).centre(Image.fromarray(pixels))[0] > 90 for seed in range(200)]
+    assert 0.85 < np.mean(on_the_part) < 1  # of four places, all miss it once in 16 times
+
+
+@pytest.mark.parametrize(("millimetres", "pixels"), [(0.3, 3), (0.6, 6), (0.7, 7), (1.2, 12)])
+def test_millimetres_give_whole_pixels_where_they_should(millimetres, pixels):
+    assert Data(mm_per_pixel=0.1, smallest_defect_mm=millimetres).at_site("north").smallest_defect_px == pixels

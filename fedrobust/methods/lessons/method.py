@@ -42,6 +42,7 @@ class Lessons(Method):
     """
 
     is_personal = True
+    looks_for_specks = True
     own_attacks = attacks.ATTACKS
 
     def __init__(self, settings: Settings) -> None:
