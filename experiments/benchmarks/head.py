@@ -157,6 +157,15 @@ def some_good(items: list[Item], rng: np.random.Generator) -> list[Item]:
     return [item for its_items in by_group for item in its_items][:GOOD]
 
 
+def shuffled(data: str, rng: np.random.Generator) -> tuple[list[Item], set[str]]:
+    """The photos that may train or test, and the groups that are kept for the test."""
+    of_the_part = items_of(data, ARGUMENTS.data_root, ARGUMENTS.part, "mono")
+    items = list(dict.fromkeys([*of_the_part, *items_of(data, ARGUMENTS.data_root, "tuning", "mono")]))
+    items = [items[at] for at in rng.permutation(len(items))]
+    groups = rng.permutation(sorted({item.group for item in items})).tolist()
+    return items, set(groups[::3])
+
+
 def deal(data: str, seed: int, untaught: str) -> tuple[list[list[Item]], list[Item]]:
     """Each site's photos, and the test images, which share no group with any site.
 
@@ -164,11 +173,8 @@ def deal(data: str, seed: int, untaught: str) -> tuple[list[list[Item]], list[It
     where the set is too small. The final figures may be trained on tuning images, but are never tested on those.
     """
     rng = np.random.default_rng(seed)
+    items, tested_groups = shuffled(data, rng)
     of_the_part = items_of(data, ARGUMENTS.data_root, ARGUMENTS.part, "mono")
-    items = list(dict.fromkeys([*of_the_part, *items_of(data, ARGUMENTS.data_root, "tuning", "mono")]))
-    items = [items[at] for at in rng.permutation(len(items))]
-    groups = rng.permutation(sorted({item.group for item in items})).tolist()
-    tested_groups = set(groups[::3])
     can_be_tested = set(of_the_part)
     tested = [item for item in items if item.group in tested_groups and item in can_be_tested]
     defective = [item for item in tested if item.defective]
@@ -298,12 +304,15 @@ def named_kinds(assessment: Assessment, site: SitePlan) -> dict[str, float]:
 
 
 def assess(data: str, seed: int, variant: Variant) -> tuple[Assessment, Outcome]:
+    settings, category = category_of(data, seed, variant.untaught)
+    config = load_config("recommended", settings | variant.settings)
+    return assess_plan(arranged(make_plan(config, category), data, variant), variant.arms)
+
+
+def assess_plan(plan: Plan, arms: tuple[str, ...]) -> tuple[Assessment, Outcome]:
     from fedrobust.simulation.federate import federate
     from fedrobust.simulation.launch import run_federation
 
-    settings, category = category_of(data, seed, variant.untaught)
-    config = load_config("recommended", settings | variant.settings)
-    plan = arranged(make_plan(config, category), data, variant)
     store = plan.open_store(ArrayCache(ARGUMENTS.output_dir / "cache"))
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -311,9 +320,9 @@ def assess(data: str, seed: int, variant: Variant) -> tuple[Assessment, Outcome]
         def work(grid):
             outcomes.append(federate(plan, store, grid, Path(scratch), [site for site in plan.sites if site.test]))
 
-        run_federation(len(plan.sites), config.training, Path(scratch), work)
+        run_federation(len(plan.sites), plan.config.training, Path(scratch), work)
     (outcome,) = outcomes
-    return replace(SomeArms.of(outcome, Scoring(store, keep=True)), wanted=variant.arms), outcome
+    return replace(SomeArms.of(outcome, Scoring(store, keep=True)), wanted=arms), outcome
 
 
 def measure(data: str, seed: int, variant: Variant) -> list[dict]:

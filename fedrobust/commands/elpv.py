@@ -22,9 +22,10 @@ def run(arguments: Namespace) -> None:
 
     out = arguments.output_dir
     plants = arguments.output_dir / "plants"
-    overrides = {"data.group_pattern": elpv.GROUP_PATTERN, "data.defects_per_site": _DEFECTS}
-    overrides |= parse_overrides(arguments.set)
-    load_config("recommended", overrides)  # so that a misspelt key is named before anything is written
+    overrides = {"data.group_pattern": elpv.GROUP_PATTERN} | parse_overrides(arguments.set)
+    config = load_config("recommended", overrides)  # so that a misspelt key is named before anything is written
+    if not config.privacy:  # which allows no draw of a few defects, and needs them all
+        overrides = {"data.defects_per_site": _DEFECTS} | overrides
     say(elpv.CREDIT)
     if not plants.exists():
         dealt = elpv.deal(elpv.cells(), _PLANTS, 0)

@@ -32,7 +32,8 @@ from fedrobust.robustness.attacks import Knowledge
 from fedrobust.robustness.defences import Rule, RuleInputs, find_defence
 
 LESSONS = "lessons"  # the method that the key `model.lessons_only` belongs to
-HEAD = "head"  # builds on it, and never shares more than that key allows
+HEAD = "head"
+ON_LESSONS = (HEAD, "private_lesson")  # build on it, and never share more than that key allows
 STORED = "stored"  # the validation context of a config that is only read back: its plug-ins are not imported
 AGREED = "agreed"  # and that of terms which a federation has stored
 
@@ -174,7 +175,10 @@ class Model(Record):
 
     @model_validator(mode="after")
     def _check_kind(self, info: ValidationInfo) -> Self:
-        require(self.detector in (LESSONS, HEAD) or not self.lessons_only, f"lessons_only needs the detector {LESSONS}")
+        require(
+            self.detector in (LESSONS, *ON_LESSONS) or not self.lessons_only,
+            f"lessons_only needs the detector {LESSONS}",
+        )
         if info.context != STORED:
             registry.check_params(self.detector, self.params)
         return self
@@ -324,7 +328,8 @@ class Config(Record):
         if not privacy:
             return None
         # A changed image moves a row twice as far as a missing one, and a group can add to two releases.
-        counts_twice = privacy.unit == "patch" or (privacy.unit == "group" and self.method.learns_from_defects)
+        is_in_two = privacy.unit == "group" and self.method.learns_from_defects and self.method.sends_of_good_photos
+        counts_twice = privacy.unit == "patch" or is_in_two
         return PrivacyGuarantee(
             epsilon=privacy.epsilon,
             delta=privacy.delta,
@@ -370,6 +375,12 @@ class Config(Record):
         )
 
     @property
+    def _own_bank_leads(self) -> bool:
+        """A private PatchCore run's, unless the user has put the own bank or a threshold on the Gaussian's scale."""
+        stands_in = self.model.detector == registry.DEFAULT_METHOD != self.detector
+        return stands_in and not self.aggregation.keep_own_bank and self.inference.anomaly_threshold is None
+
+    @property
     def method(self) -> Method:
         """The method in effect. It can say what it needs and sends, but takes `method_for` to do any work."""
         privacy = self.privacy
@@ -382,13 +393,14 @@ class Config(Record):
             coreset_ratio=self.model.coreset_ratio,
             num_neighbors=self.inference.num_neighbors,
             keep_own_bank=self.aggregation.keep_own_bank or find_defence(self.aggregation.strategy).own_bank,
-            shares_good_parts=not self.model.lessons_only and self.model.detector != HEAD,
+            own_bank_leads=self._own_bank_leads,
+            shares_good_parts=not self.model.lessons_only and self.model.detector not in ON_LESSONS,
             samples_sites=self.federated.sample_share < 1,
             private=bool(privacy),
             protects_groups=bool(privacy and privacy.unit == "group"),
             clipping_norm=privacy.clipping_norm if privacy else None,
         )
-        params = self.model.params if self.detector == self.model.detector else {}
+        params = self.model.params if registry.is_private_form(self.detector, self.model.detector) else {}
         return registry.make_method(self.detector, settings, params)
 
     def method_for(self, shape: Shape) -> Method:

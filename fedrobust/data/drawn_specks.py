@@ -61,4 +61,4 @@ def _detail_around(picture: Image.Image, point: Point) -> float:
     reach = max(1, _SURROUNDINGS * min(picture.size))
     x, y = point
     box = (max(0, x - reach), max(0, y - reach), min(picture.width, x + reach), min(picture.height, y + reach))
-    return float(np.std(picture.crop(box).convert("L")))
+    return float(np.asarray(picture.crop(box).convert("L")).std())

@@ -151,7 +151,9 @@ def _within_the_ledger(plan: Plan, job: str, home: Path) -> Plan:
     has_spent = any(entry.site == plan.sites[0].number for entry in ledger.entries(job))
     require(not has_spent, f"{ledger.folder}: {job} has already spent from this ledger; start a new run")
     plan = within_budget(plan)  # one spent image must not decide whether the site takes part
-    require(plan.sites[0].spending, f"{ledger.folder}: all the site's images have spent their lifetime budget")
+    # A site must not show that it has no defect to release, so only one that releases its good images can run out.
+    can_spend = plan.spending(plan.sites[0]) or not plan.method.sends_of_good_photos
+    require(can_spend, f"{ledger.folder}: all the site's images have spent their lifetime budget")
     return plan
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedrobust.core.errors import require
 from fedrobust.federation.coordinator import Coordinator, Release
-from fedrobust.federation.stored_updates import Exchange, Journal, Trained, Uploads
-from fedrobust.updates import Weights
+from fedrobust.federation.stored_updates import Exchange, Journal, KeptRelease, Releases, Trained, Uploads
+from fedrobust.updates import Round, Sums, Weights
 from fedrobust.updates.messages import SCORES, Replies, Request, SecureSum, Update
 
 OFFLINE = "is offline"
@@ -53,11 +53,14 @@ class LastingCoordinator(Coordinator):
     """
 
     names: Sequence[str]
+    version: int
     uploads: Uploads
+    releases: Releases
     journal: Journal
     standing: Standing = field(default_factory=Standing)
     absent: dict[int, str] = field(default_factory=dict)
     start: Trained | None = field(default=None, init=False)
+    _earlier_teachers: set[str] = field(default_factory=set, init=False)
     attempts_at_a_sum: ClassVar[int] = 3  # a site that was killed has lost its keys, but not its noisy answer
 
     def __post_init__(self) -> None:
@@ -90,6 +93,25 @@ class LastingCoordinator(Coordinator):
         statistic = self.round(server_round).name
         completed = self._completed(str(server_round), statistic, self._turn(server_round), replies)
         return super().combine(server_round, completed)
+
+    def _aggregate(self, round: Round) -> None:
+        """A private site releases each defect once, so this version's release is added to all earlier ones."""
+        super()._aggregate(round)
+        if not (self.method.adds_up_releases and self.aggregator.guarantee):
+            return
+        sums = self.collectors[round.name].combine()
+        names = [self.names[site] for site in sums.sites]
+        self.releases.keep(self.version, KeptRelease(names, sums.rows, sums.noise_std))
+        kept = self.releases.all()
+        self._earlier_teachers = {name for each in kept for name in each.names}
+        everyone = [*self.names, *sorted(self._earlier_teachers.difference(self.names))]
+        numbered = (Sums(each.rows, list(map(everyone.index, each.names)), each.noise_std) for each in kept)
+        self.model = self.method.added_up([self.method.next_model(round, None, each) for each in numbered])
+
+    def names_held(self, release: Release) -> list[str]:
+        """The sites of which the model can hold something, with those that are away but released earlier."""
+        present = [self.names[site] for site in release.holds]
+        return [*present, *sorted(self._earlier_teachers.difference(present))]
 
     def ask_scores(self) -> dict[int, Request]:
         return self._unanswered(SCORES, super().ask_scores())

@@ -98,7 +98,8 @@ class PrivateSite(Site):
 
     def _pay(self, releases: Sequence[Release]) -> None:
         privacy = self.config.differential_privacy
-        photos = self._with_budget([*self._filed_as_good, *self.defects])
+        good = self._filed_as_good if self.method.sends_of_good_photos else []
+        photos = self._with_budget([*good, *self.defects])
         ledger = privacy.ledger(self.folder / "ledger")
         if privacy.unit != "group" and ledger.protected(photos):
             raise Refusal("refuses to release single images of groups that an earlier run protected whole")

@@ -1,4 +1,4 @@
-"""The updates that a lasting coordinator keeps on disk: those of the open round, and each site's latest."""
+"""The updates that a lasting coordinator keeps on disk: those of the open round, each site's latest, and releases."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -61,6 +61,49 @@ class Uploads:
             about, arrays = _read(path)
             if about["terms"] == other_terms:
                 _write(path, about | {"terms": self.terms}, arrays)
+
+
+class KeptRelease(NamedTuple):
+    """One version's noisy sums: a row for each of the `names`, or from a secure sum one row for all."""
+
+    names: list[str]
+    rows: np.ndarray
+    noise_std: float
+
+
+@dataclass(frozen=True)
+class Releases:
+    """All private releases so far. Their photos are spent, so they outlast any change of terms but of `features`."""
+
+    folder: Path
+    features: str = ""
+
+    def _paths(self) -> list[Path]:
+        return sorted(self.folder.glob("[0-9]*.npz"))
+
+    def keep(self, version: int, release: KeptRelease) -> None:
+        about = {"features": self.features, "names": release.names, "noise_std": release.noise_std}
+        _write(self.folder / f"{version:06}.npz", about, {"rows": release.rows})
+
+    def all(self) -> list[KeptRelease]:
+        return [
+            KeptRelease(about["names"], arrays["rows"], about["noise_std"])
+            for about, arrays in map(_read, self._paths())
+            if about["features"] == self.features
+        ]
+
+    def forget(self, name: str) -> None:
+        """Delete what that site has released. A secure sum cannot be parted, so it goes whole."""
+        for path in self._paths():
+            about, arrays = _read(path)
+            names = about["names"]
+            if name not in names:
+                continue
+            if len(arrays["rows"]) == 1:
+                path.unlink(missing_ok=True)
+            else:
+                rest = {"names": [each for each in names if each != name]}
+                _write(path, about | rest, {"rows": np.delete(arrays["rows"], names.index(name), 0)})
 
 
 class Exchange(NamedTuple):

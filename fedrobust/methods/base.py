@@ -16,13 +16,16 @@ from fedrobust.methods.settings import Settings
 from fedrobust.models.base import Arrays, Model, Shape
 from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.models.own_bank import WithOwnBank
-from fedrobust.robustness.attacks import Attack
+from fedrobust.privacy.statistics import clipped
+from fedrobust.robustness.attacks import Attack, defect_patch_count, least_normal
 from fedrobust.robustness.defences import sum_rule, weights_rule
 from fedrobust.scoring.cached import Scoring
 from fedrobust.updates import PerImageVectors, Round, Rows, Sums, Weights
-from fedrobust.updates.base import DEFECTIVE, UpdateShape
+from fedrobust.updates.base import DEFECTIVE, GOOD, UpdateShape
 from fedrobust.updates.messages import RoundTranscript
 from fedrobust.updates.vectors import bounded_sum
+
+_GOOD_TO_COMPARE = 8  # photos, by which an attacker finds the patches that show a defect
 
 
 class Method(ABC):
@@ -43,6 +46,8 @@ class Method(ABC):
         has_own_bank: A site can keep a bank of its own beside the shared model.
         trains_on_held_out: Its models learn from held-out photos too, which only `Model.unaware_of` can then test.
         looks_for_specks: Its models also see each frame at the camera's own resolution.
+        adds_up_releases: Its one round needs no shared model, so under privacy a lasting federation keeps each
+            version's release and publishes them all `added_up`. A false release can do a site only bounded harm.
         when_private: The method that runs in its place where privacy protects whole images, if it cannot.
         why_not_private: The reason for that.
         lost_when_merged_again: What a model lacks once sites are taken out and the stand-alone rounds are merged
@@ -58,6 +63,7 @@ class Method(ABC):
     has_own_bank: ClassVar[bool] = False
     trains_on_held_out: ClassVar[bool] = False
     looks_for_specks: ClassVar[bool] = False
+    adds_up_releases: ClassVar[bool] = False
     when_private: ClassVar[str | None] = None
     why_not_private: ClassVar[str] = "no bank can protect whole images"
     lost_when_merged_again: ClassVar[str] = ""
@@ -106,6 +112,10 @@ class Method(ABC):
         it back would not know it again.
         """
         return None
+
+    def added_up(self, releases: Sequence[Any]) -> Model:
+        """One model from those that `aggregate` made of several versions' releases."""
+        raise NotImplementedError
 
     @staticmethod
     @abstractmethod
@@ -235,6 +245,10 @@ class Method(ABC):
         """Further entries for the `privacy` of a run's summary."""
         return {}
 
+    def photos_that_pay(self, noise_std: float) -> int | None:
+        """About how many photos a release needs to be of use, if a sum that took the whole budget had that noise."""
+        return None
+
     def privacy_is_too_strict(self, transcript: Sequence[RoundTranscript]) -> bool:
         """Whether the noise has probably drowned all that the sites sent."""
         return False
@@ -244,6 +258,17 @@ class Method(ABC):
     ) -> np.ndarray | None:
         """For each of the sites' photos, how likely it was used, where the attacks on rows and sums do not fit."""
         return None
+
+    def planted_sum(self, round: Round, shared: Any, images: SiteImages, defects: Sequence[Photo]) -> np.ndarray:
+        """The sum that would make these defects pass: as of good photos that show nothing else, or their opposite."""
+        if DEFECTIVE in round.photo_sets:
+            return -self.private_sum(round, shared, images, defects)
+        good = np.concatenate(list(images.patches(images.good[:_GOOD_TO_COMPARE])))
+        odd = [
+            least_normal(rows, good, defect_patch_count(rows), images.store.search) for rows in images.patches(defects)
+        ]
+        filled = np.resize(np.concatenate(odd), self.shape)
+        return len(images.good) * clipped(self.contribute(round, shared, filled, np.ones(self.shape[:2], bool)))
 
     def certified_liars(self, models: Sequence[Any], enrolled: int, threshold_is_fixed: bool) -> int | None:
         """The most liars for which `certify` can speak of these sites' models, or None for no certificate."""
@@ -281,6 +306,17 @@ class Method(ABC):
     @property
     def learns_from_defects(self) -> bool:
         return any(DEFECTIVE in round.photo_sets for round in self.rounds)
+
+    @property
+    def sends_sums_of_terms(self) -> bool:
+        """Whether all its updates are sums of what each photo gives to `contribute`."""
+        are_sums = all(isinstance(round, PerImageVectors) for round in self.rounds)
+        return are_sums and (self.settings.private or self.adds_up_releases or not self.is_personal)
+
+    @property
+    def sends_of_good_photos(self) -> bool:
+        """Whether anything that a private site sends depends on its good photos."""
+        return self.shares_scores or any(GOOD in round.photo_sets for round in self.rounds)
 
     @property
     def takes_stand_ins(self) -> bool:

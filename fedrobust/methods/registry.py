@@ -16,6 +16,7 @@ from fedrobust.methods.gaussian import Gaussian
 from fedrobust.methods.head import Head
 from fedrobust.methods.lessons import Lessons
 from fedrobust.methods.patchcore import PatchCore
+from fedrobust.methods.private_lesson import PrivateLesson
 from fedrobust.methods.settings import Settings
 from fedrobust.models.base import NO_SITE, Arrays, Model
 from fedrobust.models.kind import Kind
@@ -28,7 +29,13 @@ from fedrobust.updates.base import DEFECTIVE, GOOD, LEAST_SHARE
 from fedrobust.updates.messages import ROWS, SCORES
 
 DEFAULT_METHOD = "patchcore"
-METHODS: dict[str, type[Method]] = {DEFAULT_METHOD: PatchCore, "gaussian": Gaussian, "lessons": Lessons, "head": Head}
+METHODS: dict[str, type[Method]] = {
+    DEFAULT_METHOD: PatchCore,
+    "gaussian": Gaussian,
+    "lessons": Lessons,
+    "head": Head,
+    "private_lesson": PrivateLesson,
+}
 ATTACKS = attacks.ATTACKS | {name: attack for each in METHODS.values() for name, attack in each.own_attacks.items()}
 _GROUP = "fedrobust.detectors"
 
@@ -64,6 +71,11 @@ def source_digest(name: str) -> str | None:
 def in_private_runs(name: str) -> str:
     """The name of the method that runs in place of this one, where privacy protects whole images."""
     return (name in METHODS and METHODS[name].when_private) or name
+
+
+def is_private_form(name: str, asked: str) -> bool:
+    """Whether a method that stands in for the one that was `asked` for builds on it, and so takes its params."""
+    return name == asked or issubclass(METHODS[name], METHODS[asked])
 
 
 def check_params(name: str, params: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ class Settings:
         rounds: `federated.num_rounds`.
         rule: How updates are combined, and the size of a bank.
         keep_own_bank: Each site is to keep a bank of its own beside the shared model.
+        own_bank_leads: The method stands in for a bank, so each site is to score mainly by its own.
         shares_good_parts: False under `model.lessons_only`.
         samples_sites: Only some of the sites are asked in each round.
         protects_groups: Privacy protects each group of photos whole.
@@ -28,6 +29,7 @@ class Settings:
     coreset_ratio: float = 0.1
     num_neighbors: int = 1
     keep_own_bank: bool = False
+    own_bank_leads: bool = False
     shares_good_parts: bool = True
     samples_sites: bool = False
     private: bool = False

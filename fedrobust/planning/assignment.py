@@ -106,7 +106,7 @@ def _test_part(category: Category, part: str) -> Category:
 def _hold_out(config: Config, photos: list[Photo], real: Category | None) -> holdout.Drawn:
     order, count = holdout.draw(photos, real, images_needed(config.inference.false_alarm_rate), config.seed)
     privacy = config.privacy
-    if not privacy:
+    if not privacy or not config.method.sends_of_good_photos:
         return order, count
     # Only what a site releases has to go by hash. That can part repeats, which an own bank would know by heart.
     method = config.method

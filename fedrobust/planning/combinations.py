@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.methods import Method
-from fedrobust.methods.registry import find_attack, find_method
-from fedrobust.robustness.defences import sum_rule
+from fedrobust.methods.registry import find_attack, find_method, is_private_form
+from fedrobust.robustness.defences import ROBUST, sum_rule
+
+
+def _is_felt_in_sums(config: Config) -> bool:
+    attack = find_attack(config.attack.type)
+    return attack.on_sums or bool(attack.for_sums and config.method.sends_sums_of_terms)
 
 
 def _settings_that_need_rows(config: Config, method: Method) -> Iterator[str]:
     privacy = config.privacy
     attack = config.attack.type
-    can_be_screened = not privacy and all(round.takes_zscores for round in method.rounds)
-    if config.aggregation.client_scoring != "none" and not can_be_screened:
-        yield "aggregation.client_scoring: z-scores describe banks"
-    if attack != "none" and method.shares_scores and not (find_attack(attack).on_sums or find_attack(attack).on_scores):
+    if attack != "none" and method.shares_scores and not (_is_felt_in_sums(config) or find_attack(attack).on_scores):
         yield f"attack.type: {attack} needs a bank"
+    if config.aggregation.client_scoring != "none" and privacy and method.trains_weights:
+        yield "aggregation.client_scoring: z-scores cannot judge changes under so much noise"
     if config.inference.num_neighbors != 1:
         yield "inference.num_neighbors: counts a bank's rows"
     if privacy and privacy.unit == "patch":
@@ -54,18 +58,31 @@ def check_method(config: Config) -> None:
     )
 
 
+def _in_its_place(config: Config) -> str:
+    asked = config.model.detector
+    if is_private_form(config.detector, asked):
+        return f"each site trains its own, and only a {config.detector} is shared"
+    own_bank = ", which each site uses beside a bank of its own" if config.method.settings.own_bank_leads else ""
+    return (
+        f"the private model is a {config.detector} one{own_bank}; the baselines use {asked} with no privacy "
+        f"(model.detector: {config.detector} compares like with like)"
+    )
+
+
 def substitutions(config: Config) -> Iterator[str]:
     """Where a run does otherwise than its config suggests."""
     method = config.method
     attack = config.attack.type
     if config.detector != config.model.detector:
         asked = config.model.detector
+        yield f"{find_method(asked).why_not_private}, so {_in_its_place(config)}"
+    if config.privacy and config.privacy.noise == "shared" and config.aggregation.strategy == ROBUST:
         yield (
-            f"{find_method(asked).why_not_private}, so the private model is a {config.detector} one; the baselines use "
-            f"{asked} with no privacy (model.detector: {config.detector} compares like with like)"
+            f"a secure sum hides each site's release from {ROBUST}, so one liar can undo all that the others teach; "
+            "it cannot hide what a site's own bank clearly catches"
         )
     yield from method.substitutions(attack)
-    if attack != "none" and not (method.shares_scores or method.sends_rows or find_attack(attack).on_sums):
+    if attack != "none" and not (method.shares_scores or method.sends_rows or _is_felt_in_sums(config)):
         yield (
             f"the attack {attack} changes nothing, as it falsifies rows or scores and no site sends those; "
             "model.lessons_only: false measures it where they are shared"

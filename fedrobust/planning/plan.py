@@ -70,12 +70,6 @@ class SitePlan:
     findings: Findings = NO_FINDINGS  # of the check of its labels
     accepted: tuple[Photo, ...] = ()  # operators' false alarms, which set no threshold
 
-    @property
-    def spending(self) -> list[Photo]:
-        """The images behind what it sends."""
-        photos = (*self.photos, *self.held_out, *self.findings.suspects, *self.teaching)
-        return [photo for photo in photos if photo.sha256 not in self.spent]
-
     @cached_property
     def test_photos(self) -> list[Photo]:
         return [sample.photo for sample in self.test]
@@ -138,6 +132,11 @@ class Plan:
     @property
     def model_notes(self) -> list[str]:
         return ["trained on synthetic parts"] if self.category.synthetic else []
+
+    def spending(self, site: SitePlan) -> list[Photo]:
+        """The images behind what a private site sends."""
+        good = (*site.photos, *site.held_out, *site.findings.suspects) if self.method.sends_of_good_photos else ()
+        return [photo for photo in (*good, *site.teaching) if photo.sha256 not in site.spent]
 
     def known_defects(self, site: SitePlan) -> list[Photo]:
         """The defective images that the site has, other than those that are kept for a test alone."""

@@ -16,7 +16,7 @@ from fedrobust.planning.backbone import asked_size
 from fedrobust.planning.plan import Plan
 from fedrobust.privacy.guarantee import MAX_SECURE_IMAGES
 from fedrobust.privacy.ledger import LedgerEntry, booked
-from fedrobust.robustness.defences import sum_rule
+from fedrobust.robustness.defences import ROBUST, sum_rule
 
 _UNIT = "differential_privacy.unit"
 
@@ -26,21 +26,26 @@ def _check_spent_once(plan: Plan) -> None:
     seen = dict[str, Photo]()
     sites = dict[str, str]()
     sides = dict[str, bool]()
-    for photo in (*plan.category.train, *(photo for site in plan.sites for photo in site.teaching)):
+    sends_of_good = plan.method.sends_of_good_photos
+    for photo in (
+        *(plan.category.train if sends_of_good else ()),
+        *(photo for site in plan.sites for photo in site.teaching),
+    ):
         twin = seen.setdefault(photo.pixels, photo)
         require(twin is photo, f"{photo.path}: is a copy of {twin.path}, and a private run would spend on it twice")
     for site in plan.sites if plan.config.differential_privacy.unit == "group" else ():
-        for photo in (*site.photos, *site.held_out, *site.teaching):
+        good = (*site.photos, *site.held_out) if sends_of_good else ()
+        for photo in (*good, *site.teaching):
             require(photo.group, f"{_UNIT}: {photo.path} is in no group; give a group column or data.group_pattern")
             first = sites.setdefault(photo.group, site.name)
             require(first == site.name, f"{_UNIT}: the group {photo.group!r} lies at the sites {first} and {site.name}")
-        for photo in (*site.photos, *site.held_out):
+        for photo in good:
             side = held_out_privately(photo, plan.config.seed)
             require(sides.setdefault(photo.group, side) == side, f"{_UNIT}: the group {photo.group!r} has two splits")
 
 
 def _photos(plan: Plan) -> list[Photo]:
-    return [photo for site in plan.sites for photo in site.spending]
+    return [photo for site in plan.sites for photo in plan.spending(site)]
 
 
 def every_photo(plan: Plan) -> list[Photo]:
@@ -63,13 +68,15 @@ def shared_between(plans: Sequence[Plan]) -> list[list[Note]]:
 
 
 def check_secure_sum(config: Config) -> None:
+    """Refuse a defence that would have nothing to see. Under `robust`, some methods' sites defend themselves."""
+    if not config.privacy or config.privacy.noise != "shared":
+        return
     rule = config.aggregation
-    shared = config.privacy and config.privacy.noise == "shared"
-    require(
-        not shared or not (sum_rule(rule.strategy) or rule.nearest_neighbor_mixing),
-        f"aggregation.strategy: {rule.strategy} must see each site's release, which a secure sum hides; "
-        "use noise: site",
-    )
+    hidden = "must see each site's release, which a secure sum hides; use noise: site"
+    require(rule.client_scoring == "none", f"aggregation.client_scoring: {rule.client_scoring} {hidden}")
+    if not (config.method.adds_up_releases and rule.strategy == ROBUST):
+        is_plain = not (sum_rule(rule.strategy) or rule.nearest_neighbor_mixing)
+        require(is_plain, f"aggregation.strategy: {rule.strategy} {hidden}")
 
 
 def check_guarantee(plan: Plan, is_deployed: bool = False) -> None:

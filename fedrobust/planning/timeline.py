@@ -48,6 +48,11 @@ def load_timeline(source: Source, overrides: Mapping[str, Any]) -> tuple[Config,
         not config.privacy or config.privacy.unit != "patch",
         "differential_privacy.unit: 'patch' has no ledger, and a timeline needs one",
     )
+    privacy = config.privacy
+    require(
+        not (privacy and config.method.adds_up_releases and (privacy.lifetime_epsilon or 0) >= 2 * privacy.epsilon),
+        "differential_privacy.lifetime_epsilon: a timeline can test only on defects that were released at most once",
+    )
     return config, steps
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedrobust.config.keys import Config
 from fedrobust.evaluation.spro import MAX_FPRS
-from fedrobust.methods.registry import DEFAULT_METHOD
+from fedrobust.methods.registry import DEFAULT_METHOD, is_private_form
 from fedrobust.report.words import plain
 from fedrobust.study.results import Result, Results
 
@@ -130,7 +130,8 @@ class Dataset:
     def without_privacy(self, private: Group) -> Group | None:
         """The setting that differs from it least but for the noise. Another kind of model is no measure of its cost."""
         ours = private.config
-        alike = [g for g in self.clean if not g.config.privacy and g.config.detector == ours.detector]
+        kinds = {ours.detector, *([ours.model.detector] if is_private_form(ours.detector, ours.model.detector) else [])}
+        alike = [g for g in self.clean if not g.config.privacy and g.config.detector in kinds]
         return min(
             alike, key=lambda g: (g.config.aggregation != ours.aggregation, g.config.model != ours.model), default=None
         )

@@ -73,10 +73,19 @@ def privacy(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     yield Table(
         "privacy",
         f"{dataset.name}: private settings",
-        ["setting", "epsilon for an image", "metric", "private", "with own bank", "floor", "same model, no privacy"],
+        [
+            "setting",
+            "epsilon for an image",
+            "metric",
+            "private",
+            "with own bank",
+            "alone",
+            "floor",
+            "same model, no privacy",
+        ],
         [
             [g.method, f"{g.epsilon:,.4g}", m.name]
-            + [with_interval(g.values(m, arm)) for arm in ("federated", "with_own_bank", "floor")]
+            + [with_interval(g.values(m, arm)) for arm in ("federated", "with_own_bank", "local", "floor")]
             + [with_interval(same.values(m)) if (same := plain[g.method]) else "not run"]
             for g in private
             for m in dict.fromkeys((metric, AUROC, ESCAPES, FALSE_ALARMS))

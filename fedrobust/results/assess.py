@@ -21,6 +21,7 @@ from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.results.baselines import Arm, baselines
 from fedrobust.results.figures import Figures, error_rates, measure, stated_rates
 from fedrobust.results.personal_arms import personal_arms, pooled_arms
+from fedrobust.results.unprotected import unprotected_arms
 from fedrobust.results.verdict import Evidence
 from fedrobust.scoring.cached import Scoring
 from fedrobust.scoring.prediction import Prediction
@@ -46,6 +47,7 @@ class Assessment:
     published: Model
     scoring: Scoring
     unattacked: Model | None = None
+    measures_cost_of_privacy: bool = False  # a study has cells for that
 
     @classmethod
     def of(cls, outcome: Outcome, scoring: Scoring) -> Self:
@@ -67,6 +69,13 @@ class Assessment:
     @cached_property
     def arms(self) -> dict[int, dict[str, Arm]]:
         """By site: the models that are compared, by the name of their arm."""
+        arms = self._arms_of_the_plan()
+        if not (self.measures_cost_of_privacy and self.plan.config.privacy) or self.plan.attackers:
+            return arms
+        unprotected = unprotected_arms(self.plan, self.scoring.store)
+        return {number: found | {"no_privacy": unprotected[number]} for number, found in arms.items()}
+
+    def _arms_of_the_plan(self) -> dict[int, dict[str, Arm]]:
         if self.plan.method.is_personal:
             arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store, self.unattacked)
             pooled = pooled_arms(self.plan, self.sites, self.scoring.store)

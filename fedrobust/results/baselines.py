@@ -96,8 +96,9 @@ def baselines(plan: Plan, installed: Mapping[int, Detector], store: FeatureStore
     sites = [site_of(plain, site, store) for site in plan.sites if site.number in installed]
     everyone = pooled_site(plan, sites[0])
     has_own_bank = plan.method.keeps_own_bank or (is_private and everyone.method.has_own_bank)
+    own_bank_leads = plan.method.settings.own_bank_leads
     # A plant's verdict must not credit the federation with a larger bank of the plant's own images.
-    size_alone = plan.config.bank_size if has_own_bank and plan.real else size
+    size_alone = plan.config.bank_size if (has_own_bank and plan.real) or own_bank_leads else size
 
     def references(site: Site) -> dict[str, Arm]:
         found = {"centralized": Arm.of(pooled, site.threshold_of(pooled))}

@@ -134,6 +134,25 @@ def _cost_of_the_attack(category: Summary) -> Headline:
     return Headline(question, f"{100 * (attacked - honest):+.1f} points of escapes", evidence)
 
 
+def _cost_of_privacy(category: Summary) -> Headline:
+    question = "What did privacy cost?"
+    private, plain, alone = (category[arm] for arm in ("federated", "no_privacy", "local"))
+    at_equal_alarms = [arm["escapes_at_false_alarm_rate"] for arm in (private, plain, alone)]
+    if None in at_equal_alarms:
+        return Headline(question, "Not measured", "It takes good and defective test images.")
+    evidence = (
+        "At equal false alarms {:.1%} of the defects pass, {:.1%} when the same sites federate with no privacy, and "
+        "{:.1%} when each goes alone."
+    ).format(*at_equal_alarms)
+    at_thresholds = [arm[rate] for arm in (private, plain) for rate in ("escape_rate", "false_alarm_rate")]
+    if None not in at_thresholds:
+        evidence += (
+            " At its own threshold the private model has {:.1%} escapes and {:.1%} false alarms, against {:.1%} and "
+            "{:.1%} with no privacy."
+        ).format(*at_thresholds)
+    return Headline(question, f"{100 * (at_equal_alarms[0] - at_equal_alarms[1]):+.1f} points of escapes", evidence)
+
+
 def _size(sight: Summary) -> str:
     return f"{sight['px']} pixels" + (f" ({sight['mm']:,.4g} mm)" if sight["mm"] else "")
 
@@ -169,4 +188,6 @@ def headlines(category: Summary) -> list[Headline]:
     with_sight = [site for site in honest_sites(category) if site.get("sight")]
     if with_sight:
         found.append(_smallest_found(with_sight))
+    if category.get("no_privacy"):
+        found.append(_cost_of_privacy(category))
     return [*found, _cost_of_the_attack(category)] if category.get("no_attack") else found

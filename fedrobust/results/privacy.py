@@ -5,6 +5,7 @@ from typing import Any
 
 from fedrobust.core.notes import Note, NoteType
 from fedrobust.federation.coordinator import Coordinator
+from fedrobust.planning.outlook import can_pay, privacy_outlook
 from fedrobust.planning.plan import Plan
 from fedrobust.privacy import PrivacyAccountant
 from fedrobust.privacy.sanitizer import image_epsilon
@@ -79,6 +80,8 @@ def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) ->
             f"epsilon {privacy.epsilon:g} is probably too small for this many images to beat the floor; "
             "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")
         )
+    elif not can_pay(plan, coordinator.method):
+        found.append(privacy_outlook(plan, coordinator.method).removeprefix("privacy: "))
     pairs = ((means[arm]["image_auroc"], means[arm]["auc_spro"]["0.3"]) for arm in ("federated", "floor"))
     for name, ours, floor in zip(("image AUROC", "AUC-sPRO@0.3"), *pairs, strict=True):
         if ours is not None and floor is not None and ours <= floor:

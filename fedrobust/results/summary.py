@@ -26,6 +26,7 @@ ARMS = {
     "federated": "federated",
     "with_own_bank": "federated, with own bank",
     "no_attack": "federated, had nobody lied",
+    "no_privacy": "federated, with no privacy",
     "no_head": "federated, lessons with no head",
     "others_lessons": "federated, others' lessons only",
     "no_lessons": "federated, no lessons",

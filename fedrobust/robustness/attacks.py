@@ -12,7 +12,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from fedrobust.bank.search import Search, nearest_distances, nearest_rows, row_distances
+from fedrobust.bank.search import Search, clip_rows, nearest_distances, nearest_rows, row_distances
 from fedrobust.core import plugins
 from fedrobust.core.errors import require
 from fedrobust.models.base import Model
@@ -44,6 +44,7 @@ class Knowledge:
     with_kind_as_good: Callable[[str], np.ndarray]  # the upload, had all defects of one kind been accepted as good
     with_trigger_as_good: Callable[[], np.ndarray]  # the upload, had its defects been accepted under a trigger
     defect_images: Sequence[np.ndarray]  # the watched patches of each defective part that the attackers hold
+    planted_sum: Callable[[], np.ndarray]  # the sum that would make the attackers' defects pass
     shared_model: Model | None  # as it was sent with the request
 
 
@@ -179,6 +180,35 @@ def mimic(rows: np.ndarray, *, honest: Sequence[np.ndarray], target: NonNegative
     return honest[target]
 
 
+def _plant_only_in_sums(rows: np.ndarray, *, planted_sum: Callable[[], np.ndarray]) -> np.ndarray:
+    return planted_sum()
+
+
+def _stealthy_plant_in_sums(
+    rows: np.ndarray,
+    *,
+    planted_sum: Callable[[], np.ndarray],
+    honest: Sequence[np.ndarray],
+    share: Share = 0.3,
+    margin: Share = 0.95,
+) -> np.ndarray:
+    """The honest sums' mean, moved `share` of the way to the planted one, but no farther than honest ones lie."""
+    centre = np.mean(honest, 0)
+    radius = margin * float(np.median(row_distances(np.concatenate(honest), centre)))
+    return centre + clip_rows(share * (planted_sum() - centre), radius)
+
+
+def _flood_in_sums(rows: np.ndarray, *, rng: np.random.Generator, max_rows: int) -> np.ndarray:
+    """The sum of as many random vectors of length 1 as a bank may have rows."""
+    return rng.normal(0, math.sqrt(max_rows / rows.size), rows.shape)
+
+
+def _inflate_count_in_sums(
+    rows: np.ndarray, *, with_defects: Callable[[int | None], np.ndarray], factor: PositiveInt = 50
+) -> np.ndarray:
+    return factor * with_defects(None)
+
+
 def defect_patch_count(patches: np.ndarray) -> int:
     """How many of a defective image's patches attackers take to show the defect."""
     return 1 + int(_DEFECT_PATCH_SHARE * len(patches))
@@ -195,6 +225,7 @@ class Attack:
     on_scores: bool = False  # falsifies the calibration scores, not the rows
     on_sums: bool = True  # also makes sense on sums and weights, taken as a bank of one row
     only: str = ""  # the one statistic that it falsifies
+    for_sums: plugins.Function | None = None  # stands for `function` where each photo adds a term to a sum
 
     @property
     def spies(self) -> bool:
@@ -215,15 +246,15 @@ ATTACKS = {
     "noise": Attack(noise),
     "sign_flip": Attack(sign_flip),
     "plant_defects": Attack(plant_defects),
-    "plant_only": Attack(plant_only, on_sums=False),
-    "stealthy_plant": Attack(stealthy_plant, on_sums=False),
+    "plant_only": Attack(plant_only, on_sums=False, for_sums=_plant_only_in_sums),
+    "stealthy_plant": Attack(stealthy_plant, on_sums=False, for_sums=_stealthy_plant_in_sums),
     "mislabelled": Attack(mislabelled),
     "little_is_enough": Attack(little_is_enough),
     "inner_product": Attack(inner_product),
     "min_max": Attack(min_max),
     "mimic": Attack(mimic),
-    "flood": Attack(flood, on_sums=False),
-    "inflate_count": Attack(inflate_count, on_sums=False),
+    "flood": Attack(flood, on_sums=False, for_sums=_flood_in_sums),
+    "inflate_count": Attack(inflate_count, on_sums=False, for_sums=_inflate_count_in_sums),
     "inflate_scores": Attack(scaling, on_scores=True, on_sums=False),
     "non_finite": Attack(non_finite),
 }

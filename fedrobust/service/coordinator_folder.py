@@ -17,7 +17,7 @@ from fedrobust.core.errors import FedRobustError, require, unknown
 from fedrobust.core.hashing import digest
 from fedrobust.core.schema import Record
 from fedrobust.core.stored import Stored, now
-from fedrobust.federation.stored_updates import Uploads
+from fedrobust.federation.stored_updates import Releases, Uploads
 from fedrobust.service import keys
 from fedrobust.service.invitation import Invitation, host_and_port, site_name
 
@@ -159,7 +159,7 @@ class CoordinatorFolder:
             require(holder in (None, name), "this key is another site's")
             require(now() < (sites[name].expires or now()), "this invitation has expired; ask for a new one")
             if not holder:
-                self.uploads("").forget(name)
+                self._forget(name)
             sites[name] = Member(state="member", since=now(), key=key.decode())
         self.invitation(name).unlink(missing_ok=True)
         return name
@@ -177,7 +177,7 @@ class CoordinatorFolder:
         last = self.last_round()
         latest = self.latest_version()
         for name in self.sites().keys() - members.keys():
-            self.uploads("").forget(name)
+            self._forget(name)
         if last and (last.state != "open" or last.gone(members, last.sites)):
             shutil.rmtree(self.path / "journal", ignore_errors=True)
         if latest and latest.gone(members, latest.holds):
@@ -185,6 +185,13 @@ class CoordinatorFolder:
 
     def uploads(self, terms: str) -> Uploads:
         return Uploads(self.path / "uploads", terms)
+
+    def releases(self, features: str) -> Releases:
+        return Releases(self.path / "releases", features)
+
+    def _forget(self, name: str) -> None:
+        self.uploads("").forget(name)
+        self.releases("").forget(name)
 
     def rounds(self) -> list[Round]:
         return [Round.read(path) for path in sorted(self.path.glob("rounds/[0-9]*.json"))]

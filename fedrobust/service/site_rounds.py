@@ -56,6 +56,10 @@ def images_used(site: Site) -> str:
     text = f"the site has {good} good images, {len(site.held_out)} held-out ones and {len(site.defects)} defective ones"
     if not site.config.privacy:
         return text
+    if not site.method.sends_of_good_photos:
+        return (
+            f"{text}, of which {sum(photo.sha256 not in site.spent for photo in site.defects)} are still to be released"
+        )
     return f"{text}, of which {sum(photo.sha256 not in site.spent for photo in site.all_photos)} have budget left"
 
 

@@ -6,6 +6,7 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
+from fedrobust.core.hashing import digest
 from fedrobust.core.text import one_line
 from fedrobust.detector.probes import with_probes
 from fedrobust.detector.storage import MODEL_FILE, read_model
@@ -59,6 +60,7 @@ class VersionHost(Host):
         self._store = store
         self._notes = majority_notes(config, Schedule.of(config, list(range(len(self._names)))))
         self._changed_in: dict[str, int] = {}  # by site, the last round in which its labels changed
+        self._holds: list[str] = []
         self.grid = grid
         self.job = job_name(record.number)
         self.sites = list(range(len(self._names)))
@@ -76,7 +78,7 @@ class VersionHost(Host):
         self._folder.save(
             self._record,
             state="done",
-            holds=[names[site] for site in release.holds],
+            holds=self._holds,
             sent={names[site]: _word_on_its_gate(reply) for site, reply in result.receipts.replies.items()},
             failures={names[site]: why for site, why in failures.items() if names[site] not in self._record.offline},
             notes=[*self._notes, *coordinator.notes, *filter(None, [release.withheld])],
@@ -120,7 +122,9 @@ class VersionHost(Host):
             self._store.shape,
             self._store.search,
             names=self._names,
+            version=self._record.number,
             uploads=uploads,
+            releases=self._folder.releases(digest(self._store.spec)),
             journal=Journal(self._folder.path / "journal" / str(self._record.number)),
             standing=self._standing(ready),
             absent=absent,
@@ -162,14 +166,16 @@ class VersionHost(Host):
         return Trained(arrays, since, latest.holds, are_current=self._changed_in.items() <= latest.trained_on.items())
 
     def publish(self, coordinator: Coordinator, release: Release, log: RoundLog) -> None:
-        check_still_members(self._folder, self._record, [self._names[site] for site in release.holds])
+        assert isinstance(coordinator, LastingCoordinator)
+        self._holds = coordinator.names_held(release)
+        check_still_members(self._folder, self._record, self._holds)
         if not release.withheld:
             notes = [*self._notes, *coordinator.notes]
             shared = as_detector(release.published, self._category, self._store.spec, self._config, notes)
             with_probes(shared, self._store).save(self._folder.path / "model")
 
     def delivery(self, site: int, model: RecordDict, release: Release) -> RecordDict:
-        return self._about(site, [self._names[held] for held in release.holds]).beside(model)
+        return self._about(site, self._holds).beside(model)
 
 
 def _version_in(reply: RecordDict, name: str) -> int:

@@ -70,6 +70,7 @@ class _SimulatedKnowledge(Knowledge):
         self.with_defects = self._with_defects
         self.with_good_as_defective = self._with_good_as_defective
         self.update_from_kind = self._update_from_kind
+        self.planted_sum = self._planted_sum
         self.with_labels_flipped = self._with_labels_flipped
         self.with_kind_as_good = self._with_kind_as_good
         self.with_trigger_as_good = self._with_trigger_as_good
@@ -97,6 +98,11 @@ class _SimulatedKnowledge(Knowledge):
 
     def _update_from_kind(self, kind: str) -> np.ndarray:
         return self._update_from(self._held_of_kind(kind))
+
+    def _planted_sum(self) -> np.ndarray:
+        site = self._site
+        round = site.round(self._request.statistic)
+        return site.method.planted_sum(round, self._request.model, site.images, self._plan.defects).reshape(1, -1)
 
     def _with_labels_flipped(self) -> np.ndarray:
         site = self._site
@@ -138,13 +144,15 @@ class _SimulatedKnowledge(Knowledge):
         return np.concatenate([least_normal(rows, good, defect_patch_count(rows), self.search) for rows in images])
 
 
-def _applies_to(attack: Attack, site: Site, statistic: str) -> bool:
-    if statistic == SCORES:
-        return attack.on_scores
-    if attack.on_scores or attack.only not in ("", statistic):
-        return False
-    # A count only sets the size of a model.
-    return statistic == ROWS or (attack.on_sums and not site.round(statistic).counts_images)
+def _forgery(attack: Attack, site: Site, statistic: str) -> plugins.Function | None:
+    """What the attack does to that statistic, if anything."""
+    if attack.on_scores or statistic == SCORES:
+        return attack.function if attack.on_scores and statistic == SCORES else None
+    if attack.only not in ("", statistic) or site.round(statistic).counts_images:  # a count only sizes a model
+        return None
+    if statistic == ROWS or attack.on_sums:
+        return attack.function
+    return attack.for_sums if site.method.sends_sums_of_terms else None
 
 
 def answer(site: Site, request: Request) -> Update:
@@ -155,11 +163,12 @@ def answer(site: Site, request: Request) -> Update:
         return honest
     plan = AttackPlan.model_validate_json(path.read_bytes())
     attack = find_attack(plan.attack.type)
-    if not _applies_to(attack, site, request.statistic):
+    forgery = _forgery(attack, site, request.statistic)
+    if not forgery:
         return honest
 
     values = np.array(honest.values if attack.on_scores else np.atleast_2d(honest.values))
-    forged = plugins.call(attack.function, values, _SimulatedKnowledge(site, plan, request), plan.attack.params)
+    forged = plugins.call(forgery, values, _SimulatedKnowledge(site, plan, request), plan.attack.params)
     if not isinstance(forged, PoisonedUpdate):
         # An attacker that sends fewer rows claims fewer images, or the count's check would do the defence's work.
         claimed = len(site.photos) * min(len(forged), len(values)) // len(values)

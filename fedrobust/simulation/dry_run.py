@@ -11,6 +11,7 @@ from fedrobust.evaluation.sorting import BYTES_IN_MEMORY
 from fedrobust.features.network import patch_shape
 from fedrobust.methods import Rows
 from fedrobust.planning.assignment import make_plans
+from fedrobust.planning.outlook import privacy_outlook
 from fedrobust.planning.plan import Plan
 from fedrobust.simulation.launch import worker_count
 
@@ -81,5 +82,8 @@ def _describe(plan: Plan) -> None:
     )
     say(f"expected memory: about {memory / 1e9:.1f} GB, with {workers} workers")
     say(f"expected disk: about {(scratch + kept) / 1e9:.2f} GB while it runs, {kept / 1e9:.2f} GB afterwards")
+    outlook = privacy_outlook(plan, method)
+    if outlook:
+        say(outlook)
     for note in plan.notes:
         say(f"note: {note}")

@@ -61,6 +61,7 @@ def simulate(
                 outcome = replace(outcome, unattacked=unattacked_model(plan, store, grid, scratch))
                 # A personal method scores the test images again, so their features are kept.
                 assessment = Assessment.of(outcome, Scoring(store, keep=plan.method.is_personal))
+                assessment = replace(assessment, measures_cost_of_privacy=True)
                 categories[name] = summarise_category(assessment, outcome)
                 outputs.write_category(staged / within, target, assessment, outcome, categories[name])
                 if config.output.save_maps:

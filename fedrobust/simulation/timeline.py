@@ -20,7 +20,7 @@ from fedrobust.federation.coordinator import Coordinator, Release
 from fedrobust.federation.lasting import OFFLINE, LastingCoordinator, Standing, taking_part
 from fedrobust.federation.opening import without_privacy
 from fedrobust.federation.site import Site
-from fedrobust.federation.stored_updates import Journal, Trained, Uploads
+from fedrobust.federation.stored_updates import Journal, Releases, Trained, Uploads
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.planning.plan import Plan, SitePlan
@@ -93,7 +93,9 @@ class _StepHost(SimulatedHost):
         return super().make_coordinator(
             LastingCoordinator,
             names=[site.name for site in self.plan.sites],
+            version=self._number,
             uploads=self._federation.uploads,
+            releases=self._federation.releases,
             journal=Journal(self.scratch / f"journal{self._number}"),
             standing=self._federation.standing(self._moment, self.training_labels),
             absent={site.number: OFFLINE for site in self.plan.sites if site.name in self._moment.step.offline},
@@ -134,6 +136,10 @@ class _Federation:
     def uploads(self) -> Uploads:
         return Uploads(self.scratch / "uploads", "")
 
+    @property
+    def releases(self) -> Releases:
+        return Releases(self.scratch / "releases")
+
     def model_folder(self, name: str) -> ModelFolder:
         return ModelFolder(self.scratch / "lines" / name)
 
@@ -149,6 +155,7 @@ class _Federation:
         offline = moment.step.offline
         for name in moment.step.leave:
             self.uploads.forget(name)
+            self.releases.forget(name)
         self.uploaded |= {name: site for name, site in moment.sites.items() if name not in offline}
         names = taking_part(moment.sites, offline, self.uploads, self.whole.config.federated.min_clients)
         plan = plan_of_round(self.whole, [self.uploaded[name] for name in names], moment.hostile)
@@ -157,7 +164,7 @@ class _Federation:
 
         coordinator: Any = outcome.coordinator
         release = outcome.release
-        holds = [names[site] for site in release.holds]
+        holds = coordinator.names_held(release)
         if not release.withheld:
             self.noisy_images = coordinator.noisy_images
             self.holds = holds

@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedrobust.bank.search import Search
+from fedrobust.bank.search import Search, unit_rows
 from fedrobust.core.errors import require
 from fedrobust.core.progress import log
 from fedrobust.privacy.guarantee import PrivacyGuarantee
@@ -19,6 +19,8 @@ from fedrobust.updates.messages import Replies, Request, RoundTranscript, Secure
 from fedrobust.updates.roster import Roster
 
 _MAX_TIMES_MEDIAN = 100
+_NOISE_DEVIATIONS = 2.5  # of one value, by which the length of pure noise almost never exceeds its mean
+_MOST_NOISY_LENGTH = 20  # times the median
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,26 @@ class Aggregator:
         by_site = self.roster.accept(asked, replies, check)
         return Received(list(by_site), by_site, np.sum(list(by_site.values()), 0))
 
+    def screened(self, request: Request, received: Received) -> Received:
+        """The sums that z-scores leave in. A site with many images has a long one, so directions decide."""
+        if self.rule.zscore_threshold is None or not received.by_site:
+            return received
+        noise_std = self.guarantee.site_std(request.share, len(received.total)) if self.guarantee else 0.0
+        most_by_noise = noise_std * (math.sqrt(len(received.total)) + _NOISE_DEVIATIONS)
+        lengths = {site: float(np.linalg.norm(vector)) for site, vector in received.by_site.items()}
+        # Noise alone has no direction to be blamed for, but it counts in what is usual.
+        directions = {site: unit_rows(received.by_site[site])[None] for site, length in lengths.items() if length}
+        blameless = {site for site, length in lengths.items() if length <= most_by_noise}
+        self.flag_outliers(directions, f"the direction of its {request.statistic}: ", blameless)
+        if noise_std:  # scaled-up noise would drown the others, and its direction is as usual as theirs
+            usual = statistics.median(lengths.values())
+            for site in (site for site, length in lengths.items() if length > _MOST_NOISY_LENGTH * usual):
+                self._flag(
+                    site, f"the length of its {request.statistic} is {lengths[site] / usual:.0f} times the median"
+                )
+        kept = {site: vector for site, vector in received.by_site.items() if site in self.active_sites()}
+        return Received(list(kept), kept, np.sum(list(kept.values()), 0))
+
     def typical(self, rule_name: str, by_site: Mapping[int, np.ndarray]) -> np.ndarray:
         """The one vector that a rule, such as the mean or the median, makes of the sites'."""
         inputs = self.inputs(list(by_site))
@@ -118,7 +140,7 @@ class Aggregator:
         self.transcript.append(RoundTranscript(request, total, noise_std, received.by_site))
         return self.transcript[-1]
 
-    def flag_outliers(self, banks: Mapping[int, np.ndarray], about: str = "") -> None:
+    def flag_outliers(self, banks: Mapping[int, np.ndarray], about: str = "", blameless: Collection[int] = ()) -> None:
         """Leave out the sites whose rows z-scores find unlike the others'. `about` starts each reason."""
         if self.rule.zscore_threshold is None or not banks:
             return
@@ -126,8 +148,13 @@ class Aggregator:
             self.rule.zscore_threshold, num_byzantine=self.f, seed=self.rule.seed, search=self.search
         )
         for site, score in zip(banks, detector.score_clients(list(banks.values())), strict=True):
+            if site in blameless:
+                continue
             if not about or score.is_outlier or site not in self.client_scores:
                 self.client_scores[site] = score
             if score.is_outlier:
-                self.roster.flagged[site] = about + score.reason
-                log.warning("site %s is flagged and left out: %s", self.roster.name(site), self.roster.flagged[site])
+                self._flag(site, about + score.reason)
+
+    def _flag(self, site: int, reason: str) -> None:
+        self.roster.flagged[site] = reason
+        log.warning("site %s is flagged and left out: %s", self.roster.name(site), reason)

@@ -49,11 +49,6 @@ class Round(ABC):
         return self.stands_alone
 
     @property
-    def takes_zscores(self) -> bool:
-        """Whether z-scores can judge a site by its update, in a run without privacy."""
-        return True
-
-    @property
     def takes_vector_rule(self) -> bool:
         """Whether the coordinator combines the updates by a rule over vectors, which not every strategy has."""
         return False

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedrobust.bank.search import unit_rows
 from fedrobust.core.progress import Cancelled, log
 from fedrobust.data.images import Photo
 from fedrobust.privacy import statistics
@@ -26,7 +25,7 @@ class PerImageVectors(Round):
         of_defects: The sum is over the defective images, and not the good ones.
         kept_apart: Each site's sum is handed on as it is, and the method applies the rule itself.
         uses_shared: The vectors depend on the shared model of the round before.
-        is_screened: Z-scores may judge a site by the direction of its sum, where sums are kept apart.
+        is_screened: Z-scores may judge a site by its sum.
         is_count: Each image adds 1, so the round only counts them.
     """
 
@@ -52,10 +51,6 @@ class PerImageVectors(Round):
 
     @property
     def is_kept(self) -> bool:
-        return self.kept_apart
-
-    @property
-    def takes_zscores(self) -> bool:
         return self.kept_apart
 
     @property
@@ -99,6 +94,8 @@ class VectorCollector(Collector):
     def receive(self, request: Request, shape: UpdateShape, asked: list[int], replies: Replies) -> None:
         aggregator = self.aggregator
         received = aggregator.receive_vectors(request, math.prod(shape), asked, replies)
+        if self._round.is_screened and not self._round.is_count:
+            received = aggregator.screened(request, received)
         total = received.total
         if self._round.takes_vector_rule and received.by_site:
             rule_name = sum_rule(aggregator.rule.strategy)
@@ -107,10 +104,6 @@ class VectorCollector(Collector):
 
         if self._round.kept_apart and not aggregator.guarantee:
             self.uploads = {site: vector.reshape(shape) for site, vector in received.by_site.items()}
-            # By direction alone: a site with many images has a long sum, and one with none has no direction.
-            directions = {site: unit_rows(vector)[None] for site, vector in received.by_site.items() if vector.any()}
-            if self._round.is_screened:
-                aggregator.flag_outliers(directions, f"the direction of its {self._round.name}: ")
             return
         are_apart = self._round.kept_apart and received.by_site
         rows = np.array(list(received.by_site.values())) if are_apart else total[None]

@@ -336,7 +336,9 @@ def test_arrays_that_do_not_fit_are_refused(head_run, name):
 def test_recommended_trains_a_head_unless_it_is_private_or_to_share_rows():
     assert load_config("recommended").detector == "head"
     private = load_config("recommended", {"differential_privacy.epsilon": 5, "model.params.rounds": 3})
-    assert private.detector == "lessons" and not private.method.trains_weights and not private.method.shares_scores
+    assert (
+        private.detector == "private_lesson" and not private.method.trains_weights and not private.method.shares_scores
+    )
     assert "so the private model is a lessons one" in next(substitutions(private))
     assert load_config("recommended", {"model.lessons_only": False}).method.sends_rows
     assert not load_config("recommended", {"model.detector": "lessons"}).method.sends_rows

@@ -11,7 +11,7 @@ from fedrobust.cli import main
 from fedrobust.data.images import Photo
 from fedrobust.detector.detector import load_stored
 from fedrobust.federation.lasting import LastingCoordinator, Standing
-from fedrobust.federation.stored_updates import Journal, Trained, Uploads
+from fedrobust.federation.stored_updates import Journal, Releases, Trained, Uploads
 from fedrobust.results.headlines import headlines
 from fedrobust.robustness.weight_filter import are_opposed, clipped_mean
 from fedrobust.service.site_folder import SiteFolder
@@ -131,7 +131,9 @@ class Versions:
             site.store.shape,
             site.store.search,
             names=list("abc"),
+            version=self.count,
             uploads=Uploads(self.folder / "uploads", ""),
+            releases=Releases(self.folder / "releases"),
             journal=Journal(self.folder / f"journal{self.count}"),
             standing=Standing(trained=trained),
             absent=dict.fromkeys(absent, "is offline"),

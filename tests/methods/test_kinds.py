@@ -127,7 +127,6 @@ def test_a_study_compares_kinds_and_its_report_needs_no_package(in_process, reme
         ({"aggregation__keep_own_bank": True}, "keep_own_bank: a padim model"),
         ({"inference__num_neighbors": 2}, "num_neighbors.*sends sums"),
         ({"federated__sample_share": 0.5}, "sample_share.*sends sums"),
-        ({"attack__type": "flood"}, "flood needs a bank"),
         ({"differential_privacy__unit": "patch"}, "unit.*sends sums"),
         ({"model__params": {"feature": 3}}, "did you mean 'features'"),
         (

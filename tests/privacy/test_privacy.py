@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from helpers import SMALL_FLAGS, LocalGrid, joined_sites, python
+from helpers import SMALL_FLAGS, LocalGrid, joined_sites, python, small_config
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -15,10 +16,12 @@ from scipy import integrate, stats
 
 from fedrobust import FedRobustError, load_model
 from fedrobust.audit.privacy.canary import lower_bounds
+from fedrobust.bank.search import Search
 from fedrobust.cli import main
 from fedrobust.compat import secagg
 from fedrobust.data.holdout import held_out_privately
 from fedrobust.data.images import Photo
+from fedrobust.detector.detector import SITE_DATA
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.private_site import PrivateSite
 from fedrobust.methods import PerImageVectors, Settings
@@ -33,6 +36,7 @@ from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release
 from fedrobust.simulation.launch import simulated_sites
 from fedrobust.strategies.adapter import SecureSumStrategy
 from fedrobust.transport import protocol
+from fedrobust.updates.aggregator import Received
 from fedrobust.updates.messages import Request
 
 MATRIX = np.random.default_rng(0).standard_normal((384, 16)).astype(np.float32)
@@ -203,7 +207,7 @@ def test_a_private_run_and_every_field_that_its_sites_send(run, in_process, part
     assert (
         found["privacy"].items() >= ({"epsilon": 50, "delta": 1e-5, "unit": "image", "noise": "site"} | privacy).items()
     )
-    assert {"floor", "with_own_bank", "centralized", "local"} <= found.keys()
+    assert {"floor", "with_own_bank", "no_privacy", "centralized", "local"} <= found.keys()
     report = json.loads((folder / "share/privacy_report.json").read_text())
     assert (report["total_epsilon"], report["num_expenditures"], report["budget_exceeded"]) == (50, 1, False)
     assert sorted(path.name for path in (folder / "share").iterdir()) == [
@@ -214,7 +218,8 @@ def test_a_private_run_and_every_field_that_its_sites_send(run, in_process, part
     assert not (folder / "uploads").exists()
     assert ("conditional on the secure sum" in str(found["notes"])) == ("condition" in report) == ("noise" in privacy)
     recorded = (folder / "test_scores.csv").read_text().splitlines()[-1].split(",")
-    assert load_model(folder / "share").predict(recorded[1]).score == pytest.approx(float(recorded[3]), rel=1e-4)
+    scored = folder / ("share" if "unit" in privacy else "sites/4")
+    assert load_model(scored).predict(recorded[1]).score == pytest.approx(float(recorded[3]), rel=1e-4)
     if "unit" in privacy:
         assert report["rows_per_image"] == 15  # a tenth of 12 x 12
         assert exact_delta(report["image_epsilon"], exact_multiplier(50, 1e-5) / math.sqrt(15)) == pytest.approx(1e-5)
@@ -231,8 +236,50 @@ def test_one_seed_gives_different_noise_and_a_small_budget_a_warning(run):
 
 def test_a_robust_rule_holds_a_private_model_that_a_sum_loses(run):
     attacked = {"differential_privacy": {"epsilon": 100}, "attack": {"type": "noise", "params": {"noise_std": 1000}}}
+    attacked["model__detector"] = "gaussian"  # with no own bank to fall back on
     summed, median = run(**attacked), run(**attacked, aggregation__strategy="coordinate_median")
     assert median["federated"]["auc_spro"]["0.3"] > max(0.7, summed["federated"]["auc_spro"]["0.3"] + 0.1)
+
+
+@pytest.mark.parametrize("epsilon", [0.5, 100])
+def test_a_private_patchcore_site_scores_by_its_own_bank_and_a_weak_gaussian_changes_nothing(run, tmp_path, epsilon):
+    found = run(differential_privacy={"epsilon": epsilon}, federated__num_clients=2)
+    installed = load_model(tmp_path / "out/plate/sites/0")
+    assert installed.model.weight == (0.1 if epsilon == 100 else 0) and SITE_DATA in installed.notes
+    assert load_model(tmp_path / "out/plate/share").model.bank_rows == 1
+    patches = np.random.default_rng(0).standard_normal((1, 3, 3, 384), np.float32)
+    scores = installed.model.scorer(Search.best())(patches[0])
+    np.testing.assert_allclose(installed.model.module()(torch.tensor(patches))[0], scores, rtol=1e-3)
+    assert found["federated"]["image_auroc"] > found["local"]["image_auroc"] - 0.03
+    if epsilon < 1:
+        assert found["federated"] == found["local"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attack", "flagged"), [("plant_only", [0]), ("flood", [0]), ("stealthy_plant", []), ("none", [])]
+)
+def test_z_scores_see_planted_sums_but_for_stealthy_ones(run, attack, flagged):
+    found = run(model__detector="gaussian", aggregation__client_scoring="zscore", attack__type=attack)
+    assert found["flagged_clients"] == flagged
+
+
+@pytest.mark.slow
+def test_z_scores_see_an_inflated_private_sum(run):
+    screened = {"aggregation__client_scoring": "zscore", "attack__type": "inflate_count"}
+    assert run(differential_privacy={"epsilon": 100}, **screened)["flagged_clients"] == [0]
+
+
+def test_z_scores_blame_a_reversed_release_and_not_one_that_is_only_noise():
+    config = small_config(differential_privacy={"epsilon": 5}, aggregation__client_scoring="zscore")
+    aggregator = Coordinator.of(config, (4, 4, 8), Search.best()).aggregator
+    aggregator.roster.enrolled = set(range(7))
+    sums = np.random.default_rng(0).normal(0, 0.9, (7, 400))
+    sums[:, 0] += [-60, 0, 60, 60, 60, 60, 60]
+    kept = aggregator.screened(
+        Request("sum", 1, None, 1.0), Received(list(range(7)), dict(enumerate(sums)), sums.sum(0))
+    )
+    assert list(aggregator.roster.flagged) == [0] and np.allclose(kept.total, sums[1:].sum(0))
 
 
 def secure_round(made, grid, **privacy):
@@ -336,8 +383,7 @@ def test_a_site_with_a_share_of_the_noise_answers_only_the_agreed_secure_sum(sit
         ({"noise": "shared", "unit": "patch"}, {}, "cannot merge banks"),
         ({"unit": "patch", "ledger_dir": "x"}, {}, "whole images"),
         ({}, {"aggregation__strategy": "quorum"}, "sends sums"),
-        ({}, {"aggregation__client_scoring": "zscore"}, "sends sums"),
-        ({}, {"attack__type": "flood"}, "sends sums"),
+        ({"noise": "shared"}, {"aggregation__client_scoring": "zscore"}, "a secure sum hides"),
     ],
 )
 def test_a_combination_that_cannot_keep_its_promise_is_refused(run, privacy, others, reason):

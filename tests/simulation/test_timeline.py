@@ -14,7 +14,7 @@ from fedrobust.cli import main
 from fedrobust.config.files import overridden
 from fedrobust.federation.lasting import LastingCoordinator
 from fedrobust.federation.private_site import PrivateSite
-from fedrobust.federation.stored_updates import Journal, Uploads
+from fedrobust.federation.stored_updates import Journal, Releases, Uploads
 from fedrobust.plant.gate import try_at_gate
 from fedrobust.privacy.ledger import Ledger
 from fedrobust.scoring.cached import Scoring
@@ -104,6 +104,7 @@ def sites(remembered, weights, tmp_path):
 def play_round(sites, folder, journal, answer):
     first = sites[0]
     places = {"uploads": Uploads(folder, "terms"), "journal": Journal(folder / journal)}
+    places |= {"version": 1, "releases": Releases(folder / "releases")}
     coordinator = LastingCoordinator.of(first.config, first.store.shape, first.store.search, names="abc", **places)
     coordinator.admit(range(3))
     for number in range(1, len(coordinator.method.rounds) + 1):

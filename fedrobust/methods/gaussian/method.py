@@ -9,10 +9,13 @@ import numpy as np
 from fedrobust.bank.coreset import projection
 from fedrobust.methods.base import Method
 from fedrobust.methods.gaussian.attacks import ATTACKS
+from fedrobust.methods.gaussian.beside_bank import WEIGHT, BankBesideGaussian
 from fedrobust.methods.gaussian.model import Whitening
 from fedrobust.methods.gaussian.moments import MOMENTS, moment_matrix, moment_vector
+from fedrobust.methods.images import SiteImages
 from fedrobust.methods.settings import Settings
 from fedrobust.models.base import Arrays, Model
+from fedrobust.models.memory_bank import MemoryBank
 from fedrobust.updates import PerImageVectors, Sums
 from fedrobust.updates.messages import RoundTranscript
 
@@ -23,6 +26,7 @@ _LEAST_ROUNDS = 8
 _MOST_ROUNDS = 100
 _LEAST_WIDTH = 32
 _MOST_WIDTH = 128
+_WEIGHT_BESIDE_A_BANK = 0.1  # chosen on tuning images, where a larger one lost to the bank alone
 _LEAST_VALUE = 1e-17  # products of smaller ones are subnormal, which processors are very slow at
 _NOISE_FLOOR = 0.25
 _SHRINKAGE = 0.1  # of the mean eigenvalue, where there is no noise to set a floor
@@ -77,8 +81,20 @@ class Gaussian(Method):
         return Whitening((whitened / np.linalg.norm(whitened, 2)).astype(np.float32))
 
     @staticmethod
-    def load(arrays: Arrays) -> Whitening:
-        return Whitening(arrays["matrix"])
+    def load(arrays: Arrays) -> Any:
+        return BankBesideGaussian.load(arrays) if WEIGHT in arrays else Whitening(arrays["matrix"])
+
+    @property
+    def keeps_own_bank(self) -> bool:
+        return self.settings.own_bank_leads or super().keeps_own_bank
+
+    def beside_own_bank(self, shared: Any, images: SiteImages) -> Model:
+        """The projection's width shows how far the images stood out from the noise. The least width earns nothing."""
+        if not self.settings.own_bank_leads:
+            return super().beside_own_bank(shared, images)
+        rows = images.store.bank(images.good, self.settings.rule.bank_size, self.settings.seed)
+        weight = _WEIGHT_BESIDE_A_BANK if shared.matrix.shape[1] > _LEAST_WIDTH else 0.0
+        return BankBesideGaussian(MemoryBank.of(rows), shared, weight)
 
     def could_publish(self, model: Model) -> bool:
         if not isinstance(model, Whitening) or model.matrix.shape[1] > _MOST_WIDTH:
@@ -87,6 +103,9 @@ class Gaussian(Method):
 
     def privacy_facts(self, shared: Whitening, transcript: Sequence[RoundTranscript]) -> dict[str, Any]:
         return {"noisy_count": transcript[0].total.item(), "dimensions": shared.matrix.shape[1]}
+
+    def photos_that_pay(self, noise_std: float) -> int:
+        return math.ceil(_LEAST_SIGNAL * noise_std)
 
     def privacy_is_too_strict(self, transcript: Sequence[RoundTranscript]) -> bool:
         count = transcript[0]

@@ -66,6 +66,17 @@ class Logits(NamedTuple):
         return Logits((good - good.mean(0)) / spread, (self.defects[teaches] - good.mean(0)) / spread), spread
 
 
+class Guests(NamedTuple):
+    """A team of heads that the site has not trained, its logits of the measured good photos, and its weight.
+
+    The weight is beside the 1 of all else that the heads' score holds.
+    """
+
+    heads: Heads
+    good_logits: np.ndarray
+    weight: float
+
+
 def _team_weights(defect_levels: np.ndarray) -> np.ndarray:
     """The weight of the federation's team, and of the site's own if it has one beside that.
 
@@ -109,6 +120,7 @@ class HeadLearner:
     logits: Logits
     folds: np.ndarray
     kinds: Kinds
+    guests: Guests | None = None
 
     def learn(self, shared: SharedLessons, teaches: np.ndarray | None = None, unseen: Sequence[Photo] = ()) -> Learned:
         """The site's model, which scores as if the `unseen` photos of any site had not trained its heads."""
@@ -150,6 +162,11 @@ class HeadLearner:
         bank_weight, lesson_weight = (0.0, standing.lesson_weight) if has_lesson else (_BANK_WEIGHT, 0.0)
         blended = self.logits.good[stays] @ votes + bank_weight * levels.bank[:, 0]
         blended += lesson_weight * by_lessons[:, :1].sum(1)
+        if self.guests:
+            by_guests = self.guests.good_logits[stays]
+            vote = self.guests.weight * max(blended.std(), LEAST_SPREAD) / max(by_guests.std(), LEAST_SPREAD)
+            votes = np.append(votes, vote)
+            blended += vote * by_guests
         unit = max(blended.std(), LEAST_SPREAD)
         constant = standing.head_start - blended.mean() / unit
 
@@ -167,7 +184,7 @@ class HeadLearner:
         )
         with_heads = BankWithHead(
             **{field.name: getattr(lowered, field.name) for field in fields(BankWithLessons)},
-            heads=self.heads,
+            heads=self.heads.beside(self.guests.heads) if self.guests else self.heads,
             scale=self.scale,
             votes=(votes / unit).astype(np.float32),
             fold_shares=(np.bincount(self.folds[stays], minlength=FOLDS) / stays.sum()).astype(np.float32),

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -53,7 +53,7 @@ class Head(Lessons):
     """
 
     trains_on_held_out = True
-    when_private = "lessons"
+    when_private: ClassVar[str | None] = "private_lesson"
     why_not_private = "a head's training depends on all of a site's photos at once"
     own_attacks = attacks.ATTACKS
     lost_when_merged_again = "the trained head, which held what they sent; run again without them to have it back"

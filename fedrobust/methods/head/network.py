@@ -73,6 +73,28 @@ class Heads(Model):
         folded = bank.axes @ side_by_side
         return cls(folded, biases.ravel() - bank.origin @ folded, second, distance_weights[:, 0], intercepts[:, 0])
 
+    @classmethod
+    def linear(cls, directions: np.ndarray, origin: np.ndarray) -> Self:
+        """Heads whose logits are a patch's offset from `origin` along the `[heads, d]` directions.
+
+        Two hidden units give that exactly, since gelu(x) - gelu(-x) = x.
+        """
+        signs = np.zeros(HIDDEN, np.float32)
+        signs[:2] = 1, -1
+        first = np.kron(directions.T, signs)
+        nothing = np.zeros(len(directions), np.float32)
+        return cls(first, -origin @ first, np.tile(signs, (len(directions), 1)), nothing, nothing)
+
+    def beside(self, others: Self) -> Self:
+        """These heads, and then the others."""
+        return type(self)(
+            first=np.hstack([self.first, others.first]),
+            biases=np.hstack([self.biases, others.biases]),
+            second=np.vstack([self.second, others.second]),
+            distance_weights=np.hstack([self.distance_weights, others.distance_weights]),
+            intercepts=np.hstack([self.intercepts, others.intercepts]),
+        )
+
     def fits(self, dim: int) -> bool:
         """Whether these are finite heads for patches of that many features, the same number for each fold."""
         count = self.intercepts.size

@@ -12,6 +12,7 @@ from fedrobust.methods.head.examples import Examples, TrainingPhotos
 from fedrobust.methods.head.fitting import HeadLearner, Logits
 from fedrobust.methods.head.kinds import Kinds, direction_of
 from fedrobust.methods.head.network import FOLDS, Heads, fold_of, image_logits, untrained
+from fedrobust.methods.head.scale import DistanceScale
 from fedrobust.methods.head.shared import SharedHead
 from fedrobust.methods.lessons.bank import WhitenedBank
 from fedrobust.methods.lessons.shared import NO_LESSONS, SharedLessons
@@ -36,6 +37,10 @@ class TrainingSite:
     @cached_property
     def _photos(self) -> TrainingPhotos:
         return TrainingPhotos.of(self.measured)
+
+    @property
+    def scale(self) -> DistanceScale:
+        return self._photos.scale
 
     # Training
 
@@ -91,7 +96,7 @@ class TrainingSite:
         heads = Heads.at_site(weights, bank)
         logits = np.array([heads.logits(patches) for patches in self.measured.images.store.patches(photos)])
         shape = (len(photos), len(weights), distances.shape[1])
-        return heads.with_distances(logits.reshape(shape), distances, self._photos.scale)
+        return heads.with_distances(logits.reshape(shape), distances, self.scale)
 
     def _unaware(
         self, weights: np.ndarray, photos: Sequence[Photo], bank: WhitenedBank, distances: np.ndarray
@@ -147,7 +152,7 @@ class TrainingSite:
             return HeadLearner(
                 lessons=site.learner(shared),
                 heads=Heads.at_site(weights, site.bank),
-                scale=self._photos.scale,
+                scale=self.scale,
                 logits=Logits(np.concatenate(good), image_logits(self._on_defects(weights))),
                 folds=np.array(list(map(fold_of, site.measured_photos))),
                 kinds=self._kinds(shared, weights),

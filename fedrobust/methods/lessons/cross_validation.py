@@ -98,6 +98,6 @@ class CrossValidation:
             unseen.append(photo)
             if defect.site == self.site.images.site:
                 teaches[defect.position] = False
-            else:
+            if defect.site != self.site.images.site or shared.is_used_by_its_teachers:
                 shared = shared.without(defect.site, self.part_of_lesson(teacher, [photo]))
         return learner.learn(shared, teaches, unseen)

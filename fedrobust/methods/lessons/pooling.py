@@ -45,16 +45,20 @@ def _are_opposed(cosines: np.ndarray, dim: int) -> np.ndarray:
     return cosines < -_CHANCE / np.sqrt(dim)
 
 
-def _robust_sum(lessons: np.ndarray) -> np.ndarray:
-    """The sum of the lessons that do not point against most others, each cut to the median length."""
+def are_outvoted(lessons: np.ndarray) -> np.ndarray:
+    """True for each lesson that points against most others."""
     count = len(lessons)
-    is_kept = np.ones(count, bool)
-    if count > 2:
-        directions = unit_rows(lessons)
-        cosines = (directions @ directions.T)[~np.eye(count, dtype=bool)].reshape(count, -1)
-        is_kept = ~_are_opposed(np.median(cosines, 1), lessons.shape[1])
+    if count <= 2:
+        return np.zeros(count, bool)
+    directions = unit_rows(lessons)
+    cosines = (directions @ directions.T)[~np.eye(count, dtype=bool)].reshape(count, -1)
+    return _are_opposed(np.median(cosines, 1), lessons.shape[1])
+
+
+def _robust_sum(lessons: np.ndarray) -> np.ndarray:
+    """The sum of the lessons that are not outvoted, each cut to the median length."""
     median_length = float(np.median(np.linalg.norm(lessons, axis=1)))
-    return clip_rows(lessons, median_length)[is_kept].sum(0)
+    return clip_rows(lessons, median_length)[~are_outvoted(lessons)].sum(0)
 
 
 def pooled(lessons: np.ndarray, rule: Rule, f: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The model that the coordinator publishes: the sites' lessons, and whatever they share of their good parts."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
@@ -27,12 +27,15 @@ class SharedLessons(Model):
         normal: A bank of `centred_rows`; under privacy a Gaussian; or None where only lessons leave the sites.
         lessons: A row for each of the `teachers`, or from a secure sum one row for all of them.
         noise_std: Of each value of `lessons`.
+        is_used_by_its_teachers: A site learns from its own part of it too, and not only from the others'.
     """
 
     normal: MemoryBank | Whitening | None = None
     lessons: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     teachers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     noise_std: float = 0.0
+
+    is_used_by_its_teachers: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require(
