@@ -106,7 +106,9 @@ class LastingCoordinator(Coordinator):
         self._earlier_teachers = {name for each in kept for name in each.names}
         everyone = [*self.names, *sorted(self._earlier_teachers.difference(self.names))]
         numbered = (Sums(each.rows, list(map(everyone.index, each.names)), each.noise_std) for each in kept)
+        latest = self.model
         self.model = self.method.added_up([self.method.next_model(round, None, each) for each in numbered])
+        self.aggregator.note(self.method.news(latest, self.model))
 
     def names_held(self, release: Release) -> list[str]:
         """The sites of which the model can hold something, with those that are away but released earlier."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from filelock import FileLock
@@ -15,8 +16,9 @@ from fedrobust.federation.site import Site
 from fedrobust.models.base import Model, check_scores
 from fedrobust.models.false_alarms import GoodScores
 from fedrobust.models.threshold import LOG_SCORES, Threshold, bump, judged, too_few_photos
+from fedrobust.planning.privacy import spent_photos
 from fedrobust.privacy import DPConfig
-from fedrobust.privacy.ledger import LedgerEntry, Refusal, Release, booked
+from fedrobust.privacy.ledger import Ledger, LedgerEntry, Refusal, Release, booked
 from fedrobust.scoring.cached import Scoring
 from fedrobust.updates import Rows, Weights
 from fedrobust.updates.base import DEFECTIVE, HELD_OUT, LEAST_SHARE
@@ -52,7 +54,7 @@ class PrivateSite(Site):
                 answer = _PAID
                 sent.put(key, answer, durable=True)
             if answer.dtype == _PAID.dtype:
-                answer = self.compute(request)
+                answer = self._within_the_ledger().compute(request)
                 sent.put(key, answer, durable=True)
         return Update(answer)
 
@@ -96,11 +98,36 @@ class PrivateSite(Site):
         except Exception as error:
             raise Refusal(f"refuses a model that does not fit its features or this round: {error}") from None
 
+    @property
+    def _ledger(self) -> Ledger:
+        return self.config.differential_privacy.ledger(self.folder / "ledger")
+
+    def _within_the_ledger(self) -> Self:
+        """The site less the defects that others have spent since it got ready, or once it has paid, less the unpaid.
+
+        A site that releases defects alone must not refuse over those, as that would show that it has some.
+        """
+        if self.method.sends_of_good_photos:
+            return self
+        entries = self._ledger.entries(self.folder.parent.name)
+        paid = [entry for entry in entries if entry.site == self.number]
+        if paid:
+            listed = set(paid[0].images)
+            return replace(self, spent=self.spent.union(p.sha256 for p in self.defects if p.sha256 not in listed))
+        taken = {name for entry in entries for name in entry.images}
+        by_group = self.method.settings.protects_groups
+        elsewhere = [photo.sha256 for photo in self.defects if taken.intersection(booked([photo], by_group))]
+        return replace(self, spent=self.spent.union(elsewhere, spent_photos(self.config, self.defects)))
+
     def _pay(self, releases: Sequence[Release]) -> None:
+        with self._ledger.held():
+            self._within_the_ledger()._enter(releases)
+
+    def _enter(self, releases: Sequence[Release]) -> None:
         privacy = self.config.differential_privacy
         good = self._filed_as_good if self.method.sends_of_good_photos else []
         photos = self._with_budget([*good, *self.defects])
-        ledger = privacy.ledger(self.folder / "ledger")
+        ledger = self._ledger
         if privacy.unit != "group" and ledger.protected(photos):
             raise Refusal("refuses to release single images of groups that an earlier run protected whole")
         entry = LedgerEntry(

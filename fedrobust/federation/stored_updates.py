@@ -11,6 +11,7 @@ import numpy as np
 from fedrobust.core.errors import require
 from fedrobust.core.files import read_arrays, write_arrays
 from fedrobust.core.hashing import digest
+from fedrobust.core.progress import log
 from fedrobust.models.base import Arrays
 from fedrobust.updates.messages import SecureSum, Update
 
@@ -101,6 +102,8 @@ class Releases:
                 continue
             if len(arrays["rows"]) == 1:
                 path.unlink(missing_ok=True)
+                if len(names) > 1:
+                    log.warning("a secure sum held %s, so it is deleted, with what the other sites put into it", name)
             else:
                 rest = {"names": [each for each in names if each != name]}
                 _write(path, about | rest, {"rows": np.delete(arrays["rows"], names.index(name), 0)})

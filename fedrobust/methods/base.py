@@ -49,7 +49,6 @@ class Method(ABC):
         adds_up_releases: Its one round needs no shared model, so under privacy a lasting federation keeps each
             version's release and publishes them all `added_up`. A false release can do a site only bounded harm.
         when_private: The method that runs in its place where privacy protects whole images, if it cannot.
-        why_not_private: The reason for that.
         lost_when_merged_again: What a model lacks once sites are taken out and the stand-alone rounds are merged
             again. With none, a method that has other rounds must be run again.
         own_attacks: The attacks that fit this method alone, by name.
@@ -65,7 +64,6 @@ class Method(ABC):
     looks_for_specks: ClassVar[bool] = False
     adds_up_releases: ClassVar[bool] = False
     when_private: ClassVar[str | None] = None
-    why_not_private: ClassVar[str] = "no bank can protect whole images"
     lost_when_merged_again: ClassVar[str] = ""
     own_attacks: ClassVar[Mapping[str, Attack]] = {}
 
@@ -195,6 +193,10 @@ class Method(ABC):
                 f"{strategy} works on banks, so these sums are combined by {self.rule_in_effect}, with "
                 f"{'' if self.keeps_own_bank else 'no own bank and '}no certificate"
             )
+
+    def news(self, latest: Any, added_up: Any) -> str:
+        """What a lasting federation is to say of a version's release, and of all releases together."""
+        return ""
 
     def cautions(self, shared: Any, f: int) -> Iterator[str]:
         """Where the shared model withstands fewer than f liars."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedrobust.config.keys import Config
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.methods import Method
-from fedrobust.methods.registry import find_attack, find_method, is_private_form
+from fedrobust.methods.registry import find_attack, is_private_form
 from fedrobust.robustness.defences import ROBUST, sum_rule
 
 
@@ -58,24 +58,17 @@ def check_method(config: Config) -> None:
     )
 
 
-def _in_its_place(config: Config) -> str:
-    asked = config.model.detector
-    if is_private_form(config.detector, asked):
-        return f"each site trains its own, and only a {config.detector} is shared"
-    own_bank = ", which each site uses beside a bank of its own" if config.method.settings.own_bank_leads else ""
-    return (
-        f"the private model is a {config.detector} one{own_bank}; the baselines use {asked} with no privacy "
-        f"(model.detector: {config.detector} compares like with like)"
-    )
-
-
 def substitutions(config: Config) -> Iterator[str]:
     """Where a run does otherwise than its config suggests."""
     method = config.method
     attack = config.attack.type
-    if config.detector != config.model.detector:
-        asked = config.model.detector
-        yield f"{find_method(asked).why_not_private}, so {_in_its_place(config)}"
+    asked = config.model.detector
+    if not is_private_form(config.detector, asked):
+        own_bank = ", which each site uses beside a bank of its own" if method.settings.own_bank_leads else ""
+        yield (
+            f"no bank can protect whole images, so the private model is a {config.detector} one{own_bank}; the "
+            f"baselines use {asked} with no privacy (model.detector: {config.detector} compares like with like)"
+        )
     if config.privacy and config.privacy.noise == "shared" and config.aggregation.strategy == ROBUST:
         yield (
             f"a secure sum hides each site's release from {ROBUST}, so one liar can undo all that the others teach; "

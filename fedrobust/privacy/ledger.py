@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -134,12 +135,25 @@ class Ledger:
         budget.step(*asked)
         return budget.check_budget()
 
-    def enter(self, entry: LedgerEntry, release: Release) -> None:
-        """Record `release` in the site's entry, or refuse it."""
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """No other site or run that holds the ledger enters anything meanwhile."""
+        with self._writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".held"):
+                yield
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            self._enter(entry, release)
+            yield
         except OSError as error:
             raise Refusal(f"cannot write its ledger in {self.folder}: {error.strerror}") from None
+
+    def enter(self, entry: LedgerEntry, release: Release) -> None:
+        """Record `release` in the site's entry, or refuse it."""
+        with self._writing():
+            self._enter(entry, release)
 
     def _enter(self, entry: LedgerEntry, release: Release) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -81,7 +81,7 @@ def notes(plan: Plan, coordinator: Coordinator, means: Mapping[str, Figures]) ->
             "use more images, a larger epsilon" + (" or noise: shared" if privacy.noise == "site" else "")
         )
     elif not can_pay(plan, coordinator.method):
-        found.append(privacy_outlook(plan, coordinator.method).removeprefix("privacy: "))
+        found.append(privacy_outlook(plan, coordinator.method).removeprefix("privacy: ").removesuffix("."))
     pairs = ((means[arm]["image_auroc"], means[arm]["auc_spro"]["0.3"]) for arm in ("federated", "floor"))
     for name, ours, floor in zip(("image AUROC", "AUC-sPRO@0.3"), *pairs, strict=True):
         if ours is not None and floor is not None and ours <= floor:

@@ -63,16 +63,13 @@ def sites(plants, weights, remembered, tmp_path):
 # One photo's term
 
 
-def test_a_photos_direction_is_that_of_its_odd_patches_wherever_they_lie_unless_a_mask_says_otherwise():
+def test_a_photos_direction_is_that_of_its_odd_patches_that_are_watched():
     patches = np.random.default_rng(0).normal(0, 0.1, (14, 14, 8))
     patches[1:3, 1:4, 0] += 9  # a blob, whose patches are like each other
     patches[10:12, 9:12, 1] += 3
     patches[:, 6, 2] += 20  # a seam, which is more striking but has its like elsewhere
     watched = np.ones((14, 14), bool)
-    marked = np.zeros((14, 14), bool)
-    marked[10:12, 9:12] = True
     assert odd_direction(patches, watched).argmax() == 0
-    assert odd_direction(patches, watched, marked).argmax() == 1
     watched[:4] = False
     assert odd_direction(patches, watched).argmax() == 1
 
@@ -106,6 +103,14 @@ def test_only_defective_photos_spend_and_a_group_needs_no_more_noise(sites, tmp_
     assert small_config(**private(unit="group")).guarantee(3).sensitivity == 1
 
 
+def test_a_site_whose_defects_another_run_has_just_spent_answers_as_if_it_had_none(sites, tmp_path):
+    first = sites(epsilon=100, ledger_dir=tmp_path / "ledger", lifetime_epsilon=100)[0]
+    second = first.join(tmp_path / "second")
+    under_another_number = replace(first, number=1).join(tmp_path / "job")
+    counts = [count_in(site.answer(REQUEST).values) for site in (first, second, under_another_number)]
+    assert counts == pytest.approx([4, 0, 0], abs=1.5)
+
+
 # Pooling
 
 
@@ -134,6 +139,16 @@ def test_robust_outvotes_two_reversed_releases_that_would_turn_fedavg_round(fact
     rows = release_of([40] * 7, 1, np.random.default_rng(0))
     rows[:2, :-1] *= -3 * factor
     assert cosine(published(rows, 1, "robust", liars=2)) > 0.9 and cosine(published(rows, 1)) < 0
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "robust", "krum", "multi_krum"])
+def test_without_a_photo_the_sum_is_what_the_rule_would_have_made(strategy):
+    rows = release_of([20, 25, 30, 35, 40, 45, 50], 1, np.random.default_rng(0))
+    part = term(np.eye(DIM)[1])
+    for site in range(7):
+        with_it = rows + np.outer(np.arange(7) == site, part)
+        left = published(with_it, 1, strategy, liars=2).without(site, part).total
+        assert left[1] == pytest.approx(published(rows, 1, strategy, liars=2).total[1], abs=0.1)
 
 
 def test_rounds_with_new_defects_add_up_and_empty_ones_do_little_harm():
@@ -187,7 +202,7 @@ def test_a_lasting_federation_releases_each_defect_once_and_keeps_those_of_a_sit
     shared, held = play(2, {"a": 4, "c": 0})
     assert held == ["a", "c", "b"] and shared.defects > 5.5
     shared = play(3, {"a": 4, "b": 4, "c": 0})[0]
-    assert shared.releases == 3 and 5.5 < shared.defects < 10
+    assert 5.5 < shared.defects < 10
     assert [round(count_in(each.rows.sum(0)) / 4) for each in Releases(tmp_path / "releases").all()] == [1, 1, 0]
 
 
@@ -248,6 +263,18 @@ def test_a_tested_defect_is_scored_without_its_term_even_once_it_is_spent(sites)
     np.testing.assert_allclose(left_out.model.heads.first[:, team], never_released.heads.first[:, team], atol=1e-4)
 
 
+def test_a_protected_group_is_left_out_as_the_one_term_that_it_was(sites):
+    site = sites()[0]
+    grouped = small_config(**private(unit="group"))
+    site = replace(site, config=grouped, defects=[replace(photo, group="lot") for photo in site.defects])
+    shared = published(site.exact(REQUEST)[None] + release_of([30], 0, np.random.default_rng(0)), 0)
+    (left_out,) = site.method.cross_validate(shared, site.images, [site.images], site.defects[:1]).left_out
+    others = published(release_of([30], 0, np.random.default_rng(0)), 0)
+    expected = site.method._learner(others, site.images).learn(others, np.zeros(4, bool)).model
+    np.testing.assert_allclose(left_out.model.heads.first, expected.heads.first, atol=1e-4)
+    assert len(expected.votes) == 2
+
+
 # Whole runs
 
 
@@ -267,7 +294,7 @@ def test_a_run_with_noise_once_sends_one_sum_and_says_what_privacy_cost(run, pla
     )
     assert set(load_model(tmp_path / "out/default/sites/c").model.dump()) > {"head_first", "bank"}
     shared = np.load(tmp_path / "out/default/share/global_memory_bank.npz")
-    assert set(shared) == {f"model_{name}" for name in ("lessons", "teachers", "noise_std", "releases")}
+    assert set(shared) == {f"model_{name}" for name in ("lessons", "teachers", "noise_std", "influences")}
     assert (
         load_model(tmp_path / "out/default/sites/a")
         .predict(draw_frames(tmp_path / "new", 9, 1, dot=True)[0])

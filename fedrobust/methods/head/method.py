@@ -54,7 +54,6 @@ class Head(Lessons):
 
     trains_on_held_out = True
     when_private: ClassVar[str | None] = "private_lesson"
-    why_not_private = "a head's training depends on all of a site's photos at once"
     own_attacks = attacks.ATTACKS
     lost_when_merged_again = "the trained head, which held what they sent; run again without them to have it back"
 

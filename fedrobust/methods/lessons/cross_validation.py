@@ -90,14 +90,15 @@ class CrossValidation:
     ) -> Learned:
         check_cancelled()
         teaches = np.full(len(self.site.images.defective), own_defects)
-        by_number = {teacher.site: teacher for teacher in self.teachers}
         unseen = list(good)
-        for defect in sorted(defects):
-            teacher = by_number[defect.site]
-            photo = teacher.defective[defect.position]
-            unseen.append(photo)
-            if defect.site == self.site.images.site:
-                teaches[defect.position] = False
-            if defect.site != self.site.images.site or shared.is_used_by_its_teachers:
-                shared = shared.without(defect.site, self.part_of_lesson(teacher, [photo]))
+        for teacher in self.teachers:
+            positions = sorted(defect.position for defect in defects if defect.site == teacher.site)
+            photos = [teacher.defective[position] for position in positions]
+            unseen += photos
+            is_own = teacher.site == self.site.images.site
+            if is_own:
+                teaches[positions] = False
+            if photos and (not is_own or shared.is_used_by_its_teachers):
+                # All at once, since privacy clips a group's photos together.
+                shared = shared.without(teacher.site, self.part_of_lesson(teacher, photos))
         return learner.learn(shared, teaches, unseen)

@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import Field
 
 from fedrobust.data.images import Photo
-from fedrobust.data.truth import marked_patches
 from fedrobust.methods.evidence import Variant
 from fedrobust.methods.head.method import Head, KindNames
 from fedrobust.methods.images import SiteImages
@@ -18,7 +17,7 @@ from fedrobust.methods.lessons.cross_validation import Learns
 from fedrobust.methods.lessons.method import THROUGH_THE_BANK
 from fedrobust.methods.lessons.pooling import lesson_rule, too_few_teachers
 from fedrobust.methods.lessons.shared import LESSONS, NO_LESSONS, SharedLessons
-from fedrobust.methods.private_lesson.shared import RELEASES, SharedRelease
+from fedrobust.methods.private_lesson.shared import INFLUENCES, SharedRelease
 from fedrobust.methods.private_lesson.site import ReadingSite
 from fedrobust.methods.private_lesson.term import odd_direction, term
 from fedrobust.methods.settings import Settings
@@ -55,12 +54,6 @@ class PrivateLesson(Head):
     def contribute(self, round: Any, shared: Any, patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
         return term(odd_direction(patches, watched))
 
-    def contributions(
-        self, round: Round, shared: Model | None, images: SiteImages, photos: Sequence[Photo]
-    ) -> Iterator[np.ndarray]:
-        for photo, (patches, watched) in zip(photos, images.store.grids(photos), strict=True):
-            yield term(odd_direction(patches, watched, marked_patches(photo.marked, self.shape)))
-
     def local_update(self, round: Round, shared: Any, images: SiteImages) -> np.ndarray:
         return self.private_sum(round, shared, images, images.defective)
 
@@ -72,7 +65,7 @@ class PrivateLesson(Head):
 
     @staticmethod
     def load(arrays: Arrays) -> Any:
-        return SharedRelease.load(arrays) if RELEASES in arrays else Head.load(arrays)
+        return SharedRelease.load(arrays) if INFLUENCES in arrays else Head.load(arrays)
 
     def could_publish(self, model: Model) -> bool:
         return isinstance(model, SharedRelease) and model.normal is None and len(model.total) == self.shape[2] + 1
@@ -103,6 +96,12 @@ class PrivateLesson(Head):
             yield f"{strategy} works on banks, so the releases are pooled by {ROBUST}"
         if attack in THROUGH_THE_BANK:
             yield f"the attack {attack} spoils only the attackers' own banks, as no good photo enters a release"
+
+    def news(self, latest: Any, added_up: Any) -> str:
+        return (
+            f"as far as the noise shows, this round released about {latest.defects:.0f} defects, and the private "
+            f"lesson now holds about {added_up.defects:.0f}"
+        )
 
     def cautions(self, shared: SharedLessons, f: int) -> Iterator[str]:
         yield too_few_teachers(self.settings.rule.strategy, len(shared.teachers), f)

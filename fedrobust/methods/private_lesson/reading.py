@@ -24,7 +24,7 @@ _OWN_WORTH = 2.0  # of a site's own defect, in released ones
 
 
 class Moments(NamedTuple):
-    """Sums over good photos: of their patches' covariances, their mean patches and those's squares, and directions."""
+    """Sums over good photos: of each one's covariance, mean patch, that patch's outer square, and odd direction."""
 
     photos: int
     within: np.ndarray

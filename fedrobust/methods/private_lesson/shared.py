@@ -1,11 +1,9 @@
-"""The model that the coordinator publishes: all sites' releases, of this round and of earlier ones, as one sum.
-
-No release weighs more than 1 in that sum. So whoever subtracts a photo's term has left nothing of the photo in it.
-"""
+"""The model that the coordinator publishes: all sites' releases, of this round and of earlier ones, as one sum."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -19,7 +17,7 @@ from fedrobust.models.base import Arrays
 from fedrobust.robustness.defences import ROBUST, Rule
 from fedrobust.updates import Sums
 
-RELEASES = "releases"
+INFLUENCES = "influences"
 _SCATTER = 0.6  # the squared distance of a defect's term from the mean of all
 
 
@@ -61,22 +59,31 @@ class SharedRelease(SharedLessons):
     """Its `lessons` are one row, the sum. Like any lesson, that scores nothing without a site's own good photos.
 
     Attributes:
-        releases: The number of rounds that it holds.
+        influences: For each of the `teachers`, the most that a photo of that site weighs in the sum.
     """
 
-    releases: int = 1
+    influences: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     is_used_by_its_teachers = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(len(self.lessons) == 1 and self.lessons.shape[1] > 1, "a private lesson must be one row")
+        require(
+            len(self.lessons) == 1 and self.lessons.shape[1] > 1 and self.influences.shape == self.teachers.shape,
+            "a private lesson must be one row, with the influence of each site",
+        )
 
     @classmethod
     def of(cls, sums: Sums, rule: Rule) -> Self:
-        """One round's."""
-        noise_std = sums.noise_std * math.sqrt(len(sums.rows))
-        return cls(lessons=_total(sums, rule)[None], teachers=np.array(sums.sites, np.int64), noise_std=noise_std)
+        """One round's. Whatever the rule, a site's influence is its share in the least-squares fit of the total."""
+        total = _total(sums, rule)
+        influences = np.linalg.lstsq(sums.rows.T, total)[0].clip(0)
+        return cls(
+            lessons=total[None],
+            teachers=np.array(sums.sites, np.int64),
+            noise_std=sums.noise_std * math.sqrt(len(sums.rows)),
+            influences=np.broadcast_to(influences, len(sums.sites)),
+        )
 
     @classmethod
     def added_up(cls, rounds: Sequence[Self]) -> Self:
@@ -84,11 +91,15 @@ class SharedRelease(SharedLessons):
         totals = np.vstack([each.lessons for each in rounds])
         noise = np.array([each.noise_std for each in rounds])
         weights = _at_most_one((count_in(totals) - noise / COUNT_SCALE).clip(0) / noise**2)
+        influences = defaultdict[int, float](float)
+        for weight, each in zip(weights, rounds, strict=True):
+            for site, influence in zip(each.teachers.tolist(), each.influences, strict=True):
+                influences[site] = max(influences[site], weight * influence)
         return cls(
             lessons=(weights @ totals)[None],
-            teachers=np.unique(np.concatenate([each.teachers for each in rounds])),
+            teachers=np.array(list(influences), np.int64),
             noise_std=float(np.linalg.norm(weights * noise)),
-            releases=len(rounds),
+            influences=np.array(list(influences.values())),
         )
 
     @property
@@ -101,12 +112,12 @@ class SharedRelease(SharedLessons):
         return max(0.0, float(count_in(self.total)))
 
     def without(self, site: int, part: np.ndarray) -> Self:
-        return replace(self, lessons=self.lessons - part) if site in self.teachers else self
+        return replace(self, lessons=self.lessons - self.influences[self.teachers == site].sum() * part)
 
     def dump(self) -> Arrays:
-        return super().dump() | {RELEASES: np.array(self.releases)}
+        return super().dump() | {INFLUENCES: self.influences}
 
     @classmethod
     def load(cls, arrays: Arrays) -> Self:
         plain = SharedLessons.load(arrays)
-        return cls(plain.normal, plain.lessons, plain.teachers, plain.noise_std, int(arrays[RELEASES].item()))
+        return cls(plain.normal, plain.lessons, plain.teachers, plain.noise_std, arrays[INFLUENCES])

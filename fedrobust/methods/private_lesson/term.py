@@ -1,5 +1,6 @@
-"""What one photo adds to a release. It depends on that photo and its mask alone.
+"""What one photo adds to a release. It depends on that photo alone.
 
+A defect's mask would help to find its patches. But which mask belongs to which photo can depend on the other files.
 Stored releases are added to later ones, so a change here takes a new format version.
 """
 
@@ -27,15 +28,10 @@ def _oddness(patches: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.asarray(np.where(is_elsewhere, distances, distances.max()).min(1))
 
 
-def odd_direction(patches: np.ndarray, watched: np.ndarray, marked: np.ndarray | None = None) -> np.ndarray:
-    """`[d]`, at length 1: how the oddest of the `[h, w, d]` patches differ from the photo's mean patch.
-
-    They are chosen among the `marked` ones, if any of those is watched.
-    """
+def odd_direction(patches: np.ndarray, watched: np.ndarray) -> np.ndarray:
+    """`[d]`, at length 1: how the oddest of the `[h, w, d]` patches differ from the photo's mean patch."""
     centred = patches[watched] - patches[watched].mean(0)
     oddest_first = np.argsort(-_oddness(centred, np.argwhere(watched)), kind="stable")
-    if marked is not None and marked[watched].any():
-        oddest_first = oddest_first[marked[watched][oddest_first]]
     return unit_rows(unit_rows(centred[oddest_first[:_ODDEST]]).mean(0))
 
 
