@@ -115,10 +115,11 @@ def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
         yield "five defects", Variant(arms=tuple(ARMS))
     elif table == "few":
         yield "none at this site", Variant(arms=("local", "no_head", "federated"), last_has_none=True)
-        yield "a newcomer", Variant(arms=("local", "federated"), last_has_none=True, is_newcomer=True)
         yield "none anywhere", Variant(arms=("local", "federated"), defects=0)
         if data == "commutator":
             yield "one defect", Variant(arms=("no_head", "local", "federated"), defects=1)
+    elif table == "newcomer":
+        yield "a newcomer", Variant(arms=("local", "federated"), last_has_none=True, is_newcomer=True)
     elif table == "masks":
         yield "masks", Variant(masks=True)
     elif table == "rules":
@@ -138,7 +139,7 @@ def variants(table: str, data: str) -> Iterator[tuple[str, Variant]]:
 
 
 TABLES = {
-    **dict.fromkeys(("main", "few", "rules", "liars", "other_defences"), SETS),
+    **dict.fromkeys(("main", "few", "newcomer", "rules", "liars", "other_defences"), SETS),
     "masks": ("ball_screw", "juice_bottle", "commutator"),
     "untaught": ("bottle",),
     "unlike": (MIXED,),
@@ -265,7 +266,8 @@ def arranged(plan: Plan, data: str, variant: Variant) -> Plan:
         if variant.last_has_none:
             teaching, test = ([], test) if site is plan.sites[-1] else (teaching, [])
         if variant.is_newcomer and site is plan.sites[-1]:
-            site = replace(site, photos=site.photos[:7], held_out=site.held_out[:3])
+            indices = [*site.indices[: len(site.held_out)][:3], *site.indices[len(site.held_out) :][:7]]
+            site = replace(site, photos=site.photos[:7], held_out=site.held_out[:3], indices=indices)
         if not variant.masks:
             teaching = [replace(photo, marked="") for photo in teaching]
         held = [s for s in plan.category.test if s.photo.path in taught and site.number in plan.attackers]

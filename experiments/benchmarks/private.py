@@ -165,7 +165,7 @@ def liars() -> None:
     def measure(data: str, seed: int) -> Iterator[dict]:
         in_the_sum = private(5, "shared") | {"differential_privacy.colluders": LIARS}
         cases = [(rule, attack, private(5, "site") | RULES[rule]) for rule, attack in product(RULES, ATTACKS)]
-        cases += [("a secure sum", attack, in_the_sum) for attack in ("none", "sign_flip", "scaling")]
+        cases += [("a secure sum", attack, in_the_sum) for attack in ("none", "sign_flip", "scaling", "plant_only")]
         for rule, attack, settings in cases:
             attacking = settings | {"attack.type": attack, "aggregation.num_byzantine": LIARS}
             plan = plan_of(data, seed, attacking, DEFECTS_UNDER_LIARS, LIARS if attack != "none" else 0)

@@ -36,9 +36,10 @@ def privacy_outlook(plan: Plan, method: Method) -> str:
         return ""
     count, units = _units(plan, method)
     verdict = "can pay" if count >= needed else "is unlikely to pay"
+    if_faint = "" if method.sends_of_good_photos else " (several times as many if they are faint)"
     text = (
         f"privacy: epsilon {guarantee.epsilon:g} {verdict}. With {plan.config.differential_privacy.noise} noise among "
-        f"{guarantee.sites} sites it takes about {needed:,} {units} in all, and there are {count:,}."
+        f"{guarantee.sites} sites it takes about {needed:,} {units} in all{if_faint}, and there are {count:,}."
     )
     if count >= needed or guarantee.shared or not 2 <= guarantee.sites <= MAX_SECURE_SITES:
         return text

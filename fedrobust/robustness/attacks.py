@@ -229,7 +229,8 @@ class Attack:
 
     @property
     def spies(self) -> bool:
-        return bool({"honest", "defect_patches"} & plugins.parameters(self.function).keys())
+        """Whether it reads single sites' sums."""
+        return bool({"honest", "defect_patches"} & plugins.parameters(self.for_sums or self.function).keys())
 
     @property
     def has_trigger(self) -> bool:
