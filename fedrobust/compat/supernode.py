@@ -26,6 +26,7 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedrobust.compat.proxies import clients_for
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.progress import log
 from fedrobust.core.text import one_line
@@ -72,7 +73,8 @@ class SuperNode:
         self._address = address
         self._token = ""
         signing: Any = [NodeAuthHttpInterceptor(key, key.public_key()), SimpleNamespace(intercept=self._with_token)]
-        self._client = FleetHttpClient.from_server_address(address, False, certificate.encode(), signing)
+        with clients_for(address):
+            self._client = FleetHttpClient.from_server_address(address, False, certificate.encode(), signing)
         self._client._client.follow_redirects = False  # or the SuperLink could aim it at any host
         self._node: Node | None = None
 
