@@ -73,12 +73,19 @@ def _check_pages(count: int) -> None:
     require(count == 1, f"it has {count} pages or frames, and must have one: save each as a file of its own")
 
 
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """EXIF's orientations 2 to 4 are flips, and 5 to 8 are the same flips after a transposition."""
     if orientation not in range(2, 9):
         return values
     flipped = [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]
     return np.flip(values.swapaxes(0, 1) if orientation > 4 else values, flipped)
+
+
+def exif_orientation(path: Path) -> int:
+    """How a photo is turned or flipped when it is read. 1 is not at all."""
+    with suppress(OSError), Image.open(path, formats=list(FORMATS)) as image:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def pixels_of(image: Image.Image) -> Image.Image | np.ndarray:
@@ -147,7 +154,7 @@ def _tiff(content: bytes) -> Decoded:
             if values.dtype == np.int8 or (values.dtype.kind in "iu" and values.max() > 65535):
                 white = np.iinfo(values.dtype).max
         orientation = int(page.tags.valueof("Orientation", 1))
-        return Decoded("TIFF", _upright(values, orientation), white, page.photometric == PHOTOMETRIC.MINISWHITE)
+        return Decoded("TIFF", upright(values, orientation), white, page.photometric == PHOTOMETRIC.MINISWHITE)
 
 
 def _check_jpeg_data(content: bytes) -> None:
@@ -195,7 +202,7 @@ def _other(file: IO[bytes]) -> Decoded:
         if tiles[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):  # of which Pillow drops the low byte
             from imagecodecs import png_decode
 
-            return Decoded("PNG", _upright(png_decode(content), image.getexif().get(ExifTags.Base.Orientation, 1)))
+            return Decoded("PNG", upright(png_decode(content), image.getexif().get(ExifTags.Base.Orientation, 1)))
     if image.format == "PPM" and image.mode == "RGB" and tiles[0].codec_name == "ppm" and tiles[0].args[1] == 65535:
         values = np.frombuffer(content, ">u2", 3 * image.width * image.height, tiles[0].offset)
         return Decoded("PPM", values.reshape(image.height, image.width, 3))

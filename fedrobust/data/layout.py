@@ -16,6 +16,7 @@ from fedrobust.data.files import list_images, subfolders
 from fedrobust.data.images import Photo
 from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK, Files
+from fedrobust.data.labels.reading import files_of_label
 from fedrobust.data.listing import is_category
 from fedrobust.data.masks import Annotations
 from fedrobust.data.repeats import Sketches, sketch, with_repeats
@@ -77,7 +78,7 @@ def with_truth(photo: Photo, kind: str, mask: Path | None, annotations: Annotati
     photo = replace(photo, kind="" if kind in (GOOD, DEFECTIVE) else kind_name(kind))
     if mask is None:
         return Sample(photo, kind)
-    truth = annotations.read(mask, photo.path)
+    truth = annotations.read(mask, photo.path, photo.size)
     (width, height) = photo.size
     require(
         truth.shape == (height, width),
@@ -110,7 +111,7 @@ def marking_repeats(samples: Sequence[Sample], good: Sequence[Photo], sketches: 
 
 
 def _uses(split: Split) -> dict[Path, str]:
-    masks = [file for _, _, mask in split.tests if mask for file in (mask, *list_images(mask))]
+    masks = [file for _, _, mask in split.tests if mask for file in (*files_of_label(mask), *list_images(mask))]
     tested = {path: "good, for the test" if kind == GOOD else DEFECTIVE for path, kind, _ in split.tests}
     tested |= dict.fromkeys(split.contradicted, CONTRADICTED)
     uses = dict.fromkeys(split.tables, "table") | dict.fromkeys(masks, MASK) | tested
@@ -146,7 +147,7 @@ def load_category(name: str, source: Path | Split, synthetic: bool = False, inta
     if len({photo.cluster for photo in marked}) <= _BURSTS * len(train):
         test = marking_repeats(test, train, sketches)
         train = marked
-    notes = list(map(contradiction_note, split.contradicted, split.contradicted.values()))
+    notes = [*split.notes, *map(contradiction_note, split.contradicted, split.contradicted.values())]
     return Category(name, train, test, synthetic, notes=notes, uses=_uses(split))
 
 

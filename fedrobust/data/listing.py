@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.data.beside import MASK_FOLDERS, contradicted, masks_of, separate
+from fedrobust.data.beside import MASK_FOLDERS, separate
 from fedrobust.data.files import files_below, images_below, list_images, subfolders, visible
 from fedrobust.data.intake import Intake
+from fedrobust.data.pairing import pair_labels
 
 DEFAULT_CATEGORY = "default"
 TRAIN = "train"
@@ -53,6 +54,7 @@ class Listing:
     """`root` is what `data.group_pattern` sees paths relative to. Masks and templates are by (site, category)."""
 
     root: Path
+    labels: Labels
     entries: list[Entry] = field(default_factory=list)
     ignore: dict[tuple[str, str], Path] = field(default_factory=dict)
     templates: dict[tuple[str, str], Path] = field(default_factory=dict)
@@ -67,7 +69,9 @@ def own_name(folder: Path) -> str:
     return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
 
 
-def _entries(folder: Path, site: str, category: str, labels: Labels, intake: Intake) -> list[Entry]:
+def _add_entries(listing: Listing, folder: Path, site: str, category: str, intake: Intake) -> None:
+    """List the photos in the folder's OK and NG, each with its label."""
+    labels = listing.labels
     verdicts = {child.name: labels.defective(child.name) for child in subfolders(folder)}
     read = [name for name, verdict in verdicts.items() if verdict is not None or name.casefold() in MASK_FOLDERS]
     files = [path for name in read for path in files_below(folder / name)]
@@ -81,10 +85,10 @@ def _entries(folder: Path, site: str, category: str, labels: Labels, intake: Int
                 f"{below}: is named as a folder of defective parts, but lies in one of good parts; move it out"
             )
     files += filter(Path.is_file, visible(folder))
-    masks = dict[Path, Path]()
-    with intake.passing_over("no label file is used"):
-        masks = masks_of(defective, files, images) | contradicted(good, defective, files, images, labels.is_good)
-    return [
+    pairing = pair_labels(files, images, good, defective, labels.is_good, intake)
+    masks = pairing.masks | pairing.contradicted
+    listing.notes += pairing.notes
+    listing.entries += [
         Entry(p, site, category, label[p], bad, mask=masks.get(p), subfolders=p.relative_to(folder).parts[1:-1])
         for p in photos
         if (bad := verdicts[label[p]]) is not None and p.parent not in misplaced
@@ -97,7 +101,7 @@ def list_camera_folders(root: Path, labels: Labels, intake: Intake) -> Listing |
     def labelled(folder: Path) -> bool:
         return any(labels.defective(child.name) is not None for child in subfolders(folder))
 
-    listing = Listing(root)
+    listing = Listing(root, labels)
     sites = [root] if labelled(root) else subfolders(root)
     for site in sites:
         name = own_name(site)
@@ -108,7 +112,7 @@ def list_camera_folders(root: Path, labels: Labels, intake: Intake) -> Listing |
                     listing.ignore[name, category] = path
                 elif path.stem.casefold() == "template":
                     listing.templates[name, category] = path
-            listing.entries += _entries(folder, name, category, labels, intake)
+            _add_entries(listing, folder, name, category, intake)
     if not listing.entries:
         return None
     found = {entry.site for entry in listing.entries}

@@ -1,15 +1,20 @@
 """Reads `data.manifest`: a table of images, as a spreadsheet saves it."""
 
-import os
 import re
 import unicodedata
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fedrobust.core.errors import FedRobustError, require, unknown
-from fedrobust.data.beside import marks_a_defect
 from fedrobust.data.decoding import IMAGE_SUFFIXES
 from fedrobust.data.intake import Intake
+from fedrobust.data.labels.label_file import Export
+from fedrobust.data.labels.names import FileFinder
+from fedrobust.data.labels.reading import read_labels
 from fedrobust.data.listing import CALIBRATION, DEFAULT_CATEGORY, TEST, TRAIN, Entry, Labels, Listing
+from fedrobust.data.pairing import contradicted_by, marks_a_defect
 from fedrobust.data.sheets import Rows, readings
 
 _REQUIRED = ("path", "label")
@@ -42,11 +47,13 @@ def _table(path: Path) -> tuple[list[str], Rows, list[str]]:
     raise FedRobustError(f"{path}: no line names the columns path, site, label, parted by commas, semicolons or tabs")
 
 
-def _root(path: Path, first: str) -> Path:
+def _root(path: Path, first: str, finder: FileFinder) -> Path:
     """Paths start at the table's folder or, as in VisA, at the one above."""
     folder = path.absolute().parent
-    relative = first.replace("\\", "/")
-    return folder.parent if os.path.isfile(folder.parent / relative) > os.path.isfile(folder / relative) else folder  # noqa: PTH113
+    with suppress(FedRobustError, RuntimeError):  # the row is named when it is read
+        if not finder.find(folder, first) and finder.find(folder.parent, first):
+            return folder.parent
+    return folder
 
 
 def _name(cells: dict[str, str], column: str, seen: dict[str, str]) -> str:
@@ -62,10 +69,11 @@ def _name(cells: dict[str, str], column: str, seen: dict[str, str]) -> str:
     return name
 
 
-def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, str]) -> Entry:
+def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, str], finder: FileFinder) -> Entry:
     def file(column: str) -> Path:
-        found = Path(os.path.normpath(folder / Path(cells[column].replace("\\", "/")).expanduser()))
-        require(os.path.isfile(found), f"its {column} {cells[column]!r} is not a file in or below {folder}")  # noqa: PTH113
+        found = finder.find(folder, cells[column])
+        if not found:
+            raise FedRobustError(f"its {column} {cells[column]!r} is not a file in or below {folder}")
         return found
 
     defective = labels.defective(cells["label"])
@@ -79,11 +87,29 @@ def _entry(cells: dict[str, str], folder: Path, labels: Labels, seen: dict[str, 
     site = _name(cells, "site", seen) if "site" in cells else _ONE_SITE
     category = _name(cells, "category", seen) if "category" in cells else DEFAULT_CATEGORY
     mask = file("mask") if defective and cells.get("mask") else None
-    named = os.path.isfile(folder / cells.get("mask", "").replace("\\", "/"))  # noqa: PTH113 (it may say "none")
-    if not defective and named and marks_a_defect(file("mask"), file("path"), labels.is_good):
-        mask = file("mask")
+    if not defective and cells.get("mask"):
+        label = finder.find(folder, cells["mask"])  # the cell may say "none"
+        mask = label if label and marks_a_defect(label, file("path"), labels.is_good) else None
     group = cells.get("group", "").casefold()
     return Entry(file("path"), site, category, cells["label"], bool(defective), group, mask, _SPLITS[split])
+
+
+def _with_contradictions(entries: list[Entry], labels: Labels, intake: Intake) -> list[Entry]:
+    """Give a good photo the export that marks a defect on it, even if only other rows of its site name that file."""
+    by_site = defaultdict[tuple[str, str], list[Entry]](list)
+    for entry in entries:
+        by_site[entry.site, entry.category].append(entry)
+    contradicted = dict[Path, Path]()
+    for own in by_site.values():
+        exports = []
+        for mask in {entry.mask for entry in own if entry.mask}:
+            with intake.passing_over("that label is not used"):
+                if isinstance(read_labels(mask), Export):
+                    exports.append(mask)
+        good = [entry.path for entry in own if not entry.defective]
+        defective = [entry.path for entry in own if entry.defective]
+        contradicted |= contradicted_by(exports, good, defective, labels.is_good, intake)
+    return [replace(entry, mask=entry.mask or contradicted.get(entry.path)) for entry in entries]
 
 
 def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake | None = None) -> Listing:
@@ -101,7 +127,8 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
         rows = [(line, row) for line, row in rows if row[header.index("category") :][:1] == [category]]
         require(rows, f"{path}: lists no image of {category}")
     first = "".join(rows[0][1][header.index("path") :][:1])
-    listing = Listing(_root(path, first))
+    finder = FileFinder()
+    listing = Listing(_root(path, first, finder), labels)
     lines = dict[Path, int]()
     names = dict[str, str]()
     listing.notes += [
@@ -123,7 +150,8 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
     def entry_of(line: int, row: list[str]) -> Entry:
         try:
             require(not any(row[len(header) :]), "has more cells than the header; put quotes round a name with a comma")
-            entry = _entry({column: "".join(row[at : at + 1]) for at, column in used}, listing.root, labels, names)
+            cells = {column: "".join(row[at : at + 1]) for at, column in used}
+            entry = _entry(cells, listing.root, labels, names, finder)
             first_line = lines.setdefault(entry.path, line)
             # A site that must not fail treats such a row as it does a copy.
             require(first_line == line or intake.must_not_fail, f"lists the image of line {first_line} again")
@@ -135,6 +163,7 @@ def read_manifest(path: Path, labels: Labels, category: str = "", intake: Intake
         with intake.passing_over():
             listing.entries.append(entry_of(line, row))
     intake.require_some(listing.entries, str(path))
+    listing.entries = _with_contradictions(listing.entries, labels, intake)
     good = [entry for entry in listing.entries if not entry.defective]
     without = sum(not entry.group for entry in good)
     if 0 < without < len(good):

@@ -15,7 +15,8 @@ from fedrobust.core.files import read_json
 from fedrobust.core.schema import validate
 from fedrobust.data.decoding import IMAGE_SUFFIXES, Decoded, decode
 from fedrobust.data.files import by_id, list_images, subfolders
-from fedrobust.data.polygons import read_polygons
+from fedrobust.data.labels.reading import IsGoodClass, has_label_suffix, no_good_class, read_label_mask
+from fedrobust.data.labels.shapes import Size
 from fedrobust.data.truth import Defect, GroundTruth, solid
 
 _MOST_COLOURS = 16
@@ -128,15 +129,17 @@ class Annotations:
 
     root: Path
     types: dict[int, DefectType] | None  # None: plain masks
+    is_good_class: IsGoodClass = no_good_class
 
     @classmethod
-    def of(cls, folder: Path) -> "Annotations":
+    def of(cls, folder: Path, is_good_class: IsGoodClass = no_good_class) -> "Annotations":
         config = folder / "defects_config.json"
         root = folder / "ground_truth"
         public = folder / "test_public/ground_truth"  # as MVTec AD 2 has it
         return cls(
             public if public.is_dir() and not root.is_dir() else root,
             read_defect_types(config) if config.exists() else None,
+            is_good_class,
         )
 
     def folders(self) -> list[str]:
@@ -168,10 +171,10 @@ class Annotations:
             paired[name] = found[0]
         return paired, [*channels.values(), *masks.values()]
 
-    def read(self, path: Path, photo: Path = Path()) -> GroundTruth:
+    def read(self, path: Path, photo: Path = Path(), photo_size: Size | None = None) -> GroundTruth:
         """A mask file, a folder of channels, or a label file, in which `photo` is looked up."""
-        if path.suffix.lower() == ".json":
-            return GroundTruth.of_regions(read_polygons(path, photo), path)
+        if has_label_suffix(path) and not path.is_dir():
+            return GroundTruth.of_regions(read_label_mask(path, photo, photo_size, self.is_good_class), path)
         files = [path]
         if path.is_dir():
             files = list_images(path, IMAGE_SUFFIXES if self.types is None else (".png",))

@@ -20,6 +20,7 @@ from fedrobust.data.images import Framing, FramingFile, Photo
 from fedrobust.data.intake import Intake
 from fedrobust.data.inventory import CONTRADICTED, MASK
 from fedrobust.data.kinds import kinds_of
+from fedrobust.data.labels.reading import files_of_label
 from fedrobust.data.layout import (
     DEFECTIVE,
     Category,
@@ -56,7 +57,7 @@ def _check_framing(photo: Photo) -> None:
         )
 
 
-def _check(entry: Entry, kind: str, framing: Framing, intake: Intake) -> _Checked:
+def _check(entry: Entry, kind: str, framing: Framing, annotations: Annotations, intake: Intake) -> _Checked:
     photo, image = intake.read(entry.path, entry.group)
     photo = replace(photo.framed(framing), contradicted=bool(entry.mask) and not entry.defective)
     if intake.must_not_fail and intake.by_group:
@@ -69,7 +70,7 @@ def _check(entry: Entry, kind: str, framing: Framing, intake: Intake) -> _Checke
     warn_if_a_mask(entry.path, image, kind)
     sample = Sample(photo, kind)
     with intake.passing_over("its mask is not used"):
-        sample = with_truth(photo, kind, entry.mask if entry.defective else None, Annotations(Path(), None))
+        sample = with_truth(photo, kind, entry.mask if entry.defective else None, annotations)
     return _Checked(entry, sample, sketch(blanked(image, None if pose else photo.ignore)))
 
 
@@ -195,11 +196,12 @@ def load_plants(
     intake: Intake,
 ) -> list[Category]:
     """Decodes every image once, so that a bad file is named now. Sites are numbered in the order of their names."""
+    annotations = Annotations(Path(), None, listing.labels.is_good)
 
     def check(job: tuple[Entry, str, Framing]) -> _Checked | None:
         entry, kind, framing = job
         with intake.passing_over():
-            return _check(_grouped(entry, listing.root, group_pattern), kind, framing, intake)
+            return _check(_grouped(entry, listing.root, group_pattern), kind, framing, annotations, intake)
         return None
 
     sites, names = (sorted({getattr(entry, key) for entry in listing.entries}) for key in ("site", "category"))
@@ -231,7 +233,7 @@ def load_plants(
             )
             for site in sites
         }
-        kinds = kinds_of(entries, group_pattern)
+        kinds = kinds_of(entries, group_pattern, listing.labels.is_good)
         jobs = [(entry, kind, framings[entry.site]) for entry, kind in zip(entries, kinds, strict=True)]
         checked: dict[str, list[_Checked]] = {site: [] for site in sites}
         with stage(f"{name}: checking images", len(entries)) as advance:
@@ -248,8 +250,8 @@ def load_plants(
         ]
         uses = {file.path: "ignore mask" for file, _ in framings.values() if file}
         uses |= {file.path: "template" for _, file in framings.values() if file}
-        uses |= {entry.mask.absolute(): MASK for entry in entries if entry.mask}
-        uses |= {label.absolute(): MASK for label in contradicted.values()}
+        labels = {entry.mask for entry in entries if entry.mask} | set(contradicted.values())
+        uses |= {file.absolute(): MASK for label in labels for file in files_of_label(label)}
         uses |= {entry.path.absolute(): DEFECTIVE if entry.defective else GOOD for entry in entries}
         uses |= {path.absolute(): CONTRADICTED for path in contradicted}
         categories.append(replace(Category.of_sites(name, shares, notes), uses=uses))

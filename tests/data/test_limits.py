@@ -16,9 +16,9 @@ from fedrobust.config.files import load_config
 from fedrobust.core import limits
 from fedrobust.core.files import parse_yaml, read_json, read_limited
 from fedrobust.data.decoding import decode
+from fedrobust.data.labels.reading import read_label_mask
 from fedrobust.data.listing import Labels
 from fedrobust.data.manifest import read_manifest
-from fedrobust.data.polygons import read_polygons
 from fedrobust.data.repeats import _Neighbours
 from fedrobust.data.truth import GroundTruth
 from fedrobust.deployment.terms import read_config
@@ -67,8 +67,8 @@ def test_a_config_without_end_is_refused(text):
     ("outlines", "cause"),
     [
         ([[0, 0, 900_000, 0, 900_000, 900_000]], "far outside its image"),
-        ([[0, 0, 1000, 1000] * 2000], "outlines are over the limit"),
-        ([[1, 1, 2, 2] * 100_001], "over the limit of 200,000 points"),
+        ([[0, 0, 1000, 1000, 0, 1000] * 2000], "outlines are over the limit"),
+        ([[1, 1, 2, 2, 1, 2] * 66_667], "over the limit of 200,000 points"),
         ([[1, 1, 2, 2, 1, 2]] * 10_001, "over the limit of 10,000 shapes"),
     ],
 )
@@ -82,7 +82,7 @@ def test_labels_that_would_take_long_to_draw_are_refused(tmp_path, tool, outline
         labels = {"imageWidth": 1000, "imageHeight": 1000, "shapes": shapes}
     (tmp_path / "labels.json").write_text(json.dumps(labels))
     with pytest.raises(FedRobustError, match=rf"labels\.json.*{cause}"):
-        read_polygons(tmp_path / "labels.json", tmp_path / "part.png")
+        read_label_mask(tmp_path / "labels.json", tmp_path / "part.png")
 
 
 def test_a_mask_of_countless_specks_and_a_jpeg_of_countless_scans_are_refused():
