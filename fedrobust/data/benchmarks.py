@@ -91,7 +91,7 @@ def _ground_truth(defective: Sequence[Path], annotations: Annotations, masks: di
     has_files = any(is_image(path) or path.suffix.lower() == ".json" for path in files_below(annotations.root))
     if not has_files and masks.keys().isdisjoint(defective):
         return {}
-    found = {}
+    found = dict[Path, Path]()
     for kind in dict.fromkeys(photo.parent for photo in defective):
         photos = by_id([photo for photo in defective if photo.parent == kind])
         paired, _ = annotations.pair(kind.name, photos, optional=masks)

@@ -36,7 +36,7 @@ def is_labelme(content: object) -> bool:
 
 
 def _unpack(encoded: str, image_size: Size) -> np.ndarray:
-    pixels = np.atleast_3d(decode("a shape's mask", base64.b64decode(encoded)).pixels)
+    pixels = np.atleast_3d(np.asarray(decode("a shape's mask", base64.b64decode(encoded)).pixels))
     require(math.prod(pixels.shape[:2]) <= 4 * math.prod(image_size), "a shape's mask is far larger than its image")
     return np.any(pixels, axis=2)
 
