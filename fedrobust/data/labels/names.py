@@ -164,6 +164,8 @@ class FileFinder:
 
     def find(self, folder: Path, written: str) -> Path | None:
         """The file at that path from the folder, however the disk spells it."""
+        if "\0" in written:
+            return None
         path = Path(os.path.normpath(folder / Path(written.replace("\\", "/")).expanduser()))
         if os.path.isfile(path):  # noqa: PTH113 (it does not raise for a name that is too long)
             return path
