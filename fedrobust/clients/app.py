@@ -1,5 +1,6 @@
 """The ClientApp."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -64,7 +65,9 @@ def client_app(
     @app.evaluate()
     def respond_in_time(message: Message, context: Context) -> Message:
         with timing(context):
-            return respond(message, context)
+            reply = respond(message, context)
+        gc.collect(1)  # a site and what it has measured refer to each other, and hold many megabytes
+        return reply
 
     def respond(message: Message, context: Context) -> Message:
         secure = secagg.is_secure(message)

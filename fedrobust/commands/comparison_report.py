@@ -7,13 +7,14 @@ from fedrobust.core.errors import require
 from fedrobust.core.progress import log
 from fedrobust.evaluation.spro import MAX_FPRS
 
+_USUAL = ["centralized", "federated_iid", "federated_category"]
 _FORMATS = ["csv", "json", "markdown", "plots"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--metrics_dir", required=True, type=user_path, help="or a study's folder")
     parser.add_argument("--output_dir", default="outputs/reports", type=user_path)
-    parser.add_argument("--methods", nargs="+", default=["centralized", "federated_iid", "federated_category"])
+    parser.add_argument("--methods", nargs="+", help=f"default: {' '.join(_USUAL)}, and all others that are found")
     parser.add_argument("--objects", nargs="+", help="default: all")
     parser.add_argument("--fpr_limit", type=float, default=0.05, choices=MAX_FPRS)
     parser.add_argument("--format", nargs="+", default=_FORMATS, choices=[*_FORMATS, "all"])
@@ -25,8 +26,9 @@ def run(arguments: Namespace) -> None:
 
     found = read_methods(arguments.metrics_dir, arguments.fpr_limit)
     methods = {}
-    for method in arguments.methods:
-        objects = {k: v for k, v in found.get(method, {}).items() if not arguments.objects or k in arguments.objects}
+    for method in arguments.methods or dict.fromkeys([*_USUAL, *found]):
+        areas = found[method].areas if method in found else {}
+        objects = {k: v for k, v in areas.items() if not arguments.objects or k in arguments.objects}
         if objects:
             methods[method] = objects
         else:

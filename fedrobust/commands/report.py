@@ -41,7 +41,7 @@ def report_on(results: "Results", out: Path, arguments: Namespace) -> None:
     from fedrobust.report.audit_record import AUDIT_FILE, read_audit
     from fedrobust.report.build import Options, write_report
     from fedrobust.report.findings import Limits
-    from fedrobust.report.groups import Metric
+    from fedrobust.report.metrics import Metric
 
     folders = [*sorted(path.parent for path in results.folder.glob(f"*/{AUDIT_FILE}")), *arguments.audits]
     audits = {folder.resolve().name: read_audit(folder) for folder in folders}

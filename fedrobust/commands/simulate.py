@@ -43,11 +43,9 @@ def dry_run(arguments: Namespace, overrides: dict[str, Any]) -> None:
 
 
 def show(summary: dict[str, Any], folder: Path) -> None:
-    from fedrobust.results.table import print_summary
+    from fedrobust.results.terminal import print_result
 
-    print_summary(summary)
-    print(f"\nModels, sample images and summary.json are in {folder}")
-    print(f"Open {folder / 'report.html'} to see what each site gains, and the images that the model got wrong")
+    print_result(summary, folder)
 
 
 def run(arguments: Namespace) -> None:

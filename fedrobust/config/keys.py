@@ -71,6 +71,8 @@ class Data(Record):
     good_labels: Names = Field(default=["OK", "good", "pass", "normal"], min_length=1)
     defect_labels: Names = ["NG", "NOK", "bad", "fail", "defect", "defective"]  # noqa: RUF012 (pydantic copies it)
     group_pattern: re.Pattern[str] | None = None
+    group_pattern_by_category: dict[str, re.Pattern[str]] = Field(default_factory=dict)
+    split_groups_of: Names = Field(default_factory=list)
     check_labels: bool = True
     confirmed_good: Annotated[list[UserPath], LISTED] = Field(default_factory=list)
     test_share: float = Field(default=0.25, ge=0, le=0.9)
@@ -83,6 +85,7 @@ class Data(Record):
     test_part: Annotated[Literal["all", "tuning", "final"], ANY_CASE] = "all"
     defects_per_site: Natural | None = None
     teaching_folders: Names = Field(default_factory=list)
+    test_taught_groups: bool = True
     synthetic: Synthetic = Synthetic()
 
     @model_validator(mode="after")
@@ -99,6 +102,10 @@ class Data(Record):
             "give smallest_defect_px or smallest_defect_mm, not both",
         )
         return self
+
+    def groups_of(self, category: str) -> re.Pattern[str] | None:
+        """The pattern that finds the group of that category's photos."""
+        return self.group_pattern_by_category.get(category, self.group_pattern)
 
     def at_site(self, name: str) -> Self:
         """The settings with that site's scale alone, and with the smallest defect in its pixels."""
@@ -259,6 +266,7 @@ class Privacy(Record):
 
 class Preprocessing(Record):
     size: tuple[Side, Side] | None = None
+    center_crop: tuple[Side, Side] | None = None
     tiles: tuple[Tiles, Tiles] = (1, 1)
     resize_small: tuple[Side, Side] | None = None
     resize_large: tuple[Side, Side] | None = None

@@ -3,6 +3,7 @@
 import html
 import threading
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import streamlit as st
 from matplotlib.figure import Figure
@@ -12,6 +13,8 @@ from fedrobust.report import charts
 from fedrobust.report.page import draw
 from fedrobust.report.words import Glossary
 
+# For a widget with a key: its value is in the page's address, and stays while another page is shown.
+IN_THE_URL: dict[str, Any] = {"bind": "query-params", "persist_state": "session"}
 _DRAWING = threading.Lock()  # each visitor has a thread, and matplotlib's style is the whole process's
 # Streamlit takes the sources out of a <picture>, so both layouts are sent, and one is hidden.
 _STYLE = """<style>

@@ -15,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.text import markdown_text, shown
-from fedrobust.dashboard.drawing import chart
+from fedrobust.dashboard.drawing import IN_THE_URL, chart
 from fedrobust.dashboard.finding import naming_errors
 from fedrobust.data.images import read_image
 from fedrobust.line.marks import mark
@@ -144,7 +144,7 @@ def _any_decision(record: Record) -> None:
 
 
 def line(found: list[Path]) -> None:
-    folder = st.selectbox("Line", found, on_change=forget_queue)
+    folder = st.selectbox("Line", found, key="line", on_change=forget_queue, **IN_THE_URL)
     st.button("Refresh", on_click=forget_queue)
     with naming_errors(folder), closing(Record(folder)) as record:
         decisions = pd.DataFrame(record.latest(_CHARTED))

@@ -1,4 +1,4 @@
-"""The solar cells of ELPV, from its authors' package `elpv-dataset`, dealt to plants."""
+"""The solar cells of ELPV, from its authors' package `elpv-dataset`, as plants or as one category."""
 
 import importlib.util
 import shutil
@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fedrobust.core.errors import require
+from fedrobust.data.benchmarks import Split
+from fedrobust.data.truth import GOOD
 
+NAME = "elpv"
 CREDIT = (
     "ELPV is by Buerhop-Lutz, Deitsch and others (EU PVSEC 2018; Solar Energy 185, 2019; Machine Vision and "
     "Applications 32, 2021). Its images are licensed CC BY-NC-SA 4.0, which allows no commercial use."
@@ -47,6 +50,19 @@ def cells() -> list[Cell]:
             module += 1
             found += [Cell(folder / p, _LABELS[float(g)], wafer, module) for p, g, _ in part if float(g) in _LABELS]
     return found
+
+
+def as_category() -> Split:
+    """Without the tuning cells. The good cells of every third module are for the test, as are all defective ones."""
+    found = [cell for cell in cells() if not cell.tuning]
+    train = [cell.path for cell in found if cell.label == "OK" and cell.module % 3]
+    trained = set(train)
+    tested = [cell for cell in found if cell.path not in trained]
+    return Split(
+        train,
+        [(cell.path, GOOD if cell.label == "OK" else "defective", None) for cell in tested],
+        groups={cell.path: f"module{cell.module}" for cell in found},
+    )
 
 
 def deal(found: list[Cell], plants: int, seed: int) -> dict[str, list[Cell]]:

@@ -70,6 +70,7 @@ STORED_DEFAULTS: Settings = {
     },
     "preprocessing": {
         "size": None,
+        "center_crop": None,
         "tiles": [1, 1],
         "resize_small": None,
         "resize_large": None,

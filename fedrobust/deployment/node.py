@@ -43,7 +43,7 @@ from fedrobust.planning.sources import load_categories, load_site
 from fedrobust.privacy.ledger import Refusal
 from fedrobust.results.assess import Assessment
 from fedrobust.results.outputs import write_record
-from fedrobust.results.table import verdict_lines
+from fedrobust.results.terminal import verdict_lines
 from fedrobust.results.verdict import Evidence
 from fedrobust.scoring.cached import Scoring
 from fedrobust.transport import protocol

@@ -20,7 +20,7 @@ from fedrobust.federation.publishing import as_detector
 from fedrobust.planning.backbone import feature_spec, open_store
 from fedrobust.planning.cautions import majority_notes
 from fedrobust.results.outputs import write_record
-from fedrobust.results.table import verdict_lines
+from fedrobust.results.terminal import verdict_lines
 from fedrobust.results.verdict import Evidence
 from fedrobust.round import Host, RoundLog, run_round
 from fedrobust.transport import protocol

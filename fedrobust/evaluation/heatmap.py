@@ -4,10 +4,12 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from fedrobust.data.ignore import at_size, watched_patches
 
 _SMOOTHING = 4  # PatchCore's Gaussian, in pixels of the network's input
+_MOST_OPAQUE = 0.75
 
 
 def _bilinear(source: int, target: int) -> np.ndarray:
@@ -39,3 +41,13 @@ def heat_map(
 def lifted(heat: Any, peak: Any, score: Any) -> Any:
     """The map with its `peak` raised to the image's `score`, and its background nearly as it was. Takes tensors too."""
     return heat + (score - peak) * ((heat / peak.clip(min=1e-30)) ** 2) ** 2  # much faster than a power of 4
+
+
+def painted(picture: Image.Image, heat: np.ndarray, low: float, high: float) -> Image.Image:
+    """The picture under its heat map: clear up to `low`, then yellow, and red at `high`."""
+    resized = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(picture.size, Image.Resampling.BILINEAR))
+    strength = ((resized - low) / max(high - low, 1e-30)).clip(0, 1)
+    colours = np.dstack([np.ones_like(strength), (2 - 2 * strength).clip(0, 1), np.zeros_like(strength)])
+    opacity = _MOST_OPAQUE * (2 * strength - 0.4).clip(0, 1)
+    colour_layer, opacity_layer = (Image.fromarray((255 * layer).astype(np.uint8)) for layer in (colours, opacity))
+    return Image.composite(colour_layer, picture.convert("RGB"), opacity_layer)

@@ -60,8 +60,16 @@ class Curve:
 
 @dataclass(frozen=True)
 class Localization:
+    """The curves of a test set.
+
+    Attributes:
+        by_folder: As the evaluator has them, each over the defect-free pixels of that folder and the good one.
+        by_kind: Each folder's defects at the thresholds of `overall`, so that its number of images does not matter.
+    """
+
     overall: Curve
     by_folder: dict[str, Curve]
+    by_kind: dict[str, Curve]
     pixel_auroc: float | None
     aupimo: float | None
 
@@ -128,6 +136,7 @@ class PixelScores:
         overall = Curve(free.total(), self._defects.total(), limits)
         pixels = Curve(free.total(), self._defect_pixels * self._pixel_auroc, [1.0])
         by_folder = {name: Curve(free[name] + free[GOOD], n, limits) for name, n in self._defects.items()}
+        by_kind = {name: Curve(free.total(), n, limits) for name, n in self._defects.items()}
         above: Counter[str] = Counter()
         for block in self._sorter.blocks():
             for kind, folder in [("pixel", ""), *(("defect", name) for name in by_folder)]:
@@ -143,8 +152,9 @@ class PixelScores:
                 (pixels if kind == "pixel" else overall).add(everyone[0], everyone[1], weights[::-1])
                 if kind == "defect":
                     by_folder[folder].add(own[0], own[1], weights[::-1])
+                    by_kind[folder].add(everyone[0], everyone[1], weights[::-1])
             for name in free:
                 part = block.get(("free", name))
                 if part:
                     above[name] += len(part.values) * part.repeat
-        return Localization(overall, by_folder, pixels.areas()["1.0"], self._pimo.finish())
+        return Localization(overall, by_folder, by_kind, pixels.areas()["1.0"], self._pimo.finish())

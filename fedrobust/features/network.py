@@ -162,6 +162,26 @@ class Tiled(nn.Module):
         return joined.index_select(2, _tile_interiors(*across, patches_across).to(images.device))
 
 
+class Cropped(nn.Module):
+    """Runs the centre of each image alone. Each patch outside it is a copy of the nearest one inside."""
+
+    def __init__(self, spec: FeatureSpec, network: nn.Module) -> None:
+        super().__init__()
+        assert spec.center_crop
+        self.network = network
+        self.crop = spec.center_crop
+        self.margins = [(side - kept) // 2 for side, kept in zip(spec.size, spec.center_crop, strict=True)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        (width, height) = self.crop
+        (left, top) = self.margins
+        grids = self.network(images[:, :, top : top + height, left : left + width])
+        stride = round(width / grids.shape[2])
+        require(not (left % stride or top % stride), "preprocessing.center_crop: its margins are less than a patch")
+        padding = (left // stride, left // stride, top // stride, top // stride)
+        return functional.pad(grids.permute(0, 3, 1, 2), padding, "replicate").permute(0, 2, 3, 1)
+
+
 def _window(spec: FeatureSpec) -> tuple[int, int]:
     """A tile with its margins."""
     margin = tile_step(spec.backbone) * (2 if spec.backbone == DINO else 1)
@@ -177,7 +197,11 @@ def _untrained(spec: FeatureSpec) -> CnnPatches | DinoPatches | PluggedPatches:
 
 
 def _whole(spec: FeatureSpec, network: nn.Module) -> nn.Module:
-    return (network if spec.tiles == (1, 1) else Tiled(spec, network)).eval().requires_grad_(False)
+    if spec.center_crop:
+        network = Cropped(spec, network)
+    elif spec.tiles != (1, 1):
+        network = Tiled(spec, network)
+    return network.eval().requires_grad_(False)
 
 
 def load_network(spec: FeatureSpec, weights: Path, device: str) -> nn.Module:

@@ -15,6 +15,7 @@ DINO_BLOCKS = 12
 BACKBONES = "fedrobust.backbones"  # the entry-point group for other packages' backbones
 LEAST_SIDE = 32
 _DEFAULT_AREA = 256 * 256
+_CROP_STEP = 32  # so that each margin is a whole number of patches
 
 Size = tuple[int, int]  # width, height
 Precision = Literal["float32", "float16", "int8"]
@@ -28,7 +29,8 @@ ONLY_BUNDLES = (
 class FeatureSpec:
     """`size` is that of the whole resized image, which `tiles` cuts into columns and rows.
 
-    DINOv2's `layers` are the numbers of its blocks, or none for its own output.
+    DINOv2's `layers` are the numbers of its blocks, or none for its own output. With a `center_crop`, the backbone
+    sees only that much of the resized image.
     """
 
     backbone: str
@@ -41,6 +43,7 @@ class FeatureSpec:
     tiles: tuple[int, int] = (1, 1)
     precision: Precision = "float32"
     bit_depth: int = 16  # of the values in a 16-bit image
+    center_crop: Size | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -55,6 +58,16 @@ class FeatureSpec:
         blocks = {str(block + 1) for block in range(DINO_BLOCKS)}
         require(self.backbone != DINO or set(self.layers) <= blocks, f"{DINO}'s blocks are 1 to {DINO_BLOCKS}")
         require(self.backbone == DINO or self.precision != "int8", f"only {DINO} can have the precision int8")
+        if self.center_crop:
+            require(
+                self.backbone != DINO and self.tiles == (1, 1), "preprocessing.center_crop: needs a CNN, and no tiles"
+            )
+            cut = np.subtract(self.size, self.center_crop)
+            require(
+                cut.min() >= 0 and not (cut % _CROP_STEP).any(),
+                f"preprocessing.center_crop: each side must be that of the size, {self.size[0]} x {self.size[1]}, "
+                f"less a multiple of {_CROP_STEP}",
+            )
         require(self.bit_depth in range(8, 17), "bit_depth must be from 8 to 16")
         require(self.neighborhood_size in range(1, 32, 2), "neighborhood_size must be odd, and at most 31")
         require(

@@ -19,7 +19,7 @@ def as_detector(
         private=bool(config.privacy),
         weights=config.model.weights,
         notes=notes,
-        group_pattern=config.data.group_pattern,
+        group_pattern=config.data.groups_of(category),
         use_faiss=config.model.use_faiss,
         mm_per_pixel=None if config.data.mm_per_pixel_by_site else config.data.mm_per_pixel,
     )

@@ -84,8 +84,8 @@ def _least_structure(model: Detector) -> float:
     return min(_BLANK, float(of_parts.min()) / 2)
 
 
-def _fit_view(frame: Frame, model: Detector) -> tuple[View, np.ndarray]:
-    """What the model sees of a frame that is fit to be scored, and its measures."""
+def fit_view(frame: Frame, model: Detector) -> tuple[View, np.ndarray]:
+    """What the model sees of a frame, and its measures. A frame that is not fit to be scored is refused."""
     require(frame.picture, frame.error)
     assert frame.picture
     view = model.view(frame.picture)
@@ -146,7 +146,7 @@ class Inspector:
         sha256 = None if frame.content is None else hashlib.sha256(frame.content).hexdigest()
         try:
             require(not caller_has_gone(), f"{frame.source}: {_HUNG_UP}")
-            view, measures = _fit_view(frame, loaded.detector)
+            view, measures = fit_view(frame, loaded.detector)
             self._check_fresh(frame, sha256)
             fault = Fault.MODEL
             require(loaded.detector.threshold is not None, NO_THRESHOLD)

@@ -11,6 +11,7 @@ import numpy as np
 from fedrobust.core import plugins
 from fedrobust.core.errors import require, unknown
 from fedrobust.methods.base import Method
+from fedrobust.methods.classifier import ImageClassifier
 from fedrobust.methods.from_kind import KindInputs, KindMethod, method_of_kind
 from fedrobust.methods.gaussian import Gaussian
 from fedrobust.methods.head import Head
@@ -35,6 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "lessons": Lessons,
     "head": Head,
     "private_lesson": PrivateLesson,
+    "classifier": ImageClassifier,
 }
 ATTACKS = attacks.ATTACKS | {name: attack for each in METHODS.values() for name, attack in each.own_attacks.items()}
 _GROUP = "fedrobust.detectors"

@@ -9,6 +9,7 @@ from fedrobust.bank.search import Search
 from fedrobust.models.memory_bank import MemoryBank
 
 _VALUES_AT_ONCE = 2**22
+_MOST_LLOYD_STEPS = 20
 
 
 def spread(rows: np.ndarray, k: int, seed: int, device: str = "cpu") -> np.ndarray:
@@ -78,6 +79,23 @@ def diversity_preserving(
     least = [min(100, bank_size // len(banks), size) for size in sizes]
     rest = share_out(bank_size - sum(least), sizes, [s - k for s, k in zip(sizes, least, strict=True)])
     return MemoryBank.joined([thin(b, k + r, seed, device) for b, k, r in zip(banks, least, rest, strict=True)], sites)
+
+
+def kmeans(banks: Sequence[np.ndarray], *, bank_size: int, seed: int, search: Search) -> MemoryBank:
+    """The centres of a k-means of all rows, which is how FedDyMem (Chen et al., 2025) merges its sites' banks."""
+    rows = np.concatenate(banks, dtype=np.float32)
+    centres = rows[np.random.default_rng(seed).permutation(len(rows))[:bank_size]]
+    clusters = np.empty(0, np.int64)
+    for _ in range(_MOST_LLOYD_STEPS):
+        nearest = search.index(centres).nearest(rows, 1)[:, 0]
+        if np.array_equal(nearest, clusters):
+            break
+        clusters = nearest
+        sums = np.zeros_like(centres)
+        np.add.at(sums, clusters, rows)
+        sizes = np.bincount(clusters, minlength=len(centres))[:, None]
+        centres = np.where(sizes, sums / sizes.clip(1), centres).astype(np.float32)
+    return MemoryBank.of(centres)
 
 
 def choose_anchors(banks: Sequence[np.ndarray], count: int, seed: int, device: str = "cpu") -> np.ndarray:

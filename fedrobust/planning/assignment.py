@@ -31,7 +31,7 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
         shares = np.split(np.arange(images), ends[:-1])
         return {site: share.tolist() for site, share in enumerate(shares) if len(share)}
     groups = [photo.group for photo in category.train if photo.group]
-    if groups:
+    if groups and category.name not in config.data.split_groups_of:
         require(
             federated.partitioning in ("iid", "appearance"),
             f"federated.partitioning: {federated.partitioning!r} cannot keep the groups of data.group_pattern whole",
@@ -62,7 +62,7 @@ def _partition(config: Config, category: Category, rng: np.random.Generator) -> 
     if federated.partitioning == "quantity":
         return partition.by_quantity(images, sites, federated.dirichlet_alpha, rng)
     clusters = [photo.cluster for photo in category.train]
-    if any(photo.repeat_of for photo in category.train) and sites <= len(set(clusters)):
+    if not groups and any(photo.repeat_of for photo in category.train) and sites <= len(set(clusters)):
         return partition.by_group(clusters, sites, rng)
     return partition.iid(images, sites, rng)
 
@@ -167,21 +167,23 @@ def make_plan(config: Config, category: Category, deployed_as: int | None = None
     for source in category.sites or [category]:
         check_depth(source.train, source.name, "bit_depth" in config.preprocessing.model_fields_set)
     shares = _partition(config, category, np.random.default_rng(config.seed))
-    teaching = draw_teaching(config, category, list(shares))
+    with_test_part = _test_part(category, config.data.test_part)
+    teaching = draw_teaching(config, category, list(shares), with_test_part.test)
     if deployed_as is None:  # real sites have their kinds from the terms
         kinds = Counter(photo.kind for photos in teaching.values() for photo in photos if photo.kind)
         config = config.with_kinds([kind for kind, _ in kinds.most_common()])
     method = config.method
     teachers = {photo.path for photos in teaching.values() for photo in photos}
     untested = set(teachers) if config.data.defects_per_site else set()
-    category = _test_part(category, config.data.test_part)
+    category = with_test_part
+    tests_taught_groups = config.data.test_taught_groups and (method.is_personal or not method.learns_from_defects)
     attackers = _attackers(config, list(shares))
     # An attacker adds no noise, so it may hold no image that a private site teaches from.
     is_covered = config.privacy and method.learns_from_defects
     set_aside = _set_aside(config, category, teachers if is_covered else untested)
     untested |= {sample.photo.path for sample in set_aside}
     test = [sample for sample in category.test if sample.photo.path not in untested]
-    if method.learns_from_defects and not method.is_personal:
+    if not tests_taught_groups:
         test = without_taught_parts(test, [photo for photos in teaching.values() for photo in photos])
     attackers_hold = [s for s in (category.test if config.attack.plant_test_defects else set_aside) if s.defective]
 

@@ -37,6 +37,8 @@ def backbone_notes(config: Config) -> Iterator[str]:
             f"{name} was trained on images normalised by mean {own[0]} and deviation {own[1]}, and this run uses "
             "others; preprocessing.normalize_as_trained: true takes its own"
         )
+    if config.preprocessing.center_crop:
+        yield "preprocessing.center_crop hides the edges of each image, so a defect there passes"
     if name in _OF_THE_PAPER and not config.model.weights and not repository(name).endswith(".tv_in1k"):
         yield f"{name} has the weights {repository(name)}; the PatchCore paper's are model.backbone: {name}.tv_in1k"
 
@@ -58,6 +60,7 @@ def feature_spec(config: Config, category: str, image_sizes: Sequence[Size]) -> 
         tiles=options.tiles,
         precision="float16" if convolutional and model.precision == "int8" else model.precision,
         bit_depth=options.bit_depth,
+        center_crop=options.center_crop,
     )
 
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from fedrobust.config.keys import Config, Synthetic
+from fedrobust.config.keys import Config, Data, Synthetic
 from fedrobust.core.errors import require
 from fedrobust.core.hashing import digest
-from fedrobust.data import synthetic
+from fedrobust.data import elpv, synthetic
 from fedrobust.data.benchmarks import categories_in, find_categories
 from fedrobust.data.confirmed import Confirmed
 from fedrobust.data.files import files_below, list_images, subfolders, visible
@@ -106,6 +106,7 @@ def _categories(config: Config, scratch: Path, intake: Intake) -> list[Category]
             partitioning in ("iid", "folders"),
             f"federated.partitioning: {partitioning!r} deals images to simulated sites, and these are real ones",
         )
+        require(not data.group_pattern_by_category, "data.group_pattern_by_category: for plants, give a group_pattern")
         unnamed = "a mask of no defective image, or in no folder that data.good_labels or data.defect_labels names"
         why = "not in the manifest" if data.manifest else unnamed
         confirmed = Confirmed(data.confirmed_good)
@@ -130,15 +131,29 @@ def _categories(config: Config, scratch: Path, intake: Intake) -> list[Category]
     else:
         splits = find_categories(data.root, data.categories, data.good_labels, intake)
         found = [load_category(name, split, intake=intake) for name, split in splits.items()]
-    found = [_with_groups(category, data.root, data.group_pattern, intake) for category in found]
+    found = [_with_groups(category, data.root, data.groups_of(category.name), intake) for category in found]
     if intake.must_not_fail:
         found = [_without_copies(category, intake) for category in found]
     return _with_inventory(found, config, "outside the training and test images and their masks")
 
 
+def _wants_packaged_elpv(data: Data) -> bool:
+    """Whether ELPV is among the categories, and the user's own data has none of that name."""
+    if elpv.NAME not in data.categories or data.manifest:
+        return False
+    return not data.root or not any(path.name == elpv.NAME for path in (data.root.absolute(), *subfolders(data.root)))
+
+
 def load_categories(config: Config, scratch: Path) -> list[Category]:
     """The config's data, checked. With neither a root nor a manifest, parts are generated in `scratch`."""
-    return _categories(config, scratch, _intake(config, is_deployed=False))
+    intake = _intake(config, is_deployed=False)
+    if not _wants_packaged_elpv(config.data):
+        return _categories(config, scratch, intake)
+    require(config.federated.partitioning != "folders", f"federated.partitioning: {elpv.NAME} has no folders of sites")
+    others = config.data.model_copy(update={"categories": [n for n in config.data.categories if n != elpv.NAME]})
+    found = _categories(config.model_copy(update={"data": others}), scratch, intake) if others.categories else []
+    cells = load_category(elpv.NAME, elpv.as_category(), intake=intake)
+    return [*found, replace(cells, notes=[elpv.CREDIT.removesuffix(".")])]
 
 
 def load_site(config: Config, scratch: Path) -> list[Category]:

@@ -26,8 +26,17 @@ def _shuffled(config: Config, category: Category) -> list[Photo]:
     return [found[sha256] for sha256 in sorted(found, key=lambda sha256: digest(config.seed, sha256))]
 
 
-def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> dict[int, list[Photo]]:
-    """The defective images that teach, by site. Those that `data.defects_per_site` draws always leave the test set."""
+def _cheapest_first(photos: list[Photo], test: Sequence[Sample]) -> list[Photo]:
+    """First those whose group has no good test image, and among them those that are not tested themselves."""
+    of_good_images = _marks_of([sample.photo for sample in test if not sample.defective])
+    tested = {sample.photo.path for sample in test}
+    return sorted(photos, key=lambda photo: (bool(part_marks(photo) & of_good_images), photo.path in tested))
+
+
+def draw_teaching(
+    config: Config, category: Category, sites: Sequence[int], test: Sequence[Sample]
+) -> dict[int, list[Photo]]:
+    """The defective images that teach, by site. Those that `data.defects_per_site` draws always leave the `test`."""
     count = config.data.defects_per_site
     kinds = {sample.folder for sample in category.test if sample.defective}
     for folder in config.data.teaching_folders:
@@ -42,6 +51,8 @@ def draw_teaching(config: Config, category: Category, sites: Sequence[int]) -> d
         )
         return {site: _shuffled(config, category.sites[site])[:count] for site in sites}
     photos = _shuffled(config, category)
+    if not config.data.test_taught_groups:
+        photos = _cheapest_first(photos, test)
     require(
         count * len(sites) <= len(photos),
         f"data.defects_per_site: {len(sites)} sites with {count} each need {count * len(sites)} defective images, "
@@ -55,7 +66,7 @@ def _marks_of(photos: Sequence[Photo]) -> set[str]:
 
 
 def without_taught_parts(test: Sequence[Sample], teaching: Sequence[Photo]) -> list[Sample]:
-    """The test set for a method that cannot make its model again without a photo, and would be flattered by these."""
+    """The test images that show no part which teaches. Any other would flatter a model that has learned from it."""
     taught = _marks_of(teaching)
     return [sample for sample in test if taught.isdisjoint(part_marks(sample.photo))]
 

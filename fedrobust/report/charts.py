@@ -111,16 +111,19 @@ def dots(title: str, rows: Sequence[str], series: Series, label: str, percent: b
     return figure
 
 
-def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: np.ndarray, label: str) -> Figure:
-    """Darker is worse. NaN is shown as n/a."""
+def heat_table(
+    title: str, rows: Sequence[str], columns: Sequence[str], values: np.ndarray, label: str, are_rates: bool = False
+) -> Figure:
+    """Darker is worse: a lower score, or a higher rate of mistakes. NaN is shown as n/a."""
     width = max(WIDTH, 3.2 + 0.52 * len(columns))
     figure, axes = canvas(title, 1.6 + 0.045 * min(48, max(map(len, columns))) + 0.3 * len(rows), width)
-    high = np.nanmax(values)
-    low = min(np.nanmin(values), high - 0.2)  # or differences of no consequence would look large
-    image = axes.imshow(values, cmap="cividis", aspect="auto", vmin=low, vmax=high)
+    # A narrower scale would make differences of no consequence look large.
+    low = np.nanmin(values) if are_rates else min(np.nanmin(values), np.nanmax(values) - 0.2)
+    high = max(np.nanmax(values), low + 0.2)
+    image = axes.imshow(values, cmap="cividis_r" if are_rates else "cividis", aspect="auto", vmin=low, vmax=high)
     for (row, column), value in np.ndenumerate(values):
-        dark = value <= (low + high) / 2
-        text = "n/a" if np.isnan(value) else f"{value:.2f}"
+        dark = value >= (low + high) / 2 if are_rates else value <= (low + high) / 2
+        text = "n/a" if np.isnan(value) else format(value, ".0%" if are_rates else ".2f")
         axes.text(column, row, text, ha="center", va="center", fontsize=9, color="white" if dark else "black")
     axes.set_xticks(
         range(len(columns)),
@@ -132,7 +135,14 @@ def heat_table(title: str, rows: Sequence[str], columns: Sequence[str], values: 
     )
     axes.set_yticks(range(len(rows)), [textwrap.shorten(row, 60) for row in rows], fontsize=9)
     axes.spines[:].set_visible(False)
-    figure.colorbar(image, ax=axes, label=label, pad=0.02, aspect=max(10, 2 * len(rows)))
+    figure.colorbar(
+        image,
+        ax=axes,
+        label=label,
+        pad=0.02,
+        aspect=max(10, 2 * len(rows)),
+        format=PercentFormatter(1, 0) if are_rates else None,
+    )
     return figure
 
 

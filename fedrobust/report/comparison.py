@@ -16,7 +16,9 @@ from fedrobust.core.files import atomic, write_csv, write_json, write_text
 from fedrobust.core.text import markdown_table, shown
 from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.report import charts
-from fedrobust.report.methods import Methods
+
+Areas = dict[str, dict[str, dict[str, float]]]  # AUC-sPRO by method, object and FPR limit
+_HATCHES = ("", "///", "...", "xxx")  # tell apart the bars that share a colour
 
 
 def paired_statistics(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Any]:
@@ -36,7 +38,7 @@ def paired_statistics(a: Mapping[str, float], b: Mapping[str, float]) -> dict[st
         }
 
 
-def _frame(methods: Methods, limit: float) -> pd.DataFrame:
+def _frame(methods: Areas, limit: float) -> pd.DataFrame:
     columns = {m: {item: areas.get(str(limit)) for item, areas in objects.items()} for m, objects in methods.items()}
     return pd.DataFrame(columns, dtype=float).sort_index()
 
@@ -68,17 +70,27 @@ def _analysis(frame: pd.DataFrame, limit: float) -> dict[str, Any]:
     }
 
 
-def _figures(methods: Methods, frame: pd.DataFrame, metric: str) -> dict[str, Figure]:
+def _figures(methods: Areas, frame: pd.DataFrame, metric: str) -> dict[str, Figure]:
     bars, axes = charts.canvas(f"{metric} by object", 1.2 + 0.2 * frame.size + 0.15 * len(frame))
     height = 0.8 / len(methods)
     for i, method in enumerate(frame):
-        axes.barh(np.arange(len(frame)) + i * height, frame[method], height, color=charts.COLOURS[i % 7], label=method)
+        axes.barh(
+            np.arange(len(frame)) + i * height,
+            frame[method],
+            height,
+            color=charts.COLOURS[i % 7],
+            hatch=_HATCHES[i // 7 % 4],
+            edgecolor="white",
+            label=method,
+        )
     axes.set_yticks(np.arange(len(frame)) + 0.4 - height / 2, map(charts.wrapped, frame.index))
     axes.set(xlabel=metric, xlim=(0, 1))
     axes.invert_yaxis()
     charts.legend_below(bars, axes)
-    boxes, axes = charts.canvas(f"{metric} over objects", 1.4 + 0.4 * len(methods))
-    axes.boxplot([frame[m].dropna() for m in frame], orientation="horizontal", tick_labels=list(frame))
+    boxes, axes = charts.canvas(f"{metric} over objects", 1.4 + 0.45 * len(methods))
+    axes.boxplot(
+        [frame[m].dropna() for m in frame], orientation="horizontal", tick_labels=list(map(charts.wrapped, frame))
+    )
     axes.set(xlabel=metric)
     heat = charts.heat_table(metric, list(frame.index), list(frame), frame.to_numpy(), metric)
     figures = {"bar_comparison": bars, "box_comparison": boxes, "performance_heatmap": heat}
@@ -94,7 +106,7 @@ def _figures(methods: Methods, frame: pd.DataFrame, metric: str) -> dict[str, Fi
     return figures
 
 
-def write_comparison(methods: Methods, out: Path, limit: float, formats: Collection[str]) -> None:
+def write_comparison(methods: Areas, out: Path, limit: float, formats: Collection[str]) -> None:
     frame = _frame(methods, limit)
     metric = f"AUC-sPRO@{limit:g}"
     (header, rows) = _table(frame)

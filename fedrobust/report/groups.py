@@ -1,18 +1,21 @@
 """A study's cells arranged by data, method and threat, each group holding its seeds."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
 from fedrobust.config.keys import Config
-from fedrobust.evaluation.spro import MAX_FPRS
 from fedrobust.methods.registry import DEFAULT_METHOD, is_private_form
-from fedrobust.report.words import plain
-from fedrobust.study.results import Result, Results
+from fedrobust.report.metrics import MISTAKES, Metric
+from fedrobust.study.results import BaselineResult, Result, Results
 
 NO_ATTACK = "no attack"
+FEDERATED = "federated"
+ALONE = "local"
+POOLED = "centralized"
+_NO_BETTER_THAN_CHANCE = 0.95  # escapes and false alarms together, which are 1 for any guess
 _DATA_KEYS = ("data.hash", "data.synthetic", "data.test_", "model", "preprocessing", "federated")
 _METHOD_KEYS = (
     "model.detector",
@@ -26,42 +29,25 @@ _METHOD_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Metric:
-    """A figure of the summary, such as image AUROC, or AUC-sPRO up to `limit`."""
-
-    key: str
-    limit: float = 0.3
-
-    def __post_init__(self) -> None:
-        assert self.limit in MAX_FPRS
-
-    @property
-    def name(self) -> str:
-        return plain(f"auc_spro_{self.limit:g}" if self.key == "auc_spro" else self.key)
-
-    def of(self, figures: Mapping[str, Any] | None) -> float:
-        if not figures:  # not every kind of model has every arm
-            return np.nan
-        value = figures[self.key][str(self.limit)] if self.key == "auc_spro" else figures.get(self.key)
-        return np.nan if value is None else value
-
-
-AUROC = Metric("image_auroc")
-FALSE_ALARMS = Metric("false_alarm_rate")
-ESCAPES = Metric("escape_rate")
-OTHER_METRICS = tuple(map(Metric, ("escapes_at_false_alarm_rate", "average_precision", "f1_max", "aupimo")))
-
-
 @dataclass
 class Group:
-    """Cells that differ only in their seed. `sites` are those that are honest in every group on this data."""
+    """Cells that differ only in their seed.
+
+    Attributes:
+        sites: Those that are honest in every group on this data.
+        arm: Which of each cell's models it stands for.
+    """
 
     data: str
     method: str
     threat: str
     cells: list[Result] = field(default_factory=list)
     sites: list[str] = field(default_factory=list)
+    arm: str = FEDERATED
+
+    def in_arm(self, arm: str, method: str = "") -> Self:
+        """Another of the same cells' models, under that name."""
+        return replace(self, arm=arm, method=method or self.method)
 
     @property
     def config(self) -> Config:
@@ -77,26 +63,47 @@ class Group:
 
     @property
     def epsilon(self) -> float:
-        """For a whole image; infinite without privacy."""
+        """For a whole image. It is infinite without privacy, and 0 for going alone, which shares nothing."""
+        if self.arm == ALONE:
+            return 0
         privacy = self.cells[0].summary["privacy"]
         return privacy.get("image_epsilon", privacy["epsilon"]) if privacy else np.inf
 
-    def by_site(self, metric: Metric, arm: str = "federated", sites: Sequence[str] | None = None) -> np.ndarray:
+    def by_site(self, metric: Metric, sites: Sequence[str] | None = None) -> np.ndarray:
         """`[seeds, sites]`."""
         clients = [cell.summary["clients"] for cell in self.cells]
-        return np.array([[metric.of(found[site].get(arm)) for site in sites or self.sites] for found in clients])
+        return np.array([[metric.of(found[site].get(self.arm)) for site in sites or self.sites] for found in clients])
 
-    def values(self, metric: Metric, arm: str = "federated") -> np.ndarray:
-        """For each seed, the mean over the sites whose test sets give the metric."""
-        return np.ma.masked_invalid(self.by_site(metric, arm)).mean(1).filled(np.nan)
+    def values(self, metric: Metric) -> np.ndarray:
+        """For each seed, the mean over the sites that have the metric."""
+        return np.ma.masked_invalid(self.by_site(metric)).mean(1).filled(np.nan)
 
-    def mean(self, metric: Metric, arm: str = "federated") -> float:
-        return float(self.values(metric, arm).mean())
+    def mean(self, metric: Metric) -> float:
+        return float(self.values(metric).mean())
+
+    def merit(self, metric: Metric) -> float:
+        """The mean, turned so that higher is better. A figure that is missing is the worst."""
+        return float(np.nan_to_num(metric.sign * self.mean(metric), nan=-np.inf))
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether its decisions are no better than chance, as when it passes every defect."""
+        return self.mean(MISTAKES) >= _NO_BETTER_THAN_CHANCE
+
+    def site_name(self, site: str) -> str:
+        return str(self.cells[0].summary["clients"][site]["name"])
 
     @property
     def honest_sites(self) -> list[str]:
         """All of this group's, which may be more than `sites`."""
         return [s for s in self.cells[0].summary["clients"] if all(s in c.summary["clients"] for c in self.cells)]
+
+
+def _departures(group: Group) -> tuple[bool, ...]:
+    """The ways in which a setting departs from plain PatchCore, the weightiest first."""
+    config = group.config
+    is_plain_union = config.aggregation.strategy == "federated_coreset" and config.aggregation.client_scoring == "none"
+    return group.attacked, bool(config.privacy), config.model.detector != DEFAULT_METHOD, not is_plain_union
 
 
 @dataclass
@@ -106,6 +113,7 @@ class Dataset:
     name: str
     groups: list[Group]
     unfinished: dict[tuple[str, str], str]  # by (method, threat): why there is no group
+    baselines: list[Group] = field(default_factory=list)  # other libraries' models
 
     @property
     def clean(self) -> list[Group]:
@@ -114,18 +122,26 @@ class Dataset:
     @property
     def reference(self) -> Group:
         """The plainest setting: no attack, no privacy, no defence, as far as the study has one."""
+        return min(self.groups, key=_departures)
 
-        def fancy(group: Group) -> tuple[bool, ...]:
-            aggregation = group.config.aggregation
-            plain_union = aggregation.strategy == "federated_coreset" and aggregation.client_scoring == "none"
-            return (
-                group.attacked,
-                bool(group.config.privacy),
-                group.config.model.detector != DEFAULT_METHOD,
-                not plain_union,
-            )
+    @property
+    def plainest_by_kind(self) -> dict[str, Group]:
+        """For each kind of model that the study asks for, its plainest setting."""
+        kinds = dict.fromkeys(group.config.model.detector for group in self.groups)
+        of_kind = {kind: [g for g in self.groups if g.config.model.detector == kind] for kind in kinds}
+        return {kind: min(groups, key=_departures) for kind, groups in of_kind.items()}
 
-        return min(self.groups, key=fancy)
+    def judge(self, metric: Metric) -> Metric:
+        """What settings are ranked by: their escapes and false alarms, or without thresholds the metric."""
+        return MISTAKES if any(not np.isnan(group.mean(MISTAKES)) for group in self.groups) else metric
+
+    def alone(self, metric: Metric) -> Group:
+        """The one meaning of going alone: each site by itself, with the kind of model that serves it best."""
+        kinds = self.plainest_by_kind
+        judge = self.judge(metric)
+        kind = max(kinds, key=lambda name: kinds[name].in_arm(ALONE).merit(judge))
+        name = "going alone" if len(kinds) == 1 else f"going alone with {kind}"
+        return replace(kinds[kind], arm=ALONE, method=name, threat=NO_ATTACK)
 
     def without_privacy(self, private: Group) -> Group | None:
         """The setting that differs from it least but for the noise. Another kind of model is no measure of its cost."""
@@ -153,7 +169,7 @@ class Dataset:
     def worst(self, method: str, metric: Metric, attackers: float = np.inf) -> Group | None:
         """The method's worst group among those with up to that many attackers."""
         groups = [g for g in self.groups if g.method == method and g.attackers <= attackers]
-        return min(groups, key=lambda group: group.mean(metric), default=None)
+        return min(groups, key=lambda group: group.merit(metric), default=None)
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -176,6 +192,9 @@ def _name_data(cell: Result) -> str:
 
 
 def _name_method(cell: Result) -> str:
+    """Its label on a grid's axis `method`, or else its settings in short."""
+    if "method" in cell.labels:
+        return cell.labels["method"]
     aggregation = cell.config.aggregation
     privacy = cell.config.privacy
     extras = {
@@ -236,6 +255,31 @@ def _mark_fewer_seeds(dataset: Dataset) -> None:
     dataset.unfinished = {(names[method], threat): why for (method, threat), why in dataset.unfinished.items()}
 
 
+def _as_cell(baseline: BaselineResult, cell: Result, arm: str) -> Result:
+    """The cell with the baseline's figures in place of its own."""
+    assert baseline.record
+    clients = {
+        number: {"name": site["name"], arm: baseline.record["clients"][number]}
+        for number, site in cell.summary["clients"].items()
+    }
+    record = {"summary": cell.summary | {"clients": clients}}
+    return replace(cell, record=record, seconds=baseline.record["seconds"])
+
+
+def _baseline_groups(dataset: Dataset, baselines: Sequence[BaselineResult]) -> list[Group]:
+    cells = {cell.key: cell for group in dataset.groups for cell in group.cells}
+    groups = dict[str, Group]()
+    for baseline in baselines:
+        cell = next((cells[key] for key in baseline.cells if key in cells), None)
+        if baseline.record and cell:
+            arm = POOLED if baseline.trained == "pooled" else ALONE
+            name = f"{baseline.name}, {baseline.trained}"
+            group = groups.setdefault(name, Group(dataset.name, name, NO_ATTACK, [], dataset.reference.sites, arm))
+            if cell.config.seed not in {each.config.seed for each in group.cells}:
+                group.cells.append(_as_cell(baseline, cell, arm))
+    return list(groups.values())
+
+
 def arrange(results: Results) -> list[Dataset]:
     cells = results.cells
     data = name_data(cells)
@@ -256,4 +300,5 @@ def arrange(results: Results) -> list[Dataset]:
         honest = [group.honest_sites for group in dataset.groups]
         for group in dataset.groups:
             group.sites = [s for s in group.honest_sites if all(s in sites for sites in honest)] or group.honest_sites
+        dataset.baselines = _baseline_groups(dataset, results.baselines)
     return [dataset for dataset in datasets.values() if dataset.groups]

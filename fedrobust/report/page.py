@@ -19,6 +19,7 @@ from fedrobust.report import charts
 from fedrobust.report.words import Glossary
 
 _FILE_LIST = ".report_files.json"
+_ABOUT_INTERVALS = ", with half the 95% interval over seeds"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+
+    def as_latex(self) -> str:
+        header, *rows = ([latex_text(text) for text in row] for row in (self.header, *self.rows))
+        has_intervals = any("±" in text for row in self.rows for text in row)
+        return latex_table(self.title + (_ABOUT_INTERVALS if has_intervals else ""), header, rows)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Section:
     title: str
     text: str
     items: list[Item] = field(default_factory=list)
+    is_open: bool = False  # its tables are shown with no click
 
 
 @dataclass(frozen=True)
@@ -110,8 +117,7 @@ def _write_items(
         name = f"{folder}/{item.name}_{used[f'{folder}/{item.name}']}"
         if isinstance(item, Table):
             write_csv(out / f"{name}.csv", ["table", *item.header], [[item.title, *row] for row in item.rows])
-            header, *rows = ([latex_text(text) for text in row] for row in (item.header, *item.rows))
-            write_text(out / f"{name}.tex", latex_table(item.title, header, rows))
+            write_text(out / f"{name}.tex", item.as_latex())
             markdown += [f"### {markdown_text(item.title)}", markdown_table(item.header, item.rows)]
             continue
         chart = draw(item.figure, kind)
@@ -120,7 +126,7 @@ def _write_items(
         markdown.append(f"![{markdown_text(chart.title)}]({name}.{kind})")
         drawn.append(chart)
     tables = [item for item in section.items if isinstance(item, Table)]
-    return {"title": section.title, "text": section.text, "terms": terms, "charts": drawn, "tables": tables}
+    return vars(section) | {"terms": terms, "charts": drawn, "tables": tables}
 
 
 def write_page(page: Page, out: Path, figure_format: str = "png") -> None:

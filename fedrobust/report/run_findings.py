@@ -9,10 +9,12 @@ from fedrobust.report.page import Table
 from fedrobust.report.run_folder import CategoryRun
 from fedrobust.report.words import plain
 from fedrobust.results.headlines import ANSWERS, verdict_of
+from fedrobust.results.rates import EQUAL_ESCAPES, ESCAPES, FALSE_ALARMS, rate_over_images
 from fedrobust.results.summary import ARMS
 
-_RATES = ("escape_rate", "false_alarm_rate", "escapes_at_false_alarm_rate")
-_METRICS = ("image_auroc", "average_precision", "f1_max", "aupimo")
+_RATES = (ESCAPES, FALSE_ALARMS, EQUAL_ESCAPES)
+_ACROSS = {"client": "sites", "defect_type": "kinds of defect"}
+_METRICS = ("image_auroc", "pixel_auroc", "average_precision", "f1_max", "aupimo")
 
 
 def cautions(run: CategoryRun) -> Iterator[str]:
@@ -72,6 +74,16 @@ def learned_from_others(site: dict[str, Any]) -> Iterator[str]:
             yield f"{kind} ({alone:.0%} pass alone, {federated:.0%} federated)"
 
 
+def _holdings(site: dict[str, Any]) -> str:
+    """What the site learned from."""
+    text = f"{site['images']} good photos, and {site['held_out']} held out."
+    lessons = site.get("lessons")
+    if not lessons:
+        return text
+    offered = len(lessons["adopted"]) + len(lessons["declined"])
+    return f"{text} {lessons['defects']} defective ones. It took {len(lessons['adopted'])} of {offered} lessons."
+
+
 def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
     for site in run.honest:
         changes = []
@@ -88,7 +100,8 @@ def site_rows(run: CategoryRun) -> Iterator[dict[str, object]]:
             "learned": list(learned_from_others(site)),
             "auroc": "{} alone, {} federated".format(*ranked)
             + f" ({shown(site['gain_over_local']['image_auroc'], '+.3f')})",
-            "verdict": f"Federate? {ANSWERS[verdict['verdict']]}." if verdict else "",
+            "verdict": f"Federate? {ANSWERS[verdict['verdict']]}: {verdict['reason']}." if verdict else "",
+            "holds": _holdings(site),
         }
 
 
@@ -102,9 +115,9 @@ def _escapes_alone(run: CategoryRun, kind: str) -> float | None:
 
 def by_kind(run: CategoryRun) -> Table:
     rows = []
-    covered = run.summary["federated"]["per_defect_type"] or {}
-    for kind in sorted({row.kind for row in run.rows} - {GOOD}):
-        decided = [row.decided for row in run.rows if row.kind == kind]
+    covered = run.summary["federated"].get("auc_spro_by_kind") or {}
+    for kind in sorted({row.decided.kind for row in run.rows} - {GOOD}):
+        decided = [row.decided for row in run.rows if row.decided.kind == kind]
         known = [each for each in decided if each.threshold is not None]
         images = len({each.image for each in decided})
         rate = sum(each.wrong for each in known) / len(known) if known else None
@@ -122,8 +135,38 @@ def by_kind(run: CategoryRun) -> Table:
 def all_figures(run: CategoryRun) -> Table:
     """Columns that no model has a figure for are left out."""
     arms = {label: figures for arm, label in ARMS.items() if (figures := run.summary.get(arm))}
-    columns = {plain(key): [shown(m.get(key), ".1%") for m in arms.values()] for key in _RATES}
+    names = [arm for arm in ARMS if run.summary.get(arm)]
+    columns = {plain(key): [shown(rate_over_images(run.summary, arm, key), ".1%") for arm in names] for key in _RATES}
     columns |= {plain(key): [shown(m.get(key)) for m in arms.values()] for key in _METRICS}
     columns["AUC-sPRO@0.3"] = [shown(m["auc_spro"]["0.3"]) for m in arms.values()]
     columns = {"model": list(arms)} | {name: values for name, values in columns.items() if set(values) != {"-"}}
     return Table("figures", "All figures", list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def stated_false_alarms(run: CategoryRun) -> str:
+    stated = run.summary["federated"]
+    if stated.get("false_alarm_limit") is None:
+        return ""
+    over_sites = "" if run.summary["sites_are_alike"] else " Both are means over the sites."
+    return (
+        f"On new good parts, expect {stated['expected_false_alarm_rate']:.1%} false alarms from the federated model, "
+        f"and at most {stated['false_alarm_limit']:.0%} at 95% confidence.{over_sites}"
+    )
+
+
+def fairness(run: CategoryRun) -> Table:
+    """Runs of earlier releases judged each kind of defect at other thresholds, so those indices are not shown."""
+    rows = []
+    for across, indices in run.fairness.items():
+        if "metric" in indices and (across == "client" or "auc_spro_by_kind" in run.summary["federated"]):
+            name = _ACROSS[across] + (", each on its own part of the test" if "tested_on" in indices else "")
+            values = (shown(indices.get(key)) for key in ("jains_index", "performance_gap", "worst_case"))
+            rows.append([name, plain(indices["metric"].replace("@", "_")), *values])
+    return Table("fairness", "Fairness", ["across", "by", "Jain's index", "best less worst", "worst"], rows)
+
+
+def certificate(run: CategoryRun) -> Table:
+    by_liars = run.summary["certificate"] or {}
+    rows = [[liars, *(shown(rate, ".1%") for rate in rates.values())] for liars, rates in by_liars.items()]
+    header = ["lying sites", "defects certified caught", "good parts certified passed", "open"]
+    return Table("certificate", "Certified, whatever that many sites had sent", header, rows)

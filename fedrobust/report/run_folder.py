@@ -5,43 +5,41 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrobust.core.errors import FedRobustError, require
 from fedrobust.core.files import read_csv, read_versioned
 from fedrobust.core.folder import settle
-from fedrobust.data.truth import GOOD
 from fedrobust.detector.loading import load_model
 from fedrobust.results import doubtful_photos, wrong_images
-from fedrobust.results.headlines import honest_sites
 from fedrobust.results.outputs import SUMMARY_FILE
 from fedrobust.results.per_image import SCORES_FILE
+from fedrobust.results.rates import honest_sites
 from fedrobust.results.summary import FORMAT_VERSION, Summary
 
 ALL_ALIKE = "all"
 
 
-@dataclass(frozen=True)
-class Row:
-    """Of test_scores.csv."""
+class Row(NamedTuple):
+    """A row of test_scores.csv, with its number there."""
 
     number: int
-    site: str
-    kind: str
     decided: wrong_images.Decided
-
-    @property
-    def path(self) -> str:
-        return str(self.decided.image)
 
 
 @dataclass(frozen=True)
 class CategoryRun:
-    """`problem` says why there are no `rows`, where there should be."""
+    """One category of a run.
+
+    Attributes:
+        fairness: Its indices, by what they are taken across.
+        problem: Why there are no `rows`, where there should be.
+    """
 
     name: str
     folder: Path
     summary: Summary
+    fairness: Summary
     rows: list[Row]
     problem: str
 
@@ -60,42 +58,41 @@ class CategoryRun:
             picture = self.folder / doubtful_photos.FOLDER / f"{number}.jpg"
             yield row, picture.read_bytes() if picture.is_file() else None
 
-    def pictures(self, most: int) -> Iterator[tuple[Row, bytes]]:
-        """A run of the first release has none, so they are drawn now if its images and its model still open."""
+    def pictures(self) -> Iterator[tuple[wrong_images.Decided, bytes]]:
+        """The worst first. A run of the first release has none, so they are drawn now if its images and model open."""
         stored = self.folder / wrong_images.FOLDER
+        decided = [row.decided for row in self.rows]
+        if stored.is_dir():
+            names = {path.name for path in stored.iterdir()}
+            for row in (self.rows[at] for at in wrong_images.worst_first(decided)):
+                if f"{row.number}.jpg" in names:
+                    yield row.decided, (stored / f"{row.number}.jpg").read_bytes()
+            return
         model_in = cache(load_model)
-        for at in wrong_images.to_show([row.decided for row in self.rows])[:most]:
-            row = self.rows[at]
+        for each in (decided[at] for at in wrong_images.to_show(decided)):
             with suppress(FedRobustError, OSError):
-                if stored.is_dir():
-                    yield row, (stored / f"{row.number}.jpg").read_bytes()
-                else:
-                    image = model_in(self.model_of(row.site)).read(row.path)
-                    yield row, wrong_images.picture(image, None, model_in(self.model_of(row.site)).predict(image))
+                model = model_in(self.model_of(each.site))
+                image = model.read(each.image)
+                yield each, wrong_images.picture(image, None, model.predict(image))
 
 
 def _rows(path: Path, category: Summary) -> list[Row]:
     """Without the attackers', whose figures are in no mean."""
     honest = {s["name"]: s for n, s in category["clients"].items() if int(n) not in category["attackers"]}
     sites: dict[str, Any] = {ALL_ALIKE: next(iter(honest.values()))} if category["sites_are_alike"] else honest
+    thresholds = {name: site["federated"]["threshold"] for name, site in sites.items()}
     return [
-        Row(
-            number,
-            row["site"],
-            row["folder"],
-            wrong_images.Decided(
-                row["path"], row["folder"] != GOOD, float(row["score"]), site["federated"]["threshold"]
-            ),
-        )
+        Row(number, wrong_images.Decided(name, row["path"], row["folder"], float(row["score"]), thresholds[name]))
         for number, row in enumerate(read_csv(path), 1)
-        if (site := sites.get(row["site"]))
+        if (name := row["site"]) in thresholds
     ]
 
 
 def read_run(folder: Path) -> list[CategoryRun]:
     settle(folder)
     require((folder / SUMMARY_FILE).is_file(), f"{folder}: holds no {SUMMARY_FILE}, so it is not the output of a run")
-    categories = read_versioned(folder / SUMMARY_FILE, FORMAT_VERSION)["categories"]
+    summary = read_versioned(folder / SUMMARY_FILE, FORMAT_VERSION)
+    categories = summary["categories"]
     found = []
     for name, category in categories.items():
         own = folder / Path(name).name
@@ -110,5 +107,6 @@ def read_run(folder: Path) -> list[CategoryRun]:
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             problem = f"{own / SCORES_FILE} cannot be read ({getattr(error, 'strerror', None) or error!r})"
-        found.append(CategoryRun(name, own, category, rows, problem))
+        fairness = {across: by_name[name] for across, by_name in summary["fairness"].items() if across != "category"}
+        found.append(CategoryRun(name, own, category, fairness, rows, problem))
     return found

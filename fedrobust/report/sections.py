@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from fedrobust.evaluation.spro import CURVE_FPRS
-from fedrobust.fairness import compute_all_metrics
-from fedrobust.report import charts
-from fedrobust.report.groups import AUROC, ESCAPES, FALSE_ALARMS, OTHER_METRICS, Dataset, Group, Metric
+from fedrobust.report import charts, fairness_tables, pareto
+from fedrobust.report.groups import POOLED, Dataset, Group
+from fedrobust.report.metrics import AUROC, ESCAPES, FALSE_ALARMS, OTHER_METRICS, Metric
 from fedrobust.report.page import Chart, Item, Table
-from fedrobust.report.statistics import compare, half_width, pareto_front, with_interval
+from fedrobust.report.statistics import compare, half_width, with_interval
 
-_ARMS = {"federated": "federated", "local": "alone", "centralized": "pooled"}
 _MOST_SITES = 30
 
 
@@ -23,73 +23,81 @@ def _series(samples: Sequence[np.ndarray]) -> tuple[list[float], list[float]]:
     return [values.mean() for values in samples], [half_width(values) for values in samples]
 
 
+def _entry(group: Group, metric: Metric) -> str:
+    return with_interval(group.values(metric), metric.spec)
+
+
 def sharing(dataset: Dataset, metric: Metric) -> Iterator[Item]:
-    group = dataset.reference
+    alone = dataset.alone(metric)
+    group = dataset.plainest_by_kind[alone.config.model.detector]
     sites = group.honest_sites
-    scores = {label: group.by_site(metric, arm, sites).T for arm, label in _ARMS.items()}
+    models = {"federated": group, "alone": alone, "pooled": group.in_arm(POOLED)}
+    scores = {label: model.by_site(metric, sites).T for label, model in models.items()}
     shown = sorted(np.argsort((scores["federated"] - scores["alone"]).mean(1), kind="stable")[:_MOST_SITES])
-    names = [f"site {group.cells[0].summary['clients'][sites[i]]['name']}" for i in shown]
+    names = [f"site {group.site_name(sites[i])}" for i in shown]
     series = {label: _series(list(values[shown])) for label, values in scores.items()}
     title = f"{dataset.name}: {group.method}" + (", the sites that gain least" if len(sites) > _MOST_SITES else "")
     yield Chart("sites", charts.dots(title, names, series, metric.name))
     yield Table(
         "sharing",
-        f"{dataset.name}: each setting less going alone, with no attack",
+        f"{dataset.name}: each setting less {alone.method}, with no attack",
         ["setting", "metric", "score", "less alone", "95% over seeds", "95% over test images", "verdict"],
         [
-            [g.method, m.name, with_interval(g.values(m)), *compare(g, g, m, ("federated", "local")).columns]
+            [g.method, m.name, _entry(g, m), *compare(g, alone, m).columns(m)]
             for g in dataset.clean
-            for m in dict.fromkeys((metric, AUROC))
-            if not np.isnan(g.mean(m))
+            for m in dict.fromkeys((ESCAPES, FALSE_ALARMS, metric, AUROC))
+            if not np.isnan(g.mean(m) + alone.mean(m))
         ],
     )
+
+
+def _by_epsilon(dataset: Dataset, private: list[Group], metric: Metric, alone: Group) -> Figure:
+    figure, axes = charts.canvas(dataset.name)
+    kinds: dict[str, list[Group]] = {}
+    for group in private:
+        without_epsilon = group.method.replace(f"ε={group.config.differential_privacy.epsilon:g} ", "")
+        kinds.setdefault(without_epsilon, []).append(group)
+    for (name, groups), colour, marker in zip(kinds.items(), cycle(charts.COLOURS), cycle(charts.MARKERS)):
+        values, spread = _series([group.values(metric) for group in groups])
+        axes.errorbar([g.epsilon for g in groups], values, spread, marker=marker, color=colour, lw=1.4, label=name)
+    plain = {group.method: group for group in map(dataset.without_privacy, private) if group}
+    for group, dashes in zip(plain.values(), cycle(("--", "-."))):
+        axes.axhline(group.mean(metric), color="black", ls=dashes, lw=1, label=f"{group.method}, no privacy")
+    axes.axhline(alone.mean(metric), color=charts.COLOURS[4], lw=1, label=alone.method)
+    axes.axhline(private[0].in_arm("floor").mean(metric), color="#777777", ls=":", label="floor: no training data")
+    ticks = sorted({group.epsilon for group in private})
+    axes.set(xscale="log", xlabel="epsilon for a whole image (smaller is more private)", ylabel=metric.name)
+    axes.set_xticks(ticks, [f"{tick:,.4g}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set_ylim(charts.within_unit(axes.get_ylim()))
+    if metric.is_rate:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.grid()
+    charts.legend_below(figure, axes)
+    return figure
 
 
 def privacy(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     private = sorted((g for g in dataset.clean if g.config.privacy), key=lambda g: g.epsilon)
     if not private:
         return
-    figure, axes = charts.canvas(dataset.name)
-    kinds: dict[str, list[Group]] = {}
-    for group in private:
-        kinds.setdefault(group.method.replace(f"ε={group.config.differential_privacy.epsilon:g} ", ""), []).append(
-            group
-        )
-    for (name, groups), colour, marker in zip(kinds.items(), cycle(charts.COLOURS), cycle(charts.MARKERS)):
-        values, spread = _series([group.values(metric) for group in groups])
-        axes.errorbar([g.epsilon for g in groups], values, spread, marker=marker, color=colour, lw=1.4, label=name)
-    plain = {group.method: dataset.without_privacy(group) for group in private}
-    for group, dashes in zip({g.method: g for g in plain.values() if g}.values(), cycle(("--", "-."))):
-        axes.axhline(group.mean(metric), color="black", ls=dashes, lw=1, label=f"{group.method}, no privacy")
-    axes.axhline(private[0].mean(metric, "floor"), color="#777777", ls=":", label="floor: no training data")
-    ticks = sorted({group.epsilon for group in private})
-    axes.set(xscale="log", xlabel="epsilon for a whole image (smaller is more private)", ylabel=metric.name)
-    axes.set_xticks(ticks, [f"{tick:,.4g}" for tick in ticks])
-    axes.set_xticks([], minor=True)
-    axes.set_ylim(charts.within_unit(axes.get_ylim()))
-    axes.grid()
-    charts.legend_below(figure, axes)
-    yield Chart("epsilon", figure)
+    alone = dataset.alone(metric)
+    for shown in (ESCAPES, metric):
+        if not np.isnan(private[0].mean(shown)):
+            yield Chart("epsilon", _by_epsilon(dataset, private, shown, alone))
+
+    def row(group: Group, shown: Metric) -> list[str]:
+        models = (group, group.in_arm("with_own_bank"), alone, group.in_arm("floor"))
+        plain = dataset.without_privacy(group)
+        entries = [*(_entry(model, shown) for model in models), _entry(plain, shown) if plain else "not run"]
+        return [group.method, f"{group.epsilon:,.4g}", shown.name, *entries]
+
+    models = ["private", "with own bank", "alone", "floor", "same model, no privacy"]
     yield Table(
         "privacy",
         f"{dataset.name}: private settings",
-        [
-            "setting",
-            "epsilon for an image",
-            "metric",
-            "private",
-            "with own bank",
-            "alone",
-            "floor",
-            "same model, no privacy",
-        ],
-        [
-            [g.method, f"{g.epsilon:,.4g}", m.name]
-            + [with_interval(g.values(m, arm)) for arm in ("federated", "with_own_bank", "local", "floor")]
-            + [with_interval(same.values(m)) if (same := plain[g.method]) else "not run"]
-            for g in private
-            for m in dict.fromkeys((metric, AUROC, ESCAPES, FALSE_ALARMS))
-        ],
+        ["setting", "epsilon for an image", "metric", *models],
+        [row(group, shown) for group in private for shown in dict.fromkeys((ESCAPES, FALSE_ALARMS, metric, AUROC))],
     )
 
 
@@ -97,26 +105,25 @@ def attacks(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     if dataset.clean == dataset.groups:
         return
     threats = dataset.threats
-    tried = {g.method for g in dataset.groups if g.attacked} | {
-        m for m, threat in dataset.unfinished if threat in threats[1:]
-    }
+    tried = {group.method for group in dataset.groups if group.attacked}
+    tried |= {method for method, threat in dataset.unfinished if threat in threats[1:]}
     methods = [method for method in dataset.methods if method in tried]
-    grid = [[dataset.find(method, threat) for method in methods] for threat in threats]
-    values = np.array([[group.mean(metric) if group else np.nan for group in row] for row in grid])
-    alone = np.full((len(threats), 1), dataset.reference.mean(metric, "local"))
+    alone = dataset.alone(metric)
+    grid = [[*(dataset.find(method, threat) for method in methods), alone] for threat in threats]
     columns = [*methods, "alone"]
-    yield Chart("attacks", charts.heat_table(dataset.name, threats, columns, np.hstack([values, alone]), metric.name))
+    for shown in dict.fromkeys((dataset.judge(metric), metric)):
+        values = np.array([[group.mean(shown) if group else np.nan for group in row] for row in grid])
+        yield Chart("attacks", charts.heat_table(dataset.name, threats, columns, values, shown.name, shown.is_rate))
 
     def entry(group: Group | None, method: str, threat: str, shown: Metric) -> str:
         status = dataset.unfinished.get((method, threat), "-").split(":")[0]
-        return with_interval(group.values(shown)) if group else status
+        return _entry(group, shown) if group else status
 
-    for shown in dict.fromkeys((metric, AUROC, ESCAPES, FALSE_ALARMS)):
+    for shown in dict.fromkeys((ESCAPES, FALSE_ALARMS, metric, AUROC)):
         rows = [
-            [threat, *(entry(group, method, threat, shown) for group, method in zip(row, methods, strict=True))]
+            [threat, *(entry(group, method, threat, shown) for group, method in zip(row, columns, strict=True))]
             for threat, row in zip(threats, grid, strict=True)
         ]
-        rows = [[*row, with_interval(dataset.reference.values(shown, "local"))] for row in rows]
         yield Table(f"attacks_{shown.key}", f"{dataset.name}: {shown.name} under attack", ["attack", *columns], rows)
 
 
@@ -150,95 +157,21 @@ def certificates(dataset: Dataset, metric: Metric) -> Iterator[Item]:
         yield Table("certificate", dataset.name, ["setting", "lying sites", *rates.values()], rows)
 
 
-def trade_offs(dataset: Dataset, metric: Metric) -> Iterator[Item]:
-    groups = dataset.clean
-    if len(groups) < 2:
-        return
-    threats = {g.method: {other.threat for other in dataset.groups if other.method == g.method} for g in groups}
-    worst = [dataset.worst(g.method, metric) if len(threats[g.method]) > 1 else None for g in groups]
-    points = np.array(
-        [
-            [
-                g.mean(metric),
-                -g.epsilon,
-                w.mean(metric) if w else np.nan,
-                np.nanmin(g.by_site(metric, sites=g.honest_sites), 1).mean(),
-            ]
-            for g, w in zip(groups, worst, strict=True)
-        ]
-    )
-    front = pareto_front(np.nan_to_num(points, nan=-np.inf, neginf=-np.inf))
-    names = [group.method + (" ★" if on else "") for group, on in zip(groups, front, strict=True)]
-    columns = {"no attack": 0, "worst attack tried": 2, "worst site": 3}
-    series = {label: (points[:, i].tolist(), None) for label, i in columns.items() if not np.isnan(points[:, i]).all()}
-    yield Chart("pareto", charts.dots(f"{dataset.name} (★: on the Pareto front)", names, series, metric.name))
-    yield Table(
-        "pareto",
-        f"{dataset.name}: {metric.name} on four counts",
-        ["setting", "no attack", "epsilon", "worst attack tried", "attacks tried", "worst site", "Pareto front"],
-        [
-            [
-                g.method,
-                f"{p[0]:.3f}",
-                "none" if np.isinf(p[1]) else f"{-p[1]:,.4g}",
-                f"{p[2]:.3f}" if w else "-",
-                str(len(threats[g.method]) - 1),
-                f"{p[3]:.3f}",
-                "yes" if on else "",
-            ]
-            for g, w, p, on in zip(groups, worst, points, front, strict=True)
-        ],
-    )
-
-
-def fairness_columns(scores: dict[str, float]) -> list[str]:
-    scores = {name: score for name, score in scores.items() if not np.isnan(score)}
-    if len(scores) < 2 or not any(scores.values()):
-        return ["-", "-", "-"]
-    indices = compute_all_metrics(scores)
-    worst = min(scores, key=lambda name: scores[name])
-    return [f"{indices.jains_index:.3f}", f"{indices.performance_gap:.3f}", f"{worst}: {indices.worst_case:.3f}"]
-
-
-def fairness(dataset: Dataset, metric: Metric) -> Iterator[Item]:
-    rows = []
-    spro = Metric("auc_spro", metric.limit)
-    for group in dataset.clean:
-        summary = group.cells[0].summary
-        sites = group.honest_sites
-        names = [f"site {summary['clients'][site]['name']}" for site in sites]
-        scores = dict(zip(names, group.by_site(metric, sites=sites).mean(0), strict=True))
-        alike = ["same model and test set", "-", "-"] if summary["sites_are_alike"] else None
-        rows.append([group.method, f"sites ({metric.name})", *(alike or fairness_columns(scores))])
-        kinds: dict[str, list[float]] = {}
-        for cell in group.cells:
-            for kind, areas in cell.summary["federated"]["per_defect_type"].items():
-                kinds.setdefault(kind, []).append(spro.of({"auc_spro": areas}))
-        if len(kinds) > 1:
-            means = {kind: float(np.mean(values)) for kind, values in kinds.items()}
-            rows.append([group.method, f"defect types ({spro.name})", *fairness_columns(means)])
-    if rows:
-        yield Table("fairness", dataset.name, ["setting", "across", "Jain's index", "gap", "worst"], rows)
-
-
 def errors(dataset: Dataset, metric: Metric) -> Iterator[Item]:
-    plain = dataset.reference
-    rows = [(g.method, g, "federated") for g in dataset.clean] + [
-        ("alone", plain, "local"),
-        ("pooled", plain, "centralized"),
-    ]
+    alone = dataset.alone(metric)
+    groups = [*dataset.clean, alone, alone.in_arm(POOLED, "pooled")]
     series = {
-        label: _series([group.values(rate, arm) for _, group, arm in rows])
+        label: _series([group.values(rate) for group in groups])
         for label, rate in (("false alarms: good parts rejected", FALSE_ALARMS), ("escapes: defects passed", ESCAPES))
     }
-    title = f"{dataset.name}: {plain.config.inference.false_alarm_rate:.0%} false alarms asked for"
-    yield Chart("errors", charts.dots(title, [name for name, _, _ in rows], series, "share of test images", True))
+    title = f"{dataset.name}: {alone.config.inference.false_alarm_rate:.0%} false alarms asked for"
+    yield Chart("errors", charts.dots(title, [g.method for g in groups], series, "share of test images", True))
 
 
 def all_metrics(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     metrics = dict.fromkeys((ESCAPES, FALSE_ALARMS, AUROC, metric, *OTHER_METRICS))
     known = [m for m in metrics if not all(np.isnan(group.mean(m)) for group in dataset.groups)]
-    rows = [[g.method, g.threat, *(with_interval(g.values(m)) for m in known)] for g in dataset.groups]
+    rows = [[g.method, g.threat, *(_entry(g, m) for m in known)] for g in dataset.groups]
     yield Table("metrics", dataset.name, ["setting", "attack", *(m.name for m in known)], rows)
 
 
@@ -247,17 +180,14 @@ def spro_curves(dataset: Dataset, metric: Metric) -> Iterator[Item]:
     others = sorted(
         dataset.clean, key=lambda g: (g is not plain, g.config.aggregation.strategy != "robust", not g.config.privacy)
     )
-    chosen = [
-        ("pooled", plain, "centralized"),
-        ("alone", plain, "local"),
-        *((g.method, g, "federated") for g in others[:4]),
-    ]
+    alone = dataset.alone(metric)
+    chosen = [alone.in_arm(POOLED, "pooled"), alone, *others[:4]]
     shown = (CURVE_FPRS > 0) & (max(metric.limit, 0.3) >= CURVE_FPRS)
     lines = {}
-    for name, group, arm in chosen:
-        found = [c.record["curves"][arm] for c in group.cells if c.record and arm in c.record["curves"]]
+    for group in chosen:
+        found = [c.record["curves"][group.arm] for c in group.cells if c.record and group.arm in c.record["curves"]]
         if found:
-            lines[name] = (CURVE_FPRS[shown].tolist(), np.mean(found, 0)[shown].tolist())
+            lines[group.method] = (CURVE_FPRS[shown].tolist(), np.mean(found, 0)[shown].tolist())
     if lines:
         yield Chart(
             "spro",
@@ -308,7 +238,7 @@ PARTS: list[tuple[str, str, Part]] = [
     (
         "Alone, federated or pooled",
         "Each site with only its own images, with the federated model, and with all images in one place. "
-        "All three have the same held-out images and bank size, though a site that keeps its own bank has both. "
+        "Going alone has one meaning throughout: each site by itself, with the kind of model that serves it best. "
         "Bars are 95% intervals over seeds.",
         sharing,
     ),
@@ -328,14 +258,8 @@ PARTS: list[tuple[str, str, Part]] = [
         "Decisions that would stand whatever that many sites had sent.",
         certificates,
     ),
-    (
-        "Trade-offs",
-        "A setting is on the Pareto front if no other is at least as good on accuracy, privacy, the worst attack and "
-        "the worst site, and better on one. One that met no attack counts as withstanding none. Noise is ignored here, "
-        "and so is how many attacks each met: see the table.",
-        trade_offs,
-    ),
-    ("Fairness", "Jain's index is 1 when all score alike. The gap is the best less the worst.", fairness),
+    ("Trade-offs", pareto.ABOUT, pareto.trade_offs),
+    ("Fairness", fairness_tables.ABOUT, fairness_tables.fairness),
     (
         "False alarms and escapes",
         "With no attack, at each model's own threshold, which was set from held-out good training images only.",

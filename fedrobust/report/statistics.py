@@ -3,11 +3,13 @@
 import warnings
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 from scipy import stats
 
-from fedrobust.report.groups import Group, Metric
+from fedrobust.report.groups import Group
+from fedrobust.report.metrics import AUROC, ESCAPES, FALSE_ALARMS, MISTAKES, Metric
 from fedrobust.study.results import Result
 
 RESAMPLES = 500
@@ -20,15 +22,16 @@ def half_width(values: np.ndarray) -> float:
 
 
 def with_interval(values: np.ndarray, spec: str = ".3f") -> str:
+    """The mean over seeds. Wherever a report has `±`, half the 95% interval over seeds follows."""
     if np.isnan(values).any():
         return "-"
-    return format(values.mean(), spec) + (f" ± {half_width(values):{spec.lstrip('+')}}" if len(values) > 1 else "")
+    return format(values.mean(), spec) + (f" ± {half_width(values):{spec}}" if len(values) > 1 else "")
 
 
 @lru_cache(maxsize=8192)
-def _draws(image: str) -> np.ndarray:
-    """How often an image is in each resample. Drawn from its hash, so every method meets the same resamples."""
-    return np.random.default_rng(int(image, 16)).poisson(1, RESAMPLES)
+def _draws(group: str) -> np.ndarray:
+    """How often a group of images is in each resample. Drawn from its hash, so all methods meet the same resamples."""
+    return np.random.default_rng(int(group, 16)).poisson(1, RESAMPLES)
 
 
 def weighted_auroc(scores: np.ndarray, defective: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -40,24 +43,46 @@ def weighted_auroc(scores: np.ndarray, defective: np.ndarray, weights: np.ndarra
         return ((good @ wins) * bad).sum(1) / (good.sum(1) * bad.sum(1))
 
 
-def _resampled(cell: Result, sites: list[str], arm: str, metric: Metric) -> np.ndarray:
-    """How far each resample moves the cell's mean over sites. For AUC-sPRO, to first order."""
+def weighted_rate(metric: Metric, rejected: np.ndarray, defective: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The escapes, the false alarms or their sum, for each row of `[resamples, images]` weights."""
+    if metric == MISTAKES:
+        return np.sum([weighted_rate(rate, rejected, defective, weights) for rate in (ESCAPES, FALSE_ALARMS)], 0)
+    counted = defective if metric == ESCAPES else ~defective
+    with np.errstate(invalid="ignore"):
+        return weights[:, counted] @ (rejected != defective)[counted] / weights[:, counted].sum(1)
+
+
+def _moves(cell: Result, test: int, view: int, threshold: float | None, metric: Metric) -> np.ndarray:
+    """How far each resample moves one model's figure on one test set. For AUC-sPRO, to first order."""
     assert cell.record is not None
     images = cell.record["images"]
-    moves = dict[tuple[int, int], np.ndarray]()
-    measured = [site for site in sites if not np.isnan(metric.of(cell.summary["clients"][site][arm]))]
-    views = [(images["sites"][site]["test"], images["sites"][site][arm]) for site in measured]
-    for test, view in set(views):
-        names, defective = zip(*images["tests"][test], strict=True)
-        weights = np.array([_draws(name) for name in names], float).T
-        influence = images["influence"][view]
-        if metric.key == "auc_spro" and influence:
-            moves[test, view] = (weights - 1) @ influence[str(metric.limit)]
-        elif metric.key == "image_auroc":
-            scored = np.array(images["scores"][view]), np.array(defective)
-            moves[test, view] = weighted_auroc(*scored, weights) - weighted_auroc(*scored, np.ones((1, len(names))))
-        else:
-            return np.full(RESAMPLES, np.nan)
+    groups, labels = zip(*images["tests"][test], strict=True)
+    weights = np.array([_draws(group) for group in groups], float).T
+    influence = images["influence"][view]
+    if metric.key == "auc_spro" and influence:
+        return np.asarray((weights - 1) @ influence[str(metric.limit)])
+    scores = np.array(images["scores"][view])
+    defective = np.array(labels)
+    weights = np.vstack([np.ones(len(groups)), weights])
+    if metric == AUROC:
+        figures = weighted_auroc(scores, defective, weights)
+    elif metric in (ESCAPES, FALSE_ALARMS, MISTAKES) and threshold is not None:
+        figures = weighted_rate(metric, scores > threshold, defective, weights)
+    else:
+        return np.full(RESAMPLES, np.nan)
+    return np.asarray(figures[1:] - figures[0])
+
+
+def _resampled(cell: Result, group: Group, metric: Metric) -> np.ndarray:
+    """How far each resample moves the cell's mean over sites."""
+    assert cell.record is not None
+    views = []
+    for site in group.sites:
+        figures = cell.summary["clients"][site].get(group.arm)
+        if not np.isnan(metric.of(figures)):
+            positions = cell.record["images"]["sites"][site]
+            views.append((positions["test"], positions[group.arm], figures["threshold"]))
+    moves = {view: _moves(cell, *view, metric) for view in set(views)}
     return np.mean([moves[view] for view in views] or [np.full(RESAMPLES, np.nan)], 0)
 
 
@@ -70,35 +95,43 @@ class Difference:
     over_images: Interval | None
 
     @property
-    def clear(self) -> bool:
-        """There is an interval over seeds, and every interval lies on one side of zero."""
+    def may_be_zero(self) -> bool:
+        """Whether any interval that there is reaches zero."""
         known = [interval for interval in (self.over_seeds, self.over_images) if interval]
-        return bool(self.over_seeds) and all(low * self.value > 0 and high * self.value > 0 for low, high in known)
-
-    def against(self, other: str = "") -> str:
-        doubt = ", within the noise" if self.over_seeds else ", on one seed"
-        return f"{self.value:+.3f}" + (f" against {other}" if other else "") + ("" if self.clear else doubt)
-
-    __str__ = against
+        return not all(self.value * end > 0 for end in (self.value, *chain(*known)))
 
     @property
-    def columns(self) -> list[str]:
-        spans = [f"{span[0]:+.3f} to {span[1]:+.3f}" if span else "-" for span in (self.over_seeds, self.over_images)]
-        return [f"{self.value:+.3f}", *spans, "clear" if self.clear else "within the noise"]
+    def clear(self) -> bool:
+        """There is an interval over seeds, and every interval lies on one side of zero."""
+        return bool(self.over_seeds) and not self.may_be_zero
+
+    @property
+    def verdict(self) -> str:
+        return "clear" if self.clear else "within the noise" if self.may_be_zero else "on one seed"
+
+    def in_words(self, metric: Metric, other: str = "") -> str:
+        against = f" against {other}" if other else ""
+        return metric.change(self.value) + against + ("" if self.clear else f", {self.verdict}")
+
+    def columns(self, metric: Metric) -> list[str]:
+        spec = f"+{metric.spec}"
+        intervals = (self.over_seeds, self.over_images)
+        spans = [f"{span[0]:{spec}} to {span[1]:{spec}}" if span else "-" for span in intervals]
+        return [format(self.value, spec), *spans, self.verdict]
 
 
-def compare(a: Group, b: Group, metric: Metric, arms: tuple[str, str] = ("federated", "federated")) -> Difference:
+def compare(a: Group, b: Group, metric: Metric) -> Difference:
     """`a` less `b`, paired by seed and by test image."""
-    theirs = {cell.config.seed: (cell, value) for cell, value in zip(b.cells, b.values(metric, arms[1]), strict=True)}
+    theirs = {cell.config.seed: (cell, value) for cell, value in zip(b.cells, b.values(metric), strict=True)}
     gaps = []
     moves = []
-    for cell, value in zip(a.cells, a.values(metric, arms[0]), strict=True):
+    for cell, value in zip(a.cells, a.values(metric), strict=True):
         if cell.config.seed in theirs:
             other, their_value = theirs[cell.config.seed]
             gaps.append(value - their_value)
-            moves.append(_resampled(cell, a.sites, arms[0], metric) - _resampled(other, b.sites, arms[1], metric))
+            moves.append(_resampled(cell, a, metric) - _resampled(other, b, metric))
     if not gaps:
-        return Difference(a.mean(metric, arms[0]) - b.mean(metric, arms[1]), None, None)
+        return Difference(a.mean(metric) - b.mean(metric), None, None)
     gap = float(np.mean(gaps))
     half = half_width(np.array(gaps))
     with warnings.catch_warnings(action="ignore"):  # all NaN where there is nothing to resample

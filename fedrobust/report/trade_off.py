@@ -1,6 +1,5 @@
 """The files of trade_off_analysis.py."""
 
-import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,12 @@ from fedrobust.core.text import markdown_table, shown
 from fedrobust.fairness import compute_jains_index
 from fedrobust.report import charts
 from fedrobust.report.comparison import paired_statistics
-from fedrobust.report.methods import Methods
+from fedrobust.report.methods import CENTRALIZED, Methods, ScoredMethod
 
-# By folder: label, epsilon, robust, under attack.
-_METHODS: dict[str, tuple[str, float | None, bool, bool]] = {
-    "centralized": ("Centralized", None, False, False),
-    "federated_iid": ("Federated (IID)", None, False, False),
-    **{f"federated_dp_eps{e}": (f"Federated + DP (ε={e:.1f})", float(e), False, False) for e in (1, 5, 10)},
-    "federated_robust_clean": ("Federated + Robust", None, True, False),
-    "federated_robust_attack": ("Federated + Robust (under attack)", None, True, True),
-}
+_DOCUMENTED = (
+    *(CENTRALIZED, "federated_iid", "federated_dp_eps1", "federated_dp_eps5", "federated_dp_eps10"),
+    *("federated_robust_clean", "federated_robust_attack"),
+)
 _UNKNOWN = "Unknown"
 _YES_OR_NO = {True: "Yes", False: "No", None: _UNKNOWN}
 _COLUMNS = [
@@ -41,6 +36,8 @@ class _Scenario(BaseModel, extra="allow"):
     mean_deviation: float
     tpr: float = 0
     fpr: float = 0
+    category: str = ""
+    image_auroc: float | None = None
 
     @property
     def label(self) -> str:
@@ -52,19 +49,9 @@ class _Robustness(BaseModel):
     results: list[_Scenario]
 
 
-def _facts(name: str) -> tuple[str, float | None, bool | None, bool | None]:
-    """A method's label, its epsilon, and whether it is robust and under attack. Of an unknown name, only the label."""
-    if name in _METHODS:
-        return _METHODS[name]
-    private = re.fullmatch(r"federated_dp_eps(\d+(?:\.\d+)?)", name)
-    if private:
-        return f"Federated + DP (ε={float(private[1])})", float(private[1]), False, False
-    return name, None, None, None
-
-
-def _describe(name: str, by_object: dict[str, float]) -> dict[str, Any]:
+def _describe(method: ScoredMethod, by_object: dict[str, float]) -> dict[str, Any]:
     values = np.array(list(by_object.values()))
-    return dict(zip(("label", "epsilon", "robust", "under_attack"), _facts(name), strict=True)) | {
+    return {key: getattr(method, key) for key in ("label", "epsilon", "robust", "under_attack")} | {
         "per_object": by_object,
         "mean": float(values.mean()),
         "std": float(values.std()),
@@ -74,8 +61,9 @@ def _describe(name: str, by_object: dict[str, float]) -> dict[str, Any]:
 
 
 def _plot(path: Path, experiments: dict[str, dict[str, Any]], metric: str) -> None:
-    private = sorted((entry for entry in experiments.values() if entry["epsilon"]), key=lambda entry: entry["epsilon"])
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    private = [entry for name, entry in experiments.items() if entry["epsilon"] and name.startswith("federated_dp")]
+    private.sort(key=lambda entry: entry["epsilon"])
+    figure = Figure(figsize=(11, max(4, 1 + 0.45 * len(experiments))), layout="constrained")
     left, right = figure.subplots(1, 2)
     labels, means, spreads = ([entry[key] for entry in experiments.values()] for key in ("label", "mean", "std"))
     charts.draw_dots(left, labels, {"": (means, spreads)}, f"{metric}: mean and deviation over objects")
@@ -91,10 +79,21 @@ def _plot(path: Path, experiments: dict[str, dict[str, Any]], metric: str) -> No
         file.write(charts.render(figure, "png"))
 
 
+def _robustness_section(scenarios: list[_Scenario]) -> list[str]:
+    """Every defence under every attack, as Markdown."""
+    if not scenarios:
+        return []
+    header = ["Scenario", "Category", "Mean Deviation", "Detection TPR", "Detection FPR", "Image AUROC"]
+    rows = [
+        [s.label, s.category or "-", *map(shown, (s.mean_deviation, s.tpr, s.fpr, s.image_auroc))] for s in scenarios
+    ]
+    return ["## Robustness", markdown_table(header, rows)]
+
+
 def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float) -> None:
-    names = [*(name for name in _METHODS if name in methods), *sorted(methods.keys() - _METHODS.keys())]
-    scores = {name: {item: areas[str(limit)] for item, areas in methods[name].items()} for name in names}
-    experiments = {name: _describe(name, by_object) for name, by_object in scores.items()}
+    names = [*(name for name in _DOCUMENTED if name in methods), *sorted(methods.keys() - _DOCUMENTED)]
+    scores = {name: {item: areas[str(limit)] for item, areas in methods[name].areas.items()} for name in names}
+    experiments = {name: _describe(methods[name], by_object) for name, by_object in scores.items()}
     scenarios = validate(_Robustness, read_json(robustness), robustness).results if robustness.exists() else []
     rows: list[list[Any]] = [
         [e["label"], e["mean"], e["std"], e["epsilon"] or (_UNKNOWN if e["robust"] is None else "None")]
@@ -117,6 +116,7 @@ def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float)
         markdown_table(_COLUMNS[:6], [[row[0], shown(row[1]), shown(row[2]), *map(str, row[3:6])] for row in rows]),
         "## Fairness across objects",
         markdown_table([_COLUMNS[0], *_COLUMNS[6:]], [[row[0], *map(shown, row[6:])] for row in rows]),
+        *_robustness_section(scenarios),
         f"Best method: {ranked[-1]['label']} ({ranked[-1]['mean']:.3f}). "
         f"Worst method: {ranked[0]['label']} ({ranked[0]['mean']:.3f})."
         + (" The methods cover different objects, so their means cannot be compared." if uneven else ""),
@@ -126,7 +126,10 @@ def write_trade_off(methods: Methods, robustness: Path, out: Path, limit: float)
         "format_version": 1,
         "timestamp": datetime.now().astimezone().isoformat(),
         "experiments": experiments,
-        "robustness_evaluation": [scenario.model_dump() for scenario in scenarios],
+        "robustness_evaluation": [
+            scenario.model_dump(exclude_unset=True) | {"tpr": scenario.tpr, "fpr": scenario.fpr}
+            for scenario in scenarios
+        ],
         "summary": {"fpr_limit": limit, "best_method": ranked[-1]["label"], "worst_method": ranked[0]["label"]},
     }
     plain = scores.get("federated_iid", {})

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from fedrobust.core.hashing import digest
 from fedrobust.core.progress import stage
 from fedrobust.data.holdout import cluster_numbers
 from fedrobust.data.images import Photo
@@ -19,17 +20,23 @@ from fedrobust.federation.site import Site
 from fedrobust.models.base import Model
 from fedrobust.planning.plan import Plan, SitePlan
 from fedrobust.results.baselines import Arm, baselines
+from fedrobust.results.clean_twin import twin_arms, twin_name
 from fedrobust.results.figures import Figures, error_rates, measure, stated_rates
 from fedrobust.results.personal_arms import personal_arms, pooled_arms
-from fedrobust.results.unprotected import unprotected_arms
 from fedrobust.results.verdict import Evidence
 from fedrobust.scoring.cached import Scoring
 from fedrobust.scoring.prediction import Prediction
 
 
+def dealt_test(test: Sequence[Sample], sites: int, seed: int) -> list[list[int]]:
+    """For each site, the positions of its share of a common test set. Each gets as many of each kind, within one."""
+    order = sorted(range(len(test)), key=lambda at: (test[at].folder, digest(seed, test[at].photo.sha256)))
+    return [order[turn::sites] for turn in range(sites)]
+
+
 @dataclass(frozen=True)
 class Outcome:
-    """What a simulated federation leaves behind. `unattacked` is its shared model had nobody lied, if that was made."""
+    """What a simulated federation leaves behind."""
 
     plan: Plan  # with its labels checked
     coordinator: Coordinator
@@ -37,7 +44,6 @@ class Outcome:
     installed: dict[int, Detector]
     rounds: list[dict[str, object]]
     traffic: dict[str, int]
-    unattacked: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,12 @@ class Assessment:
     installed: Mapping[int, Detector]  # by site; these are the sites that are measured
     published: Model
     scoring: Scoring
-    unattacked: Model | None = None
-    measures_cost_of_privacy: bool = False  # a study has cells for that
+    with_clean_twin: bool = False  # a study has cells for that
+    with_ablations: bool = True
 
     @classmethod
     def of(cls, outcome: Outcome, scoring: Scoring) -> Self:
-        return cls(outcome.plan, outcome.installed, outcome.release.published.model, scoring, outcome.unattacked)
+        return cls(outcome.plan, outcome.installed, outcome.release.published.model, scoring)
 
     @cached_property
     def sites(self) -> list[SitePlan]:
@@ -70,14 +76,15 @@ class Assessment:
     def arms(self) -> dict[int, dict[str, Arm]]:
         """By site: the models that are compared, by the name of their arm."""
         arms = self._arms_of_the_plan()
-        if not (self.measures_cost_of_privacy and self.plan.config.privacy) or self.plan.attackers:
+        name = twin_name(self.plan)
+        if not (self.with_clean_twin and name and any(site.test for site in self.sites)):
             return arms
-        unprotected = unprotected_arms(self.plan, self.scoring.store)
-        return {number: found | {"no_privacy": unprotected[number]} for number, found in arms.items()}
+        twins = twin_arms(self.plan, self.scoring.store)
+        return {number: found | {name: twins[number]} for number, found in arms.items()}
 
     def _arms_of_the_plan(self) -> dict[int, dict[str, Arm]]:
         if self.plan.method.is_personal:
-            arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store, self.unattacked)
+            arms = personal_arms(self.plan, self.installed, self.published, self.scoring.store, self.with_ablations)
             pooled = pooled_arms(self.plan, self.sites, self.scoring.store)
             return {n: found | {"centralized": arm} for (n, found), arm in zip(arms.items(), pooled, strict=True)}
         others = baselines(self.plan, self.installed, self.scoring.store)
@@ -113,6 +120,21 @@ class Assessment:
                     figures[view]["estimated_images"] = sum(len(at) for _, at in arm.left_out)
                 advance(1)
         return {s.number: {arm: figures[self.view(s, arm)] for arm in self.arms[s.number]} for s in self.sites}
+
+    def on_own_part(self, site: SitePlan) -> Figures | None:
+        """The site's figures on its share of a test set that the sites have in common, if it gets any."""
+        config = self.plan.config
+        if site.own_test or len(self.plan.sites) == 1:
+            return None
+        turn = [each.number for each in self.plan.sites].index(site.number)
+        positions = dealt_test(site.test, len(self.plan.sites), config.seed)[turn]
+        if not positions:
+            return None
+        arm = self.arms[site.number]["federated"]
+        part = [site.test[at] for at in positions]
+        found = measure(self.scoring, arm.model, part, config.fairness.max_fpr, self.grids(site)[positions])
+        rates = error_rates(found["image_scores"], part, arm.threshold, config.inference.false_alarm_rate)
+        return found | rates | {"images": len(part)}
 
     def grids(self, site: SitePlan) -> np.ndarray:
         """The patch scores of the site's test images, under the model that it installed."""

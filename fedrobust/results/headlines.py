@@ -1,15 +1,16 @@
 """A run's answers to a user's first questions. The terminal, the run's page and the dashboard all show these."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedrobust.core.text import shown
-from fedrobust.data.truth import GOOD
 from fedrobust.evaluation.intervals import interval
+from fedrobust.results.rates import EQUAL_ESCAPES, ESCAPES, FALSE_ALARMS, honest_sites, images_behind, rate_over_images
 from fedrobust.results.summary import Summary
 from fedrobust.results.verdict import CANNOT_TELL, DONT, FEDERATE
 
 ANSWERS = {FEDERATE: "Yes", DONT: "No", CANNOT_TELL: "Cannot tell yet"}
+_MOST = 0.5  # of the defects
 
 
 @dataclass(frozen=True)
@@ -19,75 +20,34 @@ class Headline:
     evidence: str
 
 
-@dataclass(frozen=True)
-class ErrorRate:
-    """The share of defects that pass, or of good parts that are rejected.
-
-    Attributes:
-        groups: The independent parts or lots behind it. Sites that share a test set add none.
-        is_pooled: It counts all sites' own test images together, and is no mean over the sites.
-    """
-
-    federated: float
-    alone: float | None
-    groups: int
-    is_pooled: bool = False
-
-
-def honest_sites(category: Summary) -> list[Summary]:
-    """The sites that did not attack, in the order of their numbers."""
-    numbers = sorted(map(int, category["clients"]))
-    return [category["clients"][str(number)] for number in numbers if number not in category["attackers"]]
-
-
 def verdict_of(site: Summary) -> Summary | None:
     found: Summary | None = site["verdict"] or site.get("verdict_on_common_test")
     return found
 
 
-def _pooled_rate(counts: Summary, defective: bool) -> ErrorRate:
-    def share_wrong(arm: str) -> float:
-        rejected: float = counts[arm]["count"] / counts["images"]
-        return 1 - rejected if defective else rejected
-
-    return ErrorRate(share_wrong("federated"), share_wrong("local"), counts["groups"], is_pooled=True)
-
-
-def error_rate(category: Summary, defective: bool) -> ErrorRate | None:
-    """The escapes, or else the false alarms, if they were measured."""
-    figure = "escape_rate" if defective else "false_alarm_rate"
-    tally = "caught" if defective else "false_alarms"
-    if category["federated"][figure] is None:
-        return None
-    sites = honest_sites(category)
-    # A site whose model alone has no threshold is in no verdict, but its mistakes count too.
-    counts_all = all(site["verdict"] for site in sites if site["federated"][figure] is not None)
-    if category.get("verdict") and counts_all:
-        return _pooled_rate(category["verdict"][tally], defective)
-
-    images = [sum(n for kind, n in site["test_images"].items() if (kind != GOOD) == defective) for site in sites]
-    if sites[0].get("verdict_on_common_test"):
-        groups = sites[0]["verdict_on_common_test"][tally]["groups"]
-    elif all(site["verdict"] for site in sites):
-        groups = sum(images)
-    else:
-        groups = max(images)
-    return ErrorRate(category["federated"][figure], category["local"][figure], groups)
-
-
-def _mistakes(category: Summary, defective: bool) -> Headline:
-    question = "How many defects pass?" if defective else "How many good parts are rejected?"
-    parts = "defective" if defective else "good"
-    rate = error_rate(category, defective)
-    if not rate:
-        return Headline(question, "Not measured", f"It takes {parts} test images, and a threshold.")
-    low, high = interval(rate.federated * rate.groups, rate.groups)
-    evidence = ["Over all sites' test images together."] if rate.is_pooled else []
-    evidence += [
-        f"From {rate.groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}.",
-        f"Going alone: {shown(rate.alone, '.1%')}.",
+def _independent_parts(category: Summary, rate: str) -> int:
+    """The parts or lots behind a rate. Sites that share a test set add none."""
+    tally = "false_alarms" if rate == FALSE_ALARMS else "caught"
+    sites = [site for site in honest_sites(category) if site["federated"][rate] is not None]
+    counts = [
+        verdict[tally]["groups"] if (verdict := verdict_of(site)) else images_behind(site, rate) for site in sites
     ]
-    return Headline(question, f"{rate.federated:.1%}", " ".join(evidence))
+    have_own_tests = any(site.get("has_own_test") or site["verdict"] for site in sites)
+    return sum(counts) if have_own_tests else max(counts)
+
+
+def _mistakes(category: Summary, rate: str) -> Headline:
+    question = "How many good parts are rejected?" if rate == FALSE_ALARMS else "How many defects pass?"
+    parts = "good" if rate == FALSE_ALARMS else "defective"
+    federated = rate_over_images(category, "federated", rate)
+    if federated is None:
+        return Headline(question, "Not measured", f"It takes {parts} test images, and a threshold.")
+    groups = _independent_parts(category, rate)
+    low, high = interval(federated * groups, groups)
+    evidence = f"From {groups:,} independent {parts} parts or lots, so with 95% confidence {low:.0%} to {high:.0%}."
+    if not _is_one_site(category):
+        evidence += f" Going alone: {shown(rate_over_images(category, 'local', rate), '.1%')}."
+    return Headline(question, f"{federated:.1%}", evidence)
 
 
 def _what_would_settle(verdict: Summary) -> str:
@@ -102,6 +62,17 @@ def _what_would_settle(verdict: Summary) -> str:
 
 
 def _should_federate(category: Summary) -> Headline:
+    """Where most defects pass, that is the answer, unless federating clearly helps."""
+    compared = _against_going_alone(category)
+    escapes = rate_over_images(category, "federated", ESCAPES)
+    if escapes is None or escapes <= _MOST:
+        return compared
+    if compared.answer.startswith(ANSWERS[FEDERATE]):
+        return replace(compared, answer=f"{compared.answer}, but most defects still pass")
+    return replace(compared, answer="Not with this model", evidence=f"Most defects pass. {compared.evidence}")
+
+
+def _against_going_alone(category: Summary) -> Headline:
     question = "Should we federate?"
     whole = category.get("verdict")
     if whole:
@@ -121,36 +92,23 @@ def _should_federate(category: Summary) -> Headline:
     return Headline(question, answer, f"At {count} of {len(sites)} sites, {reason}.{_what_would_settle(usual)}")
 
 
-def _cost_of_the_attack(category: Summary) -> Headline:
-    question = "What did the attack cost?"
-    attacked = category["federated"]["escapes_at_false_alarm_rate"]
-    honest = category["no_attack"]["escapes_at_false_alarm_rate"]
-    if attacked is None or honest is None:
+def _cost(category: Summary, twin: str) -> Headline:
+    """What the run has lost against its clean twin, which is the arm of that name."""
+    causes = {"the attack": category["attackers"], "privacy": category["privacy"]}
+    question = f"What did {' and '.join(cause for cause, holds in causes.items() if holds)} cost?"
+    ours, clean, alone = (rate_over_images(category, arm, EQUAL_ESCAPES) for arm in ("federated", twin, "local"))
+    if ours is None or clean is None:
         return Headline(question, "Not measured", "It takes good and defective test images.")
+    without = "without them" if all(causes.values()) else "without it"
     evidence = (
-        f"At equal false alarms {attacked:.1%} of the defects pass, and {honest:.1%} when the same sites train with "
-        "nobody lying."
+        f"At equal false alarms {ours:.1%} of the defects pass, {clean:.1%} when the same sites federate {without}, "
+        f"and {shown(alone, '.1%')} when each goes alone."
     )
-    return Headline(question, f"{100 * (attacked - honest):+.1f} points of escapes", evidence)
-
-
-def _cost_of_privacy(category: Summary) -> Headline:
-    question = "What did privacy cost?"
-    private, plain, alone = (category[arm] for arm in ("federated", "no_privacy", "local"))
-    at_equal_alarms = [arm["escapes_at_false_alarm_rate"] for arm in (private, plain, alone)]
-    if None in at_equal_alarms:
-        return Headline(question, "Not measured", "It takes good and defective test images.")
-    evidence = (
-        "At equal false alarms {:.1%} of the defects pass, {:.1%} when the same sites federate with no privacy, and "
-        "{:.1%} when each goes alone."
-    ).format(*at_equal_alarms)
-    at_thresholds = [arm[rate] for arm in (private, plain) for rate in ("escape_rate", "false_alarm_rate")]
-    if None not in at_thresholds:
-        evidence += (
-            " At its own threshold the private model has {:.1%} escapes and {:.1%} false alarms, against {:.1%} and "
-            "{:.1%} with no privacy."
-        ).format(*at_thresholds)
-    return Headline(question, f"{100 * (at_equal_alarms[0] - at_equal_alarms[1]):+.1f} points of escapes", evidence)
+    rates = [rate_over_images(category, arm, rate) for arm in ("federated", twin) for rate in (ESCAPES, FALSE_ALARMS)]
+    if None not in rates:
+        sentence = " At its own threshold the model has {} escapes and {} false alarms, against {} and {}."
+        evidence += sentence.format(*(shown(rate, ".1%") for rate in rates))
+    return Headline(question, f"{100 * (ours - clean):+.1f} points of escapes", evidence)
 
 
 def _size(sight: Summary) -> str:
@@ -183,11 +141,15 @@ def _misses_what_matters(sight: Summary) -> bool:
     return bool(sight["asked_px"]) and (not sight["is_found"] or sight["px"] > sight["asked_px"])
 
 
+def _is_one_site(category: Summary) -> bool:
+    """A run that measures one of several sites still has their number in its summary."""
+    return bool(category.get("sites", len(category["clients"])) == 1)
+
+
 def headlines(category: Summary) -> list[Headline]:
-    found = [_should_federate(category), _mistakes(category, defective=True), _mistakes(category, defective=False)]
+    found = [_mistakes(category, ESCAPES), _mistakes(category, FALSE_ALARMS)]
+    if not _is_one_site(category):
+        found.append(_should_federate(category))
+    found += [_cost(category, twin) for twin in ("no_privacy", "no_attack") if category.get(twin)]
     with_sight = [site for site in honest_sites(category) if site.get("sight")]
-    if with_sight:
-        found.append(_smallest_found(with_sight))
-    if category.get("no_privacy"):
-        found.append(_cost_of_privacy(category))
-    return [*found, _cost_of_the_attack(category)] if category.get("no_attack") else found
+    return [*found, _smallest_found(with_sight)] if with_sight else found

@@ -1,7 +1,6 @@
 """The files that a run writes about single test images: their scores, their maps, and pictures of the wrong ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,19 +25,16 @@ def _write_wrong_images(folder: Path, assessment: Assessment, tested: Sequence[t
             figures = assessment.measured[site.number]["federated"]
             sample = site.test[at]
             numbers.append(number)
+            score = figures["image_scores"][at]
             decided.append(
-                wrong_images.Decided(
-                    sample.photo.path, sample.defective, figures["image_scores"][at], figures["threshold"]
-                )
+                wrong_images.Decided(site.name, str(sample.photo.path), sample.folder, score, figures["threshold"])
             )
     grids = dict[int, np.ndarray]()
     for row in sorted(wrong_images.to_show(decided)):
         site, at = tested[numbers[row] - 1]
         grids = grids if site.number in grids else {site.number: assessment.grids(site)}
         sample = site.test[at]
-        prediction = replace(
-            assessment.prediction(site, grids[site.number][at], sample.photo), threshold=decided[row].threshold
-        )
+        prediction = assessment.prediction(site, grids[site.number][at], sample.photo)
         with atomic(folder / f"{numbers[row]}.jpg") as file:
             file.write(wrong_images.picture(sample.photo.read(), sample.truth, prediction))
 

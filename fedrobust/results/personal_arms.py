@@ -21,11 +21,7 @@ def _arm(site: Site, variant: Variant) -> Arm:
 
 
 def personal_arms(
-    plan: Plan,
-    installed: Mapping[int, Detector],
-    published: Model,
-    store: FeatureStore,
-    unattacked: Model | None = None,
+    plan: Plan, installed: Mapping[int, Detector], published: Model, store: FeatureStore, with_ablations: bool = True
 ) -> dict[int, dict[str, Arm]]:
     """By site: its installed model, its model alone with no privacy, and the method's own ablations."""
     sites = {planned.number: site_of(plan, planned, store) for planned in plan.sites}
@@ -43,11 +39,9 @@ def personal_arms(
                 "federated": Arm.installed(installed[site.number], federated.left_out),
                 "local": _arm(alone, alone.method.cross_validate(None, alone.images, [alone.images], test)),
             }
-            if any(teacher.defective for teacher in teachers):
+            if with_ablations and any(teacher.defective for teacher in teachers):
                 ablations = site.method.ablations(shared, site.images, teachers, test)
                 found |= {name: _arm(site, variant) for name, variant in ablations.items()}
-            if unattacked:
-                found["no_attack"] = _arm(site, site.method.cross_validate(unattacked, site.images, teachers, test))
             if plan.config.privacy:
                 found["floor"] = floor_arm(site)
             arms[site.number] = found

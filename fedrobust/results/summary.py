@@ -15,7 +15,7 @@ from fedrobust.planning.plan import SitePlan
 from fedrobust.results import privacy
 from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.results.certificate import certificate
-from fedrobust.results.figures import Figures, mean_of
+from fedrobust.results.figures import Figures, mean_of, without_scores
 from fedrobust.results.notes import run_notes
 from fedrobust.results.parity import parity
 from fedrobust.results.sight import measure_sight
@@ -26,7 +26,7 @@ ARMS = {
     "federated": "federated",
     "with_own_bank": "federated, with own bank",
     "no_attack": "federated, had nobody lied",
-    "no_privacy": "federated, with no privacy",
+    "no_privacy": "federated, with no privacy or liar",
     "no_head": "federated, lessons with no head",
     "others_lessons": "federated, others' lessons only",
     "no_lessons": "federated, no lessons",
@@ -36,10 +36,6 @@ ARMS = {
     "floor": "floor: no training data",
 }
 Summary = dict[str, Any]
-
-
-def _without_scores(figures: Figures) -> Figures:
-    return {key: value for key, value in figures.items() if key not in ("image_scores", "influence", "curve")}
 
 
 def _gain(ours: Figures, theirs: Figures) -> Figures:
@@ -64,7 +60,7 @@ def _rows_kept(coordinator: Coordinator) -> Counter[int] | None:
 def _summarise_site(
     assessment: Assessment, site: SitePlan, coordinator: Coordinator, kept: Counter[int] | None
 ) -> Summary:
-    arms = {arm: _without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
+    arms = {arm: without_scores(figures) for arm, figures in assessment.measured[site.number].items()}
     left_out_because = coordinator.roster.left_out.get(site.number)
     summary: Summary = arms | {
         "name": site.name,
@@ -72,6 +68,7 @@ def _summarise_site(
         "held_out": len(site.held_out),
         "suspects": len(assessment.findings(site).suspects),
         "test_images": dict(Counter(sample.folder for sample in site.test)),
+        "has_own_test": site.own_test,
         "rows_sent": len(coordinator.uploads_of(site.number).get(ROWS, ())),
         "rows_kept": kept[site.number] if kept else 0 if left_out_because else None,
         "left_out_because": left_out_because,
@@ -80,6 +77,9 @@ def _summarise_site(
         "verdict": assessment.verdict(site),
         "verdict_on_common_test": assessment.verdict(site, own_test=False),
     }
+    own_part = assessment.on_own_part(site)
+    if own_part:
+        summary["own_test_part"] = without_scores(own_part)
     method = coordinator.method
     images = assessment.playing[site.number].images
     installed = assessment.installed[site.number]
@@ -104,6 +104,7 @@ def summarise_category(assessment: Assessment, outcome: Outcome) -> Summary:
     means = {arm: mean_of([site[arm] for site in honest]) for arm in assessment.arms[assessment.honest[0].number]}
     notes = run_notes(assessment, coordinator, kept, means["federated"]) + privacy.notes(plan, coordinator, means)
     return means | {
+        "sites": len(plan.sites),
         "clients": clients,
         "verdict": assessment.verdict(*assessment.honest),
         "attackers": plan.attackers,

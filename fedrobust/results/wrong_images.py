@@ -1,27 +1,36 @@
 """Pictures of the test images that a model got wrong, for the run's page."""
 
 import io
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFilter
 
-from fedrobust.data.truth import GroundTruth
+from fedrobust.data.truth import GOOD, GroundTruth
+from fedrobust.evaluation.heatmap import painted
 from fedrobust.scoring.prediction import Prediction
 
 FOLDER = "wrong_images"  # holds `<row of test_scores.csv, from 1>.jpg`
-MOST_SHOWN = 60
-_LEAST_SHOWN = 4
-_SIDE = 280
-_GAP = 6
+_MOST_KEPT = 400
+_LEAST_KEPT = 4
+_SIDE = 512
+_GAP = 8
 
 
 class Decided(NamedTuple):
-    image: Hashable
-    defective: bool
+    """One site's decision on one test image. `kind` is the image's kind of defect, or `good`."""
+
+    site: str
+    image: str
+    kind: str
     score: float
     threshold: float | None
+
+    @property
+    def defective(self) -> bool:
+        return self.kind != GOOD
 
     @property
     def wrong(self) -> bool:
@@ -34,22 +43,20 @@ class Decided(NamedTuple):
 
 
 def worst_first(rows: Sequence[Decided]) -> list[int]:
-    """Each image's worst row, by position. Escapes and false alarms take turns, and then come the right ones."""
-    worst = dict[Hashable, int]()
-    for at in sorted(range(len(rows)), key=lambda at: (not rows[at].wrong, rows[at].margin)):
-        worst.setdefault(rows[at].image, at)
-    turns = {True: 0, False: 0}
+    """The rows' positions, the wrong ones first. Each site and kind gives its worst before any gives its second."""
+    turns = Counter[tuple[str, str]]()
     place = {}
-    for at in worst.values():
-        turns[rows[at].defective] += 1
-        place[at] = (not rows[at].wrong, turns[rows[at].defective], not rows[at].defective)
-    return sorted(place, key=lambda at: place[at])
+    for at in sorted(range(len(rows)), key=lambda at: (not rows[at].wrong, rows[at].margin)):
+        row = rows[at]
+        turns[row.site, row.kind] += 1
+        place[at] = (not row.wrong, turns[row.site, row.kind], not row.defective, row.margin)
+    return sorted(place, key=place.__getitem__)
 
 
 def to_show(rows: Sequence[Decided]) -> list[int]:
-    """Where few are wrong, the closest calls fill the list."""
-    order = worst_first(rows)
-    return order[: min(MOST_SHOWN, max(_LEAST_SHOWN, sum(rows[at].wrong for at in order)))]
+    """The rows that get a picture. Where few are wrong, the closest calls fill the list."""
+    wrong = sum(row.wrong for row in rows)
+    return worst_first(rows)[: min(_MOST_KEPT, max(_LEAST_KEPT, wrong))]
 
 
 def outlined(image: Image.Image, truth: GroundTruth | None, side: int) -> Image.Image:
@@ -63,16 +70,12 @@ def outlined(image: Image.Image, truth: GroundTruth | None, side: int) -> Image.
 
 
 def picture(image: Image.Image, truth: GroundTruth | None, prediction: Prediction) -> bytes:
-    """A JPEG of the image beside its heat map, on which half the threshold is black and 1.5 times it is yellow."""
-    from matplotlib import colormaps
-
+    """A JPEG of the image beside its heat map, which runs from the map's median to its peak."""
     plain = outlined(image, None, _SIDE)
-    shown = outlined(image, truth, _SIDE)
-    heat = np.asarray(Image.fromarray(prediction.anomaly_map).resize(plain.size, Image.Resampling.BILINEAR))
-    colours = colormaps["inferno"](heat / (prediction.threshold or prediction.score or 1) - 0.5, bytes=True)[..., :3]
+    heat = prediction.anomaly_map
     both = Image.new("RGB", (2 * plain.width + _GAP, plain.height), "white")
+    both.paste(outlined(image, truth, _SIDE))
+    both.paste(painted(plain, heat, float(np.median(heat)), prediction.score), (plain.width + _GAP, 0))
     file = io.BytesIO()
-    both.paste(shown)
-    both.paste(Image.blend(plain, Image.fromarray(colours), 0.7), (plain.width + _GAP, 0))
-    both.save(file, "JPEG", quality=80)
+    both.save(file, "JPEG", quality=75)
     return file.getvalue()

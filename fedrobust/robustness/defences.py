@@ -79,6 +79,7 @@ class Defence:
     sites_needed: Callable[[int], int] | None = None  # for f attackers; None: it withstands none
     one_round: bool = False  # later rounds upload only what others lack, which no quorum could confirm
     own_bank: bool = False
+    blends: bool = False  # a row of its bank can mix several sites' rows, as under every aligned rule
     is_plugin: bool = False  # gives plain rows, where the built-in ones give a `MemoryBank`
 
 
@@ -90,6 +91,7 @@ DEFENCES = {
     "federated_coreset": Defence(merge.federated_coreset),
     "simple_concatenate": Defence(merge.simple_concatenate),
     "diversity_preserving": Defence(merge.diversity_preserving),
+    "kmeans": Defence(merge.kmeans, blends=True),
     "fedavg": Defence(vector_rules.mean, True),
     "coordinate_median": Defence(vector_rules.coordinate_median, True, _majority),
     "trimmed_mean": Defence(vector_rules.trimmed_mean, True, _majority),
@@ -134,7 +136,7 @@ def weights_rule(name: str) -> str:
 def traceable_rule(name: str) -> str:
     """The rule that merges banks in place of this one, where no row may blend those of several sites."""
     defence = find_defence(name)
-    if not defence.aligned:
+    if not (defence.aligned or defence.blends):
         return name
     return ROBUST if defence.sites_needed else "simple_concatenate"
 

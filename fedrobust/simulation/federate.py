@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -132,10 +131,3 @@ def federate(
     checkpoint: Checkpoint | None = None,
 ) -> Outcome:
     return SimulatedHost(plan, store, grid, scratch, installing, checkpoint).run()
-
-
-def unattacked_model(plan: Plan, store: FeatureStore, grid: WatchedGrid, scratch: Path) -> Model | None:
-    """What the sites of an attacked plan train when none of them lies, by which a run says what the attack cost."""
-    if not (plan.attackers and plan.method.trains_weights and plan.method.is_personal) or plan.config.privacy:
-        return None
-    return federate(replace(plan, attackers=[]), store, grid, scratch).release.published.model

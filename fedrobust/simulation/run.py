@@ -16,7 +16,7 @@ from fedrobust.results.assess import Assessment
 from fedrobust.results.per_image import write_maps
 from fedrobust.results.summary import Summary, summarise_category, summarise_run
 from fedrobust.scoring.cached import Scoring
-from fedrobust.simulation.federate import federate, unattacked_model
+from fedrobust.simulation.federate import federate
 from fedrobust.simulation.launch import run_federation
 from fedrobust.transport.grid import WatchedGrid
 
@@ -58,10 +58,9 @@ def simulate(
                 within = target.relative_to(out)
                 checkpoint = partial(outputs.write_checkpoint, staged / within, plan, store)
                 outcome = federate(plan, store, grid, scratch, plan.measured, checkpoint)
-                outcome = replace(outcome, unattacked=unattacked_model(plan, store, grid, scratch))
                 # A personal method scores the test images again, so their features are kept.
                 assessment = Assessment.of(outcome, Scoring(store, keep=plan.method.is_personal))
-                assessment = replace(assessment, measures_cost_of_privacy=True)
+                assessment = replace(assessment, with_clean_twin=True)
                 categories[name] = summarise_category(assessment, outcome)
                 outputs.write_category(staged / within, target, assessment, outcome, categories[name])
                 if config.output.save_maps:

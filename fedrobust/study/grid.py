@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat
 
 from fedrobust.config.files import Settings, Source, name_of, overridden, read_settings
-from fedrobust.config.keys import Attack, Config, Natural, Privacy, UserPath
+from fedrobust.config.keys import Attack, Config, Count, Natural, Params, Privacy, UserPath
 from fedrobust.core.errors import require, unknown
 from fedrobust.core.schema import Record, validate
 from fedrobust.methods.registry import find_attack
@@ -28,10 +28,21 @@ AXES = {
 Axis = list[Any] | dict[str, Settings | None]
 
 
+class AnomalibModel(Record):
+    """A baseline: the name of a model's class in anomalib, and the arguments of its constructor."""
+
+    model: str
+    params: Params = Field(default_factory=dict)
+    trained: Literal["pooled", "alone"] = "pooled"
+    epochs: Count = 100
+
+
 class Study(Record):
     title: str = "Federated inspection study"
     seeds: list[Natural] | None = Field(default=None, min_length=1)
     grids: list[dict[str, Axis]] = Field(default_factory=lambda: [dict[str, Axis]()], min_length=1)
+    anomalib: dict[str, AnomalibModel] = Field(default_factory=dict)
+    timed: bool = False
     cache_dir: UserPath | None = None
     cache_gb: PositiveFloat = 20
 

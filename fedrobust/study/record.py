@@ -46,14 +46,17 @@ def _worst_misses(assessment: Assessment, thumbnails: Path) -> list[dict[str, An
 
 
 def cell_record(assessment: Assessment, outcome: Outcome, thumbnails: Path) -> dict[str, Any]:
-    """Equal lists of scores and of test images are stored once, and sites refer to them by position."""
+    """Equal lists of scores and of test images are stored once, and sites refer to them by position.
+
+    A test image is known by its group's hash, so that a bootstrap draws whole groups.
+    """
     views: dict[tuple[float, ...], int] = {}
     influence: list[object] = []
     tests: dict[tuple[tuple[str, bool], ...], int] = {}
     sites = {}
     curves = dict[str, list[list[float]]]()
     for site in assessment.sites:
-        test = tuple((sample.photo.sha256[:12], sample.defective) for sample in site.test)
+        test = tuple((digest(sample.photo.cluster)[:12], sample.defective) for sample in site.test)
         sites[str(site.number)] = {"test": tests.setdefault(test, len(tests))}
         for arm, figures in assessment.measured[site.number].items():
             sites[str(site.number)][arm] = view = views.setdefault(tuple(figures["image_scores"]), len(views))

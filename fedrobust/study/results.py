@@ -21,6 +21,25 @@ def cell_path(folder: Path, key: str) -> Path:
     return folder / "cells" / f"{key}.json"
 
 
+def timing_path(folder: Path, key: str) -> Path:
+    return folder / "timings" / f"{key}.json"
+
+
+def baseline_path(folder: Path, key: str) -> Path:
+    return folder / "baselines" / f"{key}.json"
+
+
+@dataclass(frozen=True)
+class BaselineResult:
+    """A model of anomalib, pooled or alone, on the images of those `cells`. `status` says why there is no `record`."""
+
+    name: str
+    trained: str
+    cells: list[str]
+    status: str
+    record: dict[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Result:
     """One cell. `record` is None if it is impossible, failed or has not run; `status` says which."""
@@ -33,6 +52,7 @@ class Result:
     weights_sha256: str | None
     status: str
     record: dict[str, Any] | None
+    seconds: float | None = None
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -45,31 +65,50 @@ class Results:
     folder: Path
     manifest: dict[str, Any]
     cells: list[Result]
+    baselines: list[BaselineResult]
 
     @property
     def finished(self) -> list[Result]:
         return [cell for cell in self.cells if cell.record]
 
 
+def _stored(path: Path, failure: str = "") -> tuple[str, dict[str, Any] | None]:
+    """How far that piece of work has got, and its record if it is finished."""
+    if not path.exists():
+        return f"failed: {failure}" if failure else "not run yet", None
+    try:
+        return "finished", read_versioned(path, FORMAT_VERSION)
+    except DamagedFile as error:
+        return f"damaged: {error}", None
+
+
+def _read_cell(folder: Path, entry: dict[str, Any]) -> Result:
+    status, record = _stored(cell_path(folder, entry["key"]), entry["failure"])
+    _, timing = _stored(timing_path(folder, entry["key"]))
+    return Result(
+        key=entry["key"],
+        labels=entry["labels"],
+        category=entry["category"],
+        config=validate(Config, entry["config"], folder / MANIFEST, context=STORED),
+        data_sha256=entry["data_sha256"],
+        weights_sha256=entry["weights_sha256"],
+        status=f"not applicable: {entry['impossible']}" if entry["impossible"] else status,
+        record=record,
+        seconds=timing["seconds"] if timing else None,
+    )
+
+
+def _read_baseline(folder: Path, entry: dict[str, Any]) -> BaselineResult:
+    status, record = _stored(baseline_path(folder, entry["key"]), entry["failure"])
+    return BaselineResult(entry["name"], entry["trained"], entry["cells"], status, record)
+
+
 def read_results(folder: Path) -> Results:
     require((folder / MANIFEST).exists(), f"{folder}: holds no {MANIFEST}, so it is not the output of a study")
     manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
-    cells = []
-    for entry in manifest["cells"]:
-        record = None
-        status = f"failed: {entry['failure']}" if entry["failure"] else "not run yet"
-        path = cell_path(folder, entry["key"])
-        if path.exists():
-            try:
-                record = read_versioned(path, FORMAT_VERSION)
-                status = "finished"
-            except DamagedFile as error:
-                status = f"damaged: {error}"
-        status = f"not applicable: {entry['impossible']}" if entry["impossible"] else status
-        config = validate(Config, entry["config"], folder / MANIFEST, context=STORED)
-        hashes = entry["data_sha256"], entry["weights_sha256"]
-        cells.append(Result(entry["key"], entry["labels"], entry["category"], config, *hashes, status, record))
-    return Results(folder, manifest, cells)
+    cells = [_read_cell(folder, entry) for entry in manifest["cells"]]
+    baselines = [_read_baseline(folder, entry) for entry in manifest.get("baselines", ())]
+    return Results(folder, manifest, cells, baselines)
 
 
 def _settings(cell: Result) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs the cells that are not finished yet. A cell is finished when its file is there."""
 
+import gc
 import importlib.metadata
 import json
 import logging
@@ -8,6 +9,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -25,18 +27,20 @@ from fedrobust.results.assess import Assessment, Outcome
 from fedrobust.scoring.cached import Scoring
 from fedrobust.simulation.federate import federate
 from fedrobust.simulation.launch import run_federation
+from fedrobust.study.baselines import NOT_INSTALLED, Baseline, anomalib_version, make_baselines, measure_baseline
 from fedrobust.study.cells import Cell, make_cells
 from fedrobust.study.grid import Point, Study
 from fedrobust.study.record import cell_record
-from fedrobust.study.results import FORMAT_VERSION, MANIFEST, cell_path
+from fedrobust.study.results import FORMAT_VERSION, MANIFEST, baseline_path, cell_path, timing_path
+from fedrobust.study.timing import cells_to_time, seconds_to_federate
 from fedrobust.transport.grid import WatchedGrid, WorkerDied
 
 _PACKAGES = ("flwr", "ray", "torch", "timm", "numpy", "scipy", "pillow")
 _CELLS_BETWEEN_TRIMS = 10
+_RECORDS = ("cells", "timings", "baselines")
 
 
-def _is_finished(out: Path, cell: Cell) -> bool:
-    path = cell_path(out, cell.key)
+def _is_finished(path: Path) -> bool:
     with suppress(FedRobustError):  # a damaged file is done again
         return path.exists() and bool(read_versioned(path, FORMAT_VERSION))
     return False
@@ -56,7 +60,9 @@ def _print_plan(cells: list[Cell], waiting: list[Cell]) -> None:
         say(f"not applicable, {count} cells: {reason}")
 
 
-def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], failures: dict[str, str]) -> None:
+def _write_manifest(
+    out: Path, study: Study, base: Config, cells: list[Cell], baselines: list[Baseline], failures: dict[str, str]
+) -> None:
     entries = [
         {
             "key": cell.key,
@@ -75,6 +81,9 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
         for cell in cells
     ]
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    installed = anomalib_version()
+    if baselines and installed:
+        versions["anomalib"] = installed
     manifest = {
         "format_version": FORMAT_VERSION,
         "study": study.model_dump(mode="json", exclude={"cache_dir"}),
@@ -85,8 +94,25 @@ def _write_manifest(out: Path, study: Study, base: Config, cells: list[Cell], fa
         ),
         "versions": {"fedrobust": __version__, "python": platform.python_version()} | versions,
         "cells": entries,
+        "baselines": [
+            {
+                "key": each.key,
+                "name": each.name,
+                "trained": each.model.trained,
+                "cells": each.cells,
+                "failure": failures.get(each.key, "") if installed else NOT_INSTALLED,
+            }
+            for each in baselines
+        ],
     }
     write_json(out / MANIFEST, manifest)
+
+
+def _cause(error: Exception) -> str:
+    """Why one piece of work failed. An error that would stop all the others too is raised again."""
+    if isinstance(error, Cancelled | WorkerDied | OSError):
+        raise error
+    return str(error) if isinstance(error, FedRobustError) else f"{type(error).__name__}: {error}"
 
 
 def _work_through(
@@ -95,16 +121,14 @@ def _work_through(
     """A cell is measured in a second thread while the sites work on the next."""
 
     def fail(cell: Cell, error: Exception) -> None:
-        if isinstance(error, Cancelled | WorkerDied | OSError):
-            raise error
-        failures[cell.key] = str(error) if isinstance(error, FedRobustError) else f"{type(error).__name__}: {error}"
+        failures[cell.key] = _cause(error)
         log.error("%s: %s", cell, failures[cell.key])
 
     def measure(cell: Cell, outcome: Outcome) -> None:
         assert cell.plan and cell.store
         try:
             with silently():
-                assessment = Assessment.of(outcome, Scoring(cell.store, keep=True))
+                assessment = replace(Assessment.of(outcome, Scoring(cell.store, keep=True)), with_ablations=False)
                 write_text(cell_path(out, cell.key), json.dumps(cell_record(assessment, outcome, out / "thumbnails")))
         except Exception as error:
             fail(cell, error)
@@ -125,11 +149,38 @@ def _work_through(
                 if measuring:
                     measuring.result()
                 measuring = pool.submit(measure, cell, outcome)
+            gc.collect()  # the sites of the cell before refer to themselves, and hold hundreds of megabytes
             if number % _CELLS_BETWEEN_TRIMS == 0:
                 cell.store.cache.trim(cache_bytes)
             advance(1)
         if measuring:
             measuring.result()
+
+
+def _time(cells: list[Cell], grid: WatchedGrid, out: Path, scratch: Path) -> None:
+    with stage("timing the settings", len(cells)) as advance:
+        for cell in cells:
+            if _is_finished(cell_path(out, cell.key)):
+                seconds = seconds_to_federate(cell, grid, scratch)
+                write_json(timing_path(out, cell.key), {"format_version": FORMAT_VERSION, "seconds": seconds})
+            advance(1)
+
+
+def _measure_baselines(baselines: list[Baseline], out: Path, scratch: Path, failures: dict[str, str]) -> None:
+    waiting = [each for each in baselines if not _is_finished(baseline_path(out, each.key))]
+    if not waiting:
+        return
+    if not anomalib_version():
+        log.warning("study.anomalib: its baselines are left out, as %s", NOT_INSTALLED)
+        return
+    with stage("baselines from anomalib", len(waiting)) as advance:
+        for baseline in waiting:
+            try:
+                write_json(baseline_path(out, baseline.key), measure_baseline(baseline, scratch))
+            except Exception as error:
+                failures[baseline.key] = _cause(error)
+                log.error("%s: %s", baseline.name, failures[baseline.key])
+            advance(1)
 
 
 def dry_run(points: list[Point]) -> None:
@@ -150,20 +201,28 @@ def run_cells(study: Study, base: Config, points: list[Point], overwrite: bool, 
         cells = make_cells(points, scratch, cache)
         require(any(cell.plan for cell in cells), f"no cell can be run: {cells[0].impossible}")
         if overwrite and not was_cut_off(out):  # started again, it keeps the cells that it had made anew
-            finished = out.glob("cells/" + "[0-9a-f]" * 24 + ".json")
+            finished = [path for name in _RECORDS for path in out.glob(f"{name}/{'[0-9a-f]' * 24}.json")]
             publish(scratch / "staged", out, [path.relative_to(out) for path in finished])
-        waiting = [cell for cell in cells if cell.plan and not _is_finished(out, cell)]
+        waiting = [cell for cell in cells if cell.plan and not _is_finished(cell_path(out, cell.key))]
         waiting.sort(key=lambda cell: cell.category)  # a category's features then leave the cache only once
+        timed = cells_to_time(cells) if study.timed else []
+        untimed = [cell for cell in timed if not _is_finished(timing_path(out, cell.key))]
+        baselines = make_baselines(study, cells)
         if log.isEnabledFor(logging.INFO):
             _print_plan(cells, waiting)
-        _write_manifest(out, study, base, cells, failures)
-        if waiting:
-            nodes = 1 + max(site.number for cell in waiting if cell.plan for site in cell.plan.sites)
+        _write_manifest(out, study, base, cells, baselines, failures)
+        if waiting or untimed:
+            nodes = 1 + max(site.number for cell in (*waiting, *untimed) if cell.plan for site in cell.plan.sites)
 
             def work(grid: WatchedGrid) -> None:
-                _work_through(waiting, grid, out, scratch, study.cache_gb * 1e9, failures)
+                if waiting:
+                    _work_through(waiting, grid, out, scratch, study.cache_gb * 1e9, failures)
+                if untimed:
+                    _time(untimed, grid, out, scratch)
 
             run_federation(nodes, base.training, scratch, work, verbose)
-            _write_manifest(out, study, base, cells, failures)
+        _measure_baselines(baselines, out, scratch, failures)
+        _write_manifest(out, study, base, cells, baselines, failures)
         cache.trim(study.cache_gb * 1e9)
-    return [f"{cell}: {failures[cell.key]}" for cell in cells if cell.key in failures]
+    names = {cell.key: str(cell) for cell in cells} | {each.key: each.name for each in baselines}
+    return [f"{name}: {failures[key]}" for key, name in names.items() if key in failures]

@@ -6,11 +6,13 @@ import socket
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 import psutil
 import pytest
 from helpers import FIXTURES, browser_page, exposures, free_port, inspector, recorded, started, wait_for
+from PIL import Image
 from playwright.sync_api import expect
 
 from fedrobust import load_model
@@ -69,16 +71,13 @@ def open_page(page, name):
 @pytest.mark.slow
 def test_every_page_works_wide_and_on_a_phone(dashboard):
     page, own = dashboard
-    first, second = (page.frame_locator("iframe >> nth=" + n) for n in "01")
-    expect(first.get_by_text("Should we federate?")).to_be_visible()  # it opens on what the folders hold
+    frame = page.frame_locator("iframe")
+    expect(frame.get_by_text("Should we federate?")).to_be_visible()  # it opens on what the folders hold
     for width, number in ((1400, 5), (380, 4)):
         page.set_viewport_size({"width": width, "height": 1700})
         open_page(page, "Runs")
-        page.get_by_role("combobox", name="Beside").click()
-        page.get_by_role("option").click()
-        expect(second.get_by_role("heading", name="run: synthetic_plate")).to_be_visible()
-        first.get_by_label("Times its threshold").fill("1e12")
-        expect(first.locator("[name=escapes]")).to_have_text("12 of 12 (100.0%)")
+        frame.get_by_label("Times its threshold").fill("1e12")
+        expect(frame.locator("[name=escapes]").first).to_have_text("12 of 12 (100.0%)")
         shoot(page, "runs")
 
         open_page(page, "Line")
@@ -90,13 +89,69 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
         assert recorded(own / "line")[number - 1]["label"] == "good"
 
         open_page(page, "Audits")
-        page.get_by_role("tab", name="Shifted images").click()
-        expect(page.get_by_role("tabpanel").locator("img.chart").locator("visible=true").first).to_be_visible()
+        open_page(page, "Shifted images")
+        expect(page.locator("img.chart").locator("visible=true").first).to_be_visible()
         shoot(page, "audits")
         open_page(page, "Studies")
         assert_is_drawn_for(page.get_by_role("img", name="escapes", exact=True), width)
+        expect(page.get_by_text("Should we federate?")).to_be_visible()
         shoot(page, "studies")
         assert page.evaluate("document.querySelector('[data-testid=stMain]').scrollWidth") <= width
+
+
+def choose(page, label, option):
+    page.get_by_role("combobox", name=label).click()
+    page.get_by_role("option", name=option).first.click()
+
+
+def visit(page, width, **query):
+    page.set_viewport_size({"width": width, "height": 1400})
+    page.goto(f"{page.url.partition('?')[0]}?{urlencode(query)}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1400, 380])
+def test_a_comparison_of_runs_keeps_its_choice_lines_up_and_has_an_address(dashboard, width):
+    page, _ = dashboard
+    visit(page, width, page="Runs")
+    headings = page.frame_locator("iframe").get_by_role("heading", name="Try another threshold")
+    choose(page, "Beside", "fixtures/run")
+    expect(headings).to_have_count(2)
+    left, right = (heading.bounding_box() for heading in headings.all())
+    assert left["y" if width > 600 else "x"] == right["y" if width > 600 else "x"] and left != right
+    shoot(page, "comparison")
+
+    open_page(page, "Studies")
+    choose(page, "Metric", "image AUROC")
+    expect(page.get_by_role("img", name="image AUROC", exact=True)).to_be_visible()
+    address = page.url
+    open_page(page, "Runs")
+    expect(headings).to_have_count(2)
+    page.reload()
+    expect(headings).to_have_count(2)
+    page.goto(address)
+    expect(page.get_by_role("img", name="image AUROC", exact=True)).to_be_visible()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1400, 380])
+def test_the_lab_opens_a_lines_model_gives_a_refused_frame_no_verdict_and_returns_to_its_list(
+    dashboard, plant_run, tmp_path, width
+):
+    page, own = dashboard
+    visit(page, width, page="Live lab", model=min(own.glob("line/models/*")))
+    verdict = page.get_by_role("heading", name="defective").or_(page.get_by_role("heading", name="good"))
+    expect(verdict).to_have_count(2)
+    Image.open(plant_run / "plants/a/NG/n0.png").crop((0, 0, 96, 60)).save(tmp_path / "cut.png")
+    Image.new("RGB", (96, 96)).save(tmp_path / "blank.png")
+    for name, cause in (("cut.png", "96 x 60"), ("blank.png", "is blank")):
+        page.locator("input[type=file]").set_input_files(tmp_path / name)
+        expect(page.get_by_text("No verdict")).to_contain_text(cause)
+        expect(verdict).to_have_count(0)
+    shoot(page, "refused")
+    choose(page, "Image", "decision")
+    expect(verdict).to_have_count(2)
+    shoot(page, "lab_of_a_line")
 
 
 def labels(line):
@@ -158,8 +213,7 @@ def test_it_answers_under_no_other_host_name(dashboard):
 def test_the_lab_follows_its_controls_and_its_model_beside_a_damaged_audit(dashboard, plant_run):
     page, own = dashboard
     (own / "audit.json").write_text("{")
-    page.set_viewport_size({"width": 1400, "height": 1000})
-    open_page(page, "Live lab")
+    visit(page, 1400, page="Live lab")
     expect(page.get_by_text(f"{own}/audit.json: not valid JSON")).to_be_visible()
     upload = page.get_by_test_id("stExpander").filter(has_text="Or your own image").locator("input[type=file]")
     upload.set_input_files(own / "audit.json")

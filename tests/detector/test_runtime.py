@@ -86,13 +86,13 @@ def test_an_int8_model_records_it_stays_near_float32_and_is_converted_once(tuned
     model, pictures = load_model(tuned), [Image.open(path) for path in sorted(lesson_run.glob("plants/a/NG/*"))]
     assert json.loads((tuned / "model.json").read_text())["features"]["precision"] == "int8"
     plain = replace(model, features=replace(model.features, precision="float32"))
-    ours, theirs = (np.array(each.patches(pictures)) for each in (model, plain))
+    ours, theirs = (np.array(each.patches(pictures))[..., :384] for each in (model, plain))
     assert 1e-3 < np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 0.08
     inputs = torch.tensor(np.array([model.embedder.prepare(p) for p in pictures])).permute(0, 3, 1, 2)
     as_on_a_gpu = model.embedder.network(inputs).numpy()
     assert np.linalg.norm(ours - as_on_a_gpu) < 0.5 * np.linalg.norm(ours - theirs)
     monkeypatch.setattr(Embedder, "_converted", None)
-    assert np.array_equal(load_model(tuned).patches(pictures), ours)
+    assert np.array_equal(np.array(load_model(tuned).patches(pictures))[..., :384], ours)
 
 
 @pytest.mark.slow

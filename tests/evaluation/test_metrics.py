@@ -137,3 +137,20 @@ def test_aupimo_is_its_definition_with_ties_and_mixed_sizes(levels, stream):
     maps, masks = good + defects, [None] * 3 + [np.ones(m.shape) for m in defects]
     found = evaluate_maps(iter(maps) if stream else maps, masks)["localization"]["aupimo"]
     assert 0.1 < expected < 0.9 and found == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 6))
+def test_two_kinds_with_the_same_photos_score_alike_however_many_copies_each_has(seed, copies):
+    rng = np.random.default_rng(seed)
+    mask = np.zeros((7, 9), bool)
+    mask[1:4, 2:5] = True
+    good, defective = rng.random((7, 9)), rng.random((7, 9)) + 0.5 * mask + 0.3
+    pixels = PixelScores()
+    pixels.add(good, "good", None)
+    for kind in ("rare", *["common"] * copies):
+        pixels.add(defective, kind, GroundTruth.of_regions(mask))
+    found = pixels.finish()
+    images = [(good, np.zeros((0, 7, 9), bool), []), *[(defective, mask[None], [9])] * (1 + copies)]
+    expected = {str(limit): area(brute_force_curve(images), limit) for limit in MAX_FPRS}
+    assert found.by_kind["rare"].areas() == pytest.approx(expected)
+    assert found.by_kind["common"].areas() == pytest.approx(expected)

@@ -79,7 +79,7 @@ def test_a_run_says_who_was_left_out_and_what_the_attack_cost(run, tmp_path):
     assert any("site 0 pointed against the others" in note for note in attacked["notes"])
     for number in "123":
         assert attacked["clients"][number]["no_attack"] == honest["clients"][number]["federated"]
-    assert headlines(attacked)[-1].question == "What did the attack cost?" and "no_attack" not in honest
+    assert headlines(attacked)[3].question == "What did the attack cost?" and "no_attack" not in honest
 
 
 @pytest.mark.slow

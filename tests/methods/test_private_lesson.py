@@ -287,7 +287,7 @@ def test_a_run_with_noise_once_sends_one_sum_and_says_what_privacy_cost(run, pla
     )
     assert any("one liar can undo" in note for note in found["notes"])
     assert any("is unlikely to pay" in note for note in found["notes"])
-    cost = headlines(found)[-1]
+    cost = headlines(found)[3]
     escapes = [found[arm]["escapes_at_false_alarm_rate"] for arm in ("federated", "no_privacy")]
     assert (
         cost.answer == f"{100 * (escapes[0] - escapes[1]):+.1f} points of escapes" and "false alarms" in cost.evidence

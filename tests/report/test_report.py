@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from helpers import SCRIPTS, SMALL, browser_page, local_federation, python, table
+from helpers import FIXTURES, SCRIPTS, SMALL, browser_page, local_federation, python, table
 from scipy import stats
 
 from fedrobust.cli import main, run_command
@@ -16,10 +16,15 @@ from fedrobust.data.truth import GroundTruth
 from fedrobust.evaluation import evaluate_maps
 from fedrobust.evaluation.influence import Influence
 from fedrobust.evaluation.metrics import auroc
-from fedrobust.report.build import _caveats
+from fedrobust.report import charts
+from fedrobust.report.caveats import caveats, notes_table
 from fedrobust.report.findings import Limits, findings
-from fedrobust.report.groups import AUROC, Metric, arrange
-from fedrobust.report.statistics import Difference, compare, half_width, pareto_front, weighted_auroc
+from fedrobust.report.groups import arrange
+from fedrobust.report.metrics import AUROC, ESCAPES, FALSE_ALARMS, MISTAKES, Metric
+from fedrobust.report.overview import Overview
+from fedrobust.report.pareto import trade_offs
+from fedrobust.report.sections import sharing
+from fedrobust.report.statistics import Difference, compare, half_width, pareto_front, weighted_auroc, weighted_rate
 from fedrobust.study.results import read_results
 
 NAME, SPRO = "=<b>x", Metric("auc_spro")
@@ -61,7 +66,7 @@ def test_the_page_in_a_browser(study):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == len(os.listdir(study / "figures")) >= 7 and min(widths) > 500  # noqa: PTH208
         assert page.inner_text("h1") == "<script>alert(1)</script>" and NAME in page.inner_text(".card h3")
-        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 14
+        assert page.locator("b, script").count() == 0 and page.locator("h2").count() == 16
         page.set_viewport_size({"width": 380, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         page.wait_for_function("document.images[0].naturalWidth < 500")  # the chart that is laid out for a phone
@@ -74,36 +79,82 @@ def test_the_page_in_a_browser(study):
     ]
 
 
+def with_rates(study, rates, seeds=(0, 1)):
+    """The study's data set, in which each named setting has those escapes and false alarms, and all else 50% each."""
+    results = read_results(study)
+    results.cells[:] = [cell for cell in results.cells if cell.config.seed in seeds]
+    (dataset,) = arrange(results)
+    for group in dataset.groups:
+        for site in (site for cell in group.cells for site in cell.summary["clients"].values()):
+            for arm, name in (("federated", f"{group.method}, {group.threat}"), ("local", "alone")):
+                escapes, alarms = rates.get(name, (0.5, 0.4))
+                site[arm] |= {"escape_rate": escapes, "false_alarm_rate": alarms, "threshold": None}
+    return dataset
+
+
 def test_the_findings_are_the_results(study):
     (dataset,) = arrange(read_results(study))
     flooded = [r for r in table(study / "results.csv") if r["attack"] == "flood" and r["labels"].endswith("union")]
-    answers = findings(dataset, SPRO, Limits(attackers=1))
-    assert (
-        f"federated_coreset scores {np.mean([float(r['auc_spro_0.3']) for r in flooded]):.3f}"
-        in answers["What if sites lie?"]
+    escapes, alarms, score = (
+        np.mean([float(row[name]) for row in flooded]) for name in ("escape_rate", "false_alarm_rate", "auc_spro_0.3")
     )
-    assert "to withstand: robust," in answers["Best setting"] or "+ zscore, which" in answers["Best setting"]
-    assert "ε=5 site noise, which" in findings(dataset, SPRO, Limits(max_epsilon=6))["Best setting"]
+    said = f"federated_coreset has {escapes:.0%} escapes and {alarms:.0%} false alarms, at a score of {score:.3f}"
+    assert said in findings(dataset, SPRO, Limits())["What if sites lie?"]
     for limits in (Limits(1), Limits(6, 1), Limits(attackers=2)):
         assert "no setting in this study" in findings(dataset, SPRO, limits)["Best setting"]
     plain, attacked = dataset.reference, dataset.find("federated_coreset", "flood")
     assert plain.sites == ["1", "2", "3", "4"] and compare(attacked, plain, SPRO).over_images[1] < 0
-    assert compare(plain, plain, AUROC) == Difference(0, (0, 0), (0, 0)) and not compare(plain, plain, AUROC).clear
+    for metric in (AUROC, MISTAKES):
+        assert compare(plain, plain, metric) == Difference(0, (0, 0), (0, 0))
 
 
-def test_privacy_is_compared_with_the_same_kind_of_model_and_every_score_has_its_mistakes(study):
+def test_settings_are_judged_by_their_mistakes_and_must_beat_going_alone(study):
+    rates = {"robust, no attack": (0.1, 0.1), "robust, flood": (0.2, 0.1), "ε=5 site noise, no attack": (0.62, 0)}
+    rates |= {"gaussian, no attack": (0, 0), "alone": (0.3, 0.1)}
+    dataset = with_rates(study, rates)
+    answers = findings(dataset, SPRO, Limits())
+    assert answers["Should we federate?"].startswith("Yes: gaussian, the best of 4 settings, has 0% escapes")
+    assert "ε=5 site noise has 62% escapes" in answers["What does privacy cost?"]
+    assert "that is +62 points." in answers["What does privacy cost?"]
+    assert "withstand: gaussian, which" in answers["Best setting"]
+    assert "withstand: robust, which at worst has 20%" in findings(dataset, SPRO, Limits(attackers=1))["Best setting"]
+    assert "withstand: going alone" in findings(dataset, SPRO, Limits(max_epsilon=6))["Best setting"]
+
+
+def test_the_front_has_going_alone_and_no_setting_that_passes_every_defect(study):
+    def front(rates):
+        with charts.styled():
+            _, found = trade_offs(with_rates(study, rates), SPRO)
+        return {row[0] for row in found.rows if row[-1]}
+
+    alone = "going alone with patchcore"
+    assert {alone, "robust"} <= front({"robust, no attack": (0, 0)})
+    assert "ε=5 site noise" in front({"ε=5 site noise, no attack": (0.1, 0)})
+    assert not {alone, "ε=5 site noise"} & front({"ε=5 site noise, no attack": (1, 0), "alone": (1, 0)})
+
+
+def test_every_row_is_compared_with_the_same_going_alone(study):
+    (dataset,) = arrange(read_results(study))
+    with charts.styled():
+        _, found = sharing(dataset, SPRO)
+    alone = [float(row[2].split()[0]) - float(row[3]) for row in found.rows if row[1] == SPRO.name]
+    assert len(alone) == 6 and alone == pytest.approx([dataset.alone(SPRO).mean(SPRO)] * 6, abs=0.0011)
+
+
+def test_one_seed_is_called_one_seed_and_no_doubt_is_made_up(study):
+    dataset = with_rates(study, {"robust, no attack": (0, 0)}, seeds=[0])
+    for cell in dataset.find("ε=5 site noise").cells + dataset.find("ε=50 site noise").cells:
+        for site in cell.summary["clients"].values():
+            site["floor"]["auc_spro"]["0.3"] = -1
+    answers = findings(dataset, SPRO, Limits())
+    assert answers["Should we federate?"].startswith("On this one seed, yes")
+    assert "not clearly above" not in answers["What does privacy cost?"]
+
+
+def test_privacy_is_compared_with_the_same_kind_of_model_or_not_at_all(study):
     results = read_results(study)
-    (dataset,) = arrange(results)
-    answers, private, plain = (
-        findings(dataset, SPRO, Limits()),
-        dataset.find("ε=5 site noise"),
-        dataset.find("gaussian"),
-    )
-    cost = f"({private.mean(SPRO) - plain.mean(SPRO):+.3f} against the same model with no privacy"
-    assert cost in answers["What does privacy cost?"]
-    assert f"with {private.mean(Metric('escape_rate')):.0%} escapes" in answers["What does privacy cost?"]
-    for answer in answers.values():
-        assert len(re.findall(r"scores? \d", answer)) <= len(re.findall(r"% escapes and \d+% false alarms", answer))
+    answer = findings(arrange(results)[0], SPRO, Limits())["What does privacy cost?"]
+    assert "The same model with no privacy, gaussian, has" in answer
     results.cells[:] = [cell for cell in results.cells if cell.config.model.detector != "gaussian"]
     assert "privacy itself was not measured" in findings(arrange(results)[0], SPRO, Limits())["What does privacy cost?"]
 
@@ -111,9 +162,9 @@ def test_privacy_is_compared_with_the_same_kind_of_model_and_every_score_has_its
 @pytest.mark.parametrize(
     ("escapes", "expected"),
     [
-        ((0.5, 0.5), "in escapes. The most is 0.300, for site"),
-        ((0.1, 0.9), "no site is clearly over 0.02 worse off than alone in escapes."),
-        ((0.0, 0.0), "no site is clearly over 0.02 worse off than alone in escapes."),
+        ((0.5, 0.5), "in escapes. The most is +30 points, for site 1"),
+        ((0.1, 0.9), "no site is clearly worse off than going alone in escapes."),
+        ((0.0, 0.0), "no site is clearly worse off than going alone in escapes."),
     ],
 )
 def test_a_site_that_ranks_as_well_as_alone_but_passes_more_defects_loses(study, escapes, expected):
@@ -124,19 +175,50 @@ def test_a_site_that_ranks_as_well_as_alone_but_passes_more_defects_loses(study,
             arms["local"] = arms["federated"] | {"escape_rate": 0.2}
             arms["federated"]["escape_rate"] = rate if number == "1" else 0.2
     answer = findings(arrange(results)[0], SPRO, Limits())["Who loses?"]
-    assert f"no site is clearly over 0.02 worse off than alone in {SPRO.name}." in answer and expected in answer
+    assert f"no site is clearly worse off than going alone in {SPRO.name}." in answer and expected in answer
 
 
-def test_notes_are_chosen_by_type_and_a_damaged_run_is_named_beside_the_rest(study, tmp_path):
+def test_no_note_is_hidden_and_a_damaged_run_is_named_beside_the_rest(study, tmp_path):
     shutil.copytree(study, tmp_path, ignore=shutil.ignore_patterns("cache"), dirs_exist_ok=True)
     first, second, *_ = sorted(tmp_path.glob("cells/*"))
     record = json.loads(first.read_text())
-    record["summary"] |= {"notes": ["site synthetic has a leak", "in other words"], "note_types": ["leak", "synthetic"]}
+    notes = {"the threshold is a guess": "threshold", "a secure sum hides them": "secure_sum"}
+    record["summary"] |= {"notes": list(notes), "note_types": list(notes.values())}
     first.write_text(json.dumps(record))
     second.write_text("{")
     results = read_results(tmp_path)
-    said = str(_caveats(results, arrange(results)))
-    assert "site synthetic has a leak" in said and "in other words" not in said and f"{second}: not valid JSON" in said
+    said = str(caveats(results, arrange(results)))
+    assert "the threshold is a guess" in said and f"{second}: not valid JSON" in said
+    assert set(notes) <= {row[0] for row in notes_table(arrange(results)).rows}
+
+
+def test_the_table_of_methods_has_the_means_of_results_csv_with_students_interval(study):
+    rows = [row for row in table(study / "results.csv") if row["site"] != "0" and row["attack"] == "none"]
+    figures = {(row["method"], row["figure"]): row for row in table(study / "table.csv")}
+    for method, label, column in (
+        ("robust", "robust", "image_auroc"),
+        ("patchcore, alone", "union", "local_image_auroc"),
+    ):
+        own = [row for row in rows if f"defence={label}" in row["labels"]]
+        by_seed = [np.mean([float(row[column]) for row in own if row["seed"] == seed]) for seed in "01"]
+        found = figures[method, "image AUROC"]
+        assert float(found["mean"]) == pytest.approx(np.mean(by_seed))
+        assert float(found["half_interval"]) == pytest.approx(12.706 * abs(np.diff(by_seed)[0]) / 2, abs=1e-4)
+    costs = {row[0]: row for row in Overview(arrange(read_results(study))).costs().rows}
+    assert float(costs["robust"][2]) > 1 and costs["patchcore, alone"][2] == "0"
+
+
+def test_fairness_is_given_under_attack_and_privacy_and_for_alike_sites_by_their_own_parts(study):
+    found = {(row["setting"], row["attack"], row["across"]) for row in table(study / "tables/fairness_1.csv")}
+    assert ("robust", "flood", "sites (AUC-sPRO@0.3)") in found
+    assert ("ε=5 site noise", "no attack", "sites (AUC-sPRO@0.3)") in found
+    assert ("federated_coreset", "no attack", "sites, on their own parts (AUC-sPRO@0.3)") in found
+    assert ("federated_coreset", "no attack", "defect types (AUC-sPRO@0.3)") in found
+
+
+def test_a_study_of_the_first_release_still_gets_its_table(tmp_path):
+    main(["report", str(FIXTURES / "study"), "--output_dir", str(tmp_path)])
+    assert {"patchcore, alone", "patchcore, pooled"} < {row["method"] for row in table(tmp_path / "table.csv")}
 
 
 def test_a_setting_with_fewer_seeds_is_marked_and_not_recommended(study):
@@ -144,7 +226,7 @@ def test_a_setting_with_fewer_seeds_is_marked_and_not_recommended(study):
     results.cells[:] = [c for c in results.cells if c.config.seed == 0 or c.config.privacy]
     (dataset,) = arrange(results)
     assert dataset.reference.method == "federated_coreset (1 of 2 seeds)"
-    assert "withstand: ε=50" in findings(dataset, SPRO, Limits())["Best setting"]
+    assert "1 of 2 seeds" not in findings(dataset, SPRO, Limits())["Best setting"]
 
 
 def test_the_files_beside_the_page(study, tmp_path):
@@ -165,7 +247,7 @@ def test_the_files_beside_the_page(study, tmp_path):
     values = arrange(read_results(study))[0].reference.values(AUROC)
     assert rf"{values.mean():.3f} $\pm$ " in (tmp_path / "tables/metrics_1.tex").read_text("utf-8")
     assert float(table(study / "results.csv")[0]["local_f1_max"]) > 0.5
-    assert rf"federated\_coreset & ${values.mean():.3f} \pm {values.std(ddof=1):.3f}$ \\" in latex
+    assert rf"federated\_coreset & {values.mean():.3f} $\pm$ {half_width(values):.3f} \\" in latex
 
 
 def test_intervals_and_the_front_against_oracles():
@@ -173,6 +255,13 @@ def test_intervals_and_the_front_against_oracles():
     scores, defective, weights = rng.integers(0, 5, 20), np.arange(20) < 8, rng.integers(1, 4, (3, 20))
     expected = [auroc(np.repeat(scores, w * ~defective), np.repeat(scores, w * defective)) for w in weights]
     np.testing.assert_allclose(weighted_auroc(scores, defective, weights), expected)
+    rejected = scores > 2
+    escapes, alarms = (
+        np.array([np.repeat(rejected != defective, w * label).mean() for w in weights])
+        for label in (defective, ~defective)
+    )
+    for metric, rates in ((ESCAPES, escapes), (FALSE_ALARMS, alarms), (MISTAKES, escapes + alarms)):
+        np.testing.assert_allclose(weighted_rate(metric, rejected, defective, weights), rates)
     assert scores.mean() + half_width(scores) == pytest.approx(stats.ttest_1samp(scores, 0).confidence_interval().high)
     assert pareto_front(np.array([[1, 1], [2, 0], [1, 0], [1, 1]])).tolist() == [True, True, False, True]
     assert [Difference(1, s, i).clear for s, i in (((0.5, 2), (0.1, 3)), ((0.5, 2), (-1, 3)), (None, None))] == [
@@ -282,7 +371,8 @@ def test_the_trade_off_analysis(metrics, tmp_path):
     assert (len(rows), rows[3]["Method"], rows[3]["Detection TPR"]) == (12, "Robust+Scoring (scaling, 10% mal.)", "1.0")
     analysis = json.loads((tmp_path / "comparison_analysis.json").read_text())
     assert {"timestamp", "experiments", "robustness_evaluation", "summary", "comparisons"} <= analysis.keys()
-    assert "Best method: Centralized" in (tmp_path / "trade_off_summary.md").read_text("utf-8")
+    summary = (tmp_path / "trade_off_summary.md").read_text("utf-8")
+    assert "Best method: Centralized" in summary and all(row["Method"] in summary for row in rows)
     with pytest.raises(SystemExit, match="holds no metrics"):
         run_command("trade_off_analysis", ["--metrics_dir", str(tmp_path / "none")])
 
@@ -300,6 +390,9 @@ def test_a_study_feeds_the_scripts(study, tmp_path):
         "trade_off_analysis", ["--metrics_dir", str(study), "--output_dir", str(tmp_path), "--fpr_limit", "0.3"]
     )
     found = {row["Method"]: float(row["AUC-sPRO (mean)"]) for row in table(tmp_path / "trade_off_table.csv")}
-    assert len(found) == 10 and found["Federated (IID)"] == arrange(read_results(study))[0].reference.mean(SPRO)
+    assert len(found) == 11 and found["Federated (IID)"] == arrange(read_results(study))[0].reference.mean(SPRO)
     run_command("comparison_report", ["--metrics_dir", str(study), "--output_dir", str(tmp_path), "--format", "csv"])
-    assert table(tmp_path / "comparison_table.csv")[0]["object"] == f"'{NAME}"
+    first = table(tmp_path / "comparison_table.csv")[0]
+    assert first["object"] == f"'{NAME}" and sum(not name.startswith("gap_") for name in first) == 1 + len(found)
+    facts = {row["Method"]: row["Under Attack"] for row in table(tmp_path / "trade_off_table.csv")}
+    assert facts["federated_coreset + zscore, under flood"] == "Yes" and "Unknown" not in facts.values()

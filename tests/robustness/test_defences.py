@@ -185,3 +185,14 @@ def test_sites_that_fall_silent_do_not_lower_the_rank_that_decides():
     _, banks = clustered_banks(7)
     bank = merge("robust", banks, f=3, enrolled=10)
     assert (bank.quorum, bank.consensus) == (3, 5)
+
+
+def test_kmeans_finds_the_centres_that_scikit_learn_does_from_the_same_start():
+    from sklearn.cluster import KMeans
+
+    banks = list(np.random.default_rng(0).standard_normal((3, 40, 5), np.float32))
+    rows = np.concatenate(banks)
+    start = rows[np.random.default_rng(0).permutation(120)[:6]]
+    expected = KMeans(6, init=start, n_init=1, max_iter=20, tol=0).fit(rows).cluster_centers_
+    np.testing.assert_allclose(merge("kmeans", banks, f=0, size=6).rows, expected, atol=1e-5)
+    assert len(merge("kmeans", banks, f=0, size=600).rows) == 120

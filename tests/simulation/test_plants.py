@@ -12,7 +12,7 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.planning.assignment import make_plan
 from fedrobust.planning.sources import load_categories
-from fedrobust.results.table import print_summary
+from fedrobust.results.terminal import print_result
 
 
 @pytest.fixture
@@ -63,8 +63,11 @@ def test_a_manifest_and_folders_give_the_same_run_and_each_plant_its_model(run, 
         assert verdict["verdict"] == "cannot tell" and verdict["false_alarms"]["images"] == 20 - len(
             split["partition"][number]
         )
-    print_summary(json.loads((tmp_path / "out/summary.json").read_text()))
-    assert "the federation as a whole: " in (printed := capsys.readouterr().out) and "would settle this" in printed
+    print_result(json.loads((tmp_path / "out/summary.json").read_text()), tmp_path / "out")
+    escapes, alarms, federate, page, *rest = capsys.readouterr().out.strip().splitlines()
+    assert escapes.startswith(f"How many defects pass? {1 - found['verdict']['caught']['federated']['count'] / 12:.1%}")
+    assert alarms.startswith("How many good parts are rejected?") and "would settle it" in federate
+    assert page.endswith(str(tmp_path / "out/report.html")) and len(rest) < 15
     assert found["verdict"]["caught"]["images"] == 12
 
     main(["exclude", "--model", str(tmp_path / "out/default"), "--sites", "0", "--output_dir", str(tmp_path / "less")])

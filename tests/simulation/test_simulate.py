@@ -35,7 +35,11 @@ def test_a_run_its_files_and_its_maps_agree(run, parts, tmp_path):
     assert found["federated"]["image_auroc"] > 0.9 and found["federated"]["auc_spro"]["0.3"] > 0.8
     assert {found[arm]["bank_rows"] for arm in ("federated", "centralized", "local")} == {400}
     assert (found["attackers"], found["flagged_clients"], found["privacy"]) == ([], [], None)
-    assert "trivially 1" in read(out / "summary.json")["fairness"]["client"]["plate"]["note"]
+    parts_of_the_test = [site["own_test_part"] for site in found["clients"].values()]
+    assert sum(part["images"] for part in parts_of_the_test) == 24
+    assert read(out / "summary.json")["fairness"]["client"]["plate"]["worst_case"] == min(
+        part["auc_spro"]["0.05"] for part in parts_of_the_test
+    )
     assert any("10 good images are too few" in note for note in found["notes"])
 
     evaluated = evaluate_folder(parts, "plate", out / "anomaly_maps")
@@ -345,8 +349,8 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(parts, tmp_path, capsys):
         (["test/good"], {"image_auroc", "false_alarm_rate"}, "no good test images"),
     ],
 )
-def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp_path, removed, missing, said):
-    from fedrobust.results.table import print_summary
+def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp_path, capsys, removed, missing, said):
+    from fedrobust.results.terminal import print_result
 
     for name in removed:
         shutil.rmtree(own_parts / "plate" / name)
@@ -355,7 +359,8 @@ def test_partial_data_trains_and_says_what_it_cannot_measure(run, own_parts, tmp
     missing = missing | {"aupimo"} | (by_rank if "image_auroc" in missing else set())
     assert {key for key, value in found["federated"].items() if value is None} == missing
     assert any(said in note for note in found["notes"]) and load_model(tmp_path / "out/plate").threshold
-    print_summary(read(tmp_path / "out/summary.json"))
+    print_result(read(tmp_path / "out/summary.json"), tmp_path)
+    assert said in capsys.readouterr().out
 
 
 @pytest.mark.slow

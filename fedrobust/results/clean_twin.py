@@ -1,4 +1,4 @@
-"""What the sites of a private run would have got with no privacy, by which the run says what that has cost."""
+"""A run's clean twin: the same sites with no privacy and nobody lying, by which the run says what those have cost."""
 
 from dataclasses import replace
 
@@ -10,14 +10,21 @@ from fedrobust.planning.plan import Plan
 from fedrobust.results.baselines import Arm
 
 
-def unprotected_arms(private: Plan, store: FeatureStore) -> dict[int, Arm]:
+def twin_name(plan: Plan) -> str | None:
+    """The name of the twin's arm, or None for a run that is clean itself."""
+    if plan.config.privacy:
+        return "no_privacy"
+    return "no_attack" if plan.attackers else None
+
+
+def twin_arms(original: Plan, store: FeatureStore) -> dict[int, Arm]:
     """By measured site. Like every baseline it is worked out here, so that a private run sends nothing plain."""
-    plan = replace(private, config=private.config.without("differential_privacy"))
+    plan = replace(original, config=original.config.without("differential_privacy"), attackers=[])
     sites = {planned.number: site_of(plan, planned, store) for planned in plan.sites}
-    coordinator = Coordinator.of(plan.config, store.shape, store.search)
+    coordinator = Coordinator.of(plan.config, store.shape, store.search, samples=plan.schedule.rounds)
     coordinator.admit(sites)
     rounds = len(coordinator.method.rounds)
-    with stage(f"{plan.category.name}: federating with no privacy, to compare", rounds) as advance:
+    with stage(f"{plan.category.name}: federating with no attack and no privacy, to compare", rounds) as advance:
         for server_round in range(1, rounds + 1):
             requests = coordinator.ask(server_round)
             coordinator.combine(server_round, {site: sites[site].answer(each) for site, each in requests.items()})
