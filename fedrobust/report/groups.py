@@ -72,7 +72,9 @@ class Group:
     def by_site(self, metric: Metric, sites: Sequence[str] | None = None) -> np.ndarray:
         """`[seeds, sites]`."""
         clients = [cell.summary["clients"] for cell in self.cells]
-        return np.array([[metric.of(found[site].get(self.arm)) for site in sites or self.sites] for found in clients])
+        return np.array(
+            [[metric.of(found[site].get(self.arm)) for site in sites or self.sites] for found in clients], float
+        )
 
     def values(self, metric: Metric) -> np.ndarray:
         """For each seed, the mean over the sites that have the metric."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -151,7 +152,8 @@ def assert_only_members_are_answered(federation, folder):
 
 @pytest.mark.parametrize("noise", ["site", "shared"])
 def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_new_images(federation, tmp_path, noise):
-    shared = {"differential_privacy.noise": noise, "federated.num_clients": 3}
+    """With lessons, whose many private rounds leave time for a kill between two of them."""
+    shared = {"model.detector": "lessons", "differential_privacy.noise": noise, "federated.num_clients": 3}
     shared |= {"aggregation.strategy": "robust" if noise == "site" else "federated_coreset"}
     federation.start_coordinator(QUICK | {"differential_privacy.epsilon": 50} | shared)
     federation.join(*THREE, flags=" --set differential_privacy.reply_seconds=0.5")
@@ -186,6 +188,20 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
         new = [Photo.checked(path) for path in tmp_path.glob("plants/north/OK/new*")]
         assert later and later <= set(booked(new, by_group=False))
         assert ledger.spent(list(map(file_digest, tmp_path.glob("plants/*/*/*.png")))) == (50, 1e-5)
+
+
+def test_the_private_lesson_is_summed_securely_while_a_site_is_away(federation, tmp_path):
+    privacy = {"epsilon": 50, "noise": "shared", "dropouts": 1}
+    terms = {f"differential_privacy.{key}": value for key, value in privacy.items()}
+    federation.start_coordinator(QUICK | terms | {"federated.num_clients": 3, "federated.round_timeout": 90})
+    federation.join("north", "south", flags=" --set differential_privacy.reply_seconds=0.5")
+    assert "version 1 holds north, south" in federation.run(ROUND[0])
+    held = re.search(r"now holds about (\d+)", (tmp_path / "coordinator.log").read_text())
+    defects = [path for name in ("north", "south") for path in tmp_path.glob(f"plants/{name}/NG/*")]
+    assert abs(int(held[1]) - len(defects)) <= 4
+    ledger = Ledger(Path(os.environ["XDG_STATE_HOME"]) / "fedrobust/ledger")
+    assert ledger.spent(list(map(file_digest, defects))) == (50, 1e-5)
+    assert ledger.spent(list(map(file_digest, tmp_path.glob("plants/*/OK/*"))))[0] == 0
 
 
 MARKER_APP = """
@@ -255,7 +271,7 @@ def test_an_app_sent_through_flowers_own_superlink_is_not_run(federation, tmp_pa
     assert "refuses this run" in (tmp_path / "answer").read_text() and not (tmp_path / "marker").exists()
 
 
-def test_a_crack_marked_at_one_plant_is_caught_at_another(federation, shared, tmp_path):
+def test_cracks_marked_at_other_plants_are_caught_at_one_that_has_seen_none(federation, shared, tmp_path):
     """KolektorSDD, by physical item. No plant has a defective image, and the test's cracks are of other items."""
     shutil.rmtree(tmp_path / "plants")
     data, item = shared / "data/inspection/commutator", lambda path: int(path.name[3:5])
@@ -281,18 +297,28 @@ def test_a_crack_marked_at_one_plant_is_caught_at_another(federation, shared, tm
 
     before, old = mistakes(), model_version(tmp_path / "south/model")
     teachers = {"north": (north, items[::3]), "west": (west, items[2::3])}
-    teacher, missed, answer = next(
-        (name, path, decided)
+    missed = [
+        (name, path, decided["id"])
         for name, (line, own) in teachers.items()
         for path in cracks
         if item(path) in own and (decided := decide(line, path))["decision"] == "good"
-    )
+    ]
     started = time.monotonic()
-    federation.run(f"fedrobust feedback mark {answer['id']} wrong --output_dir lines/{teacher} --image {missed}")
+    for teacher, path, number in missed:
+        federation.run(f"fedrobust feedback mark {number} wrong --output_dir lines/{teacher} --image {path}")
     federation.run(ROUND[0])
     federation.wait(lambda: old not in str(federation.ask(south, "/health")))
     seconds, after = time.monotonic() - started, mistakes()
-    print(json.dumps({"escapes and false alarms before": before, "after": after, "seconds": round(seconds)}))
+    print(
+        json.dumps(
+            {
+                "escapes and false alarms before": before,
+                "after": after,
+                "marked": len(missed),
+                "seconds": round(seconds),
+            }
+        )
+    )
     assert before[0][0] >= 2, "south must miss some cracks, or there is nothing to learn"
     assert after[0][0] <= before[0][0] / 3
     assert after[1][0] <= max(before[1][0], 0.1 * len(good))
