@@ -104,7 +104,7 @@ def choose(page, label, option):
     page.get_by_role("option", name=option).first.click()
 
 
-def visit(page, width, **query):
+def visit(page, width, /, **query):
     page.set_viewport_size({"width": width, "height": 1400})
     page.goto(f"{page.url.partition('?')[0]}?{urlencode(query)}")
 
