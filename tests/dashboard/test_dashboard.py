@@ -1,6 +1,7 @@
 """The dashboard in a real browser."""
 
 import os
+import re
 import shutil
 import socket
 from dataclasses import replace
@@ -100,7 +101,10 @@ def test_every_page_works_wide_and_on_a_phone(dashboard):
 
 
 def choose(page, label, option):
-    page.get_by_role("combobox", name=label).click()
+    box = page.get_by_role("combobox", name=label)
+    box.scroll_into_view_if_needed()  # scrolling would close its list
+    page.wait_for_timeout(500)
+    box.click()
     page.get_by_role("option", name=option).first.click()
 
 
@@ -122,7 +126,9 @@ def test_a_comparison_of_runs_keeps_its_choice_lines_up_and_has_an_address(dashb
     shoot(page, "comparison")
 
     open_page(page, "Studies")
+    expect(page.get_by_role("img", name="escapes", exact=True)).to_be_visible()
     choose(page, "Metric", "image AUROC")
+    expect(page).to_have_url(re.compile("metric=image"))
     expect(page.get_by_role("img", name="image AUROC", exact=True)).to_be_visible()
     address = page.url
     open_page(page, "Runs")

@@ -193,8 +193,9 @@ def test_kills_in_a_private_round_spend_nothing_twice_and_an_update_spends_on_ne
 def test_the_private_lesson_is_summed_securely_while_a_site_is_away(federation, tmp_path):
     privacy = {"epsilon": 50, "noise": "shared", "dropouts": 1}
     terms = {f"differential_privacy.{key}": value for key, value in privacy.items()}
-    federation.start_coordinator(QUICK | terms | {"federated.num_clients": 3, "federated.round_timeout": 90})
-    federation.join("north", "south", flags=" --set differential_privacy.reply_seconds=0.5")
+    federation.start_coordinator(QUICK | terms | {"federated.num_clients": 3, "federated.round_timeout": 30})
+    federation.join(*THREE, flags=" --set differential_privacy.reply_seconds=0.5")
+    federation.stop("west", kill=True)
     assert "version 1 holds north, south" in federation.run(ROUND[0])
     held = re.search(r"now holds about (\d+)", (tmp_path / "coordinator.log").read_text())
     defects = [path for name in ("north", "south") for path in tmp_path.glob(f"plants/{name}/NG/*")]
