@@ -1,4 +1,4 @@
-"""Browse runs, lines, studies and audits, and try shifts on a model live. It listens on this machine only."""
+"""Browse runs, studies and audits, and try shifts on a model live. It listens on this machine only."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

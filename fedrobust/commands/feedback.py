@@ -33,7 +33,7 @@ def _mark(arguments: Namespace) -> None:
 
     with closing(Record(arguments.output_dir)) as record:
         content = read_limited(arguments.image, MAX_FRAME_BYTES) if arguments.image else None
-        label = mark(record, arguments.id, arguments.verdict == "right", content)
+        label = mark(record, arguments.id, arguments.verdict == "right", content, arguments.kind, arguments.by)
     print(f"the part of decision {arguments.id} is marked as {label}")
 
 
@@ -56,7 +56,7 @@ def _learn(arguments: Namespace) -> None:
             say(f"this command had already put model {old} in {folder.path}")
             return
         with closing(Record(arguments.output_dir)) as record:
-            marks = read_marks(record)
+            marks = read_marks(record, product=arguments.product)
         model = open_model(arguments).on_this_machine()
         found = learn(folder, scratch, model, marks, arguments.samples, pattern)
         say(f"{found.false_alarms} false alarms join the good parts, and {found.defects} marked defects teach a lesson")
@@ -103,7 +103,7 @@ def _contribute(arguments: Namespace) -> None:
 
     model = load_model(arguments.model)
     with closing(Record(arguments.output_dir)) as record:
-        marks = read_marks(record)
+        marks = read_marks(record, product=arguments.product)
     copied, withdrawn = contribute(marks, {*model.trained_on, *model.taught_by}, arguments.site)
     say(f"{arguments.site}: {copied} images were copied in, and {withdrawn} withdrawn. Nothing is sent until a run")
     if model.private:
@@ -121,6 +121,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     mark.add_argument("id", type=int, help="the decision's number")
     mark.add_argument("verdict", choices=["right", "wrong"], type=str.lower)
     mark.add_argument("--image", type=user_path, help="the frame again, if it was not kept")
+    mark.add_argument("--kind", default="", help="of the defect")
+    mark.add_argument("--by", default="", metavar="NAME", help="who says so")
     add_model_arguments(learn)
     learn.add_argument(
         "--samples", required=True, type=user_path, help="holds parts whose labels are sure, in OK and NG"
@@ -130,6 +132,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     contribute.add_argument("site", type=user_path, metavar="SITE_FOLDER", help="holds the site's OK and NG")
     for action in (rollback, contribute):
         action.add_argument("--model", required=True, type=user_path, help="the line's model")
+    for action in (learn, contribute):
+        action.add_argument("--product", default="", help="whose marks to read, where the line has several")
     for action in (mark, learn, contribute):
         add_record_argument(action)
 

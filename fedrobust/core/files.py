@@ -95,7 +95,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise FedRobustError(f"{path}: cannot be loaded: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _csv_line(row: Sequence[object]) -> str:
+def csv_line(row: Sequence[object]) -> str:
+    """One row of `write_csv`."""
     cells = [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
     line = io.StringIO()
     csv.writer(line).writerow(cells)  # it quotes a carriage return only while its own line ending has one
@@ -106,7 +107,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     with atomic(path) as file:
         for row in chain([header], rows):
-            file.write(_csv_line(row).encode(errors="backslashreplace"))
+            file.write(csv_line(row).encode(errors="backslashreplace"))
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

@@ -9,7 +9,8 @@ import streamlit as st
 
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.text import markdown_text
-from fedrobust.line.record import MODELS, RECORD_FILE
+from fedrobust.line.record import MODELS
+from fedrobust.line.tables import RECORD_FILE
 
 _DEEPEST = 5
 _PASSED_OVER = (

@@ -30,7 +30,8 @@ from fedrobust.detector.storage import MODEL_FILE
 from fedrobust.evaluation.heatmap import painted
 from fedrobust.features.spec import Size
 from fedrobust.line.inspector import Frame, fit_view
-from fedrobust.line.record import ERROR, MODELS, RECORD_FILE, Record
+from fedrobust.line.record import ERROR, MODELS, Record
+from fedrobust.line.tables import RECORD_FILE
 from fedrobust.report.audit_record import AUDIT_FILE, Source, read_audit
 from fedrobust.report.words import plain
 

@@ -9,11 +9,10 @@ import streamlit as st
 from fedrobust.core.text import markdown_text
 from fedrobust.dashboard.drawing import IN_THE_URL, chart, explain
 from fedrobust.dashboard.finding import holding, naming_errors
-from fedrobust.dashboard.line import forget_queue, line
 from fedrobust.dashboard.runs import runs
 from fedrobust.dashboard.studies import study
 from fedrobust.detector.storage import MODEL_FILE
-from fedrobust.line.record import RECORD_FILE
+from fedrobust.line.tables import RECORD_FILE
 from fedrobust.report.audit_record import AUDIT_FILE, read_audit
 from fedrobust.report.audit_views import TOPICS, cautions, labels_of, views
 from fedrobust.report.audits import figure_of
@@ -69,7 +68,6 @@ def show(data_root: Path | None, folders: list[Path]) -> None:
 
     pages = {  # what each needs, the command that makes it, and how it is drawn
         "Runs": ([SUMMARY_FILE], "simulate", runs),
-        "Line": ([RECORD_FILE], "serve", line),
         "Studies": ([MANIFEST], "study", _one_of("Study", study)),
         "Audits": ([AUDIT_FILE], "audit", _one_of("Audit", _audit)),
         "Live lab": ([MODEL_FILE, AUDIT_FILE, RECORD_FILE], "simulate", live_lab),
@@ -77,7 +75,7 @@ def show(data_root: Path | None, folders: list[Path]) -> None:
     st.set_page_config("fedrobust", layout="wide")
     found = {name: holding(folders, *markers) for name, (markers, _, _) in pages.items()}
     first = next((at for at, name in enumerate(pages) if found[name]), 0)
-    page = st.radio("fedrobust", list(pages), first, key="page", horizontal=True, on_change=forget_queue, **IN_THE_URL)
+    page = st.radio("fedrobust", list(pages), first, key="page", horizontal=True, **IN_THE_URL)
     _, command, draw = pages[page]
     if found[page]:
         draw(found[page])

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import Image
@@ -45,6 +46,7 @@ from fedrobust.models.threshold import Threshold
 from fedrobust.scoring.prediction import Prediction
 
 SITE_DATA = "holds what this site's own images gave, which no privacy guarantee covers: keep it at the site"
+_BACKBONES = WeakValueDictionary[Hashable, Embedder]()  # models with the same features share one
 _REFERENCE = "reference_"
 _PLAIN_ARRAYS = ("ignore", "template", "mean_patch")
 
@@ -104,7 +106,9 @@ class Detector:
             not self.onnx or file_digest(self.onnx) == self.onnx_sha256,
             f"{self.onnx}: is damaged, or not the backbone that {MODEL_FILE} describes",
         )
-        return Embedder(self.features, weights, pick_device(self.device, self.features.precision), onnx=self.onnx)
+        device = pick_device(self.device, self.features.precision)
+        embedder = Embedder(self.features, weights, device, onnx=self.onnx)
+        return _BACKBONES.setdefault((self.features, device, self.onnx_sha256 if self.onnx else ""), embedder)
 
     @cached_property
     def search(self) -> Search:

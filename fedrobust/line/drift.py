@@ -75,7 +75,7 @@ class _Series:
         deviations = ranks * np.sqrt(12 * frames * known / (frames + known + 1))
         if self.since:
             self._frames += 1
-            latest = self.change_over(self._frames)
+            latest = self.change_over(min(self._frames, _CLEARED_OVER))
             self.change = latest if latest * np.sign(self.change) >= self._least_change else self.change
             if np.sign(self.change) * deviations[:_CLEARED_OVER][-1] < _CLEARED_AT and self._frames >= _CLEARED_OVER:
                 self.since = None
@@ -100,7 +100,7 @@ class Drift:
     text: str
 
 
-def _described(cause: str, series: _Series, now: datetime) -> Drift:
+def _described(cause: str, series: _Series) -> Drift:
     assert series.since
     ratio = math.exp(series.change)
     since = series.since.astimezone()
@@ -108,7 +108,7 @@ def _described(cause: str, series: _Series, now: datetime) -> Drift:
         what = f"noisier by {math.exp(series.usual) * math.sqrt(max(0, ratio**2 - 1)):.1f} grey levels"
     else:
         what = _WORDS[cause][series.change > 0].format(f"{abs(ratio - 1):.0%}")
-    return Drift(cause, ratio, f"{what} since {since:{'%H:%M' if (now - since).days < 1 else '%Y-%m-%d %H:%M'}}")
+    return Drift(cause, ratio, f"{what} since {since:%Y-%m-%d %H:%M}")
 
 
 class DriftMonitor:
@@ -139,7 +139,7 @@ class DriftMonitor:
             series.see(time, math.log(max(score, 1e-30)))
         self._rejected.append(rejected)
         changed = self._changed()
-        self.drift = [_described(cause, series, time) for cause, series in changed.items()]
+        self.drift = [_described(cause, series) for cause, series in changed.items()]
         found = self._run_of_rejects()
         if list(changed) == ["scores"] and changed["scores"].change > 0:  # as defects that pass do
             found = found or self.drift[0].text

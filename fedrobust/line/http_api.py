@@ -5,14 +5,14 @@ import base64
 import io
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -24,19 +24,23 @@ from starlette.requests import ClientDisconnect
 from fedrobust.core import __version__
 from fedrobust.core.errors import FedRobustError
 from fedrobust.line.http_guards import Guards, Limits
-from fedrobust.line.inspector import Fault, Frame, Inspector
+from fedrobust.line.inspector import Fault, Frame
+from fedrobust.line.line import Line
 from fedrobust.line.marks import mark
 from fedrobust.line.metrics import Metrics
-from fedrobust.line.record import ERROR, RecordError, Verdict
+from fedrobust.line.record import ERROR, MarkConflict, RecordError, Verdict
 
 _STATUS = {
     None: HTTPStatus.OK,
     Fault.FRAME: HTTPStatus.UNPROCESSABLE_ENTITY,
+    Fault.PRODUCT: HTTPStatus.NOT_FOUND,
     Fault.MODEL: HTTPStatus.INTERNAL_SERVER_ERROR,
     Fault.RECORD: HTTPStatus.INSUFFICIENT_STORAGE,
 }
+_STATUS_OF_ERRORS: dict[type, HTTPStatus] = {RecordError: _STATUS[Fault.RECORD], MarkConflict: HTTPStatus.CONFLICT}
 _LONGEST_SOURCE = 500
 _STUCK_SECONDS = 60
+Name = Annotated[str, Query(max_length=60)]
 _BINARY = {"type": "string", "format": "binary"}
 _IMAGE_BODY = {
     "application/octet-stream": {"schema": _BINARY},
@@ -60,7 +64,10 @@ class BoxInMillimetres(BaseModel):
 
 
 class Reply(BaseModel):
-    decision: Verdict = Field(description="Let a part through only if this is 'good'")
+    decision: Verdict | Literal["waiting"] = Field(
+        description="Let a part through only if this is 'good'. It is 'waiting' until all views of a part have come"
+    )
+    view_decision: Verdict | None = Field(default=None, description="Of this frame, if it is one view of a part")
     error: str | None = None
     id: int | None = Field(default=None, description="The decision's number in the record")
     score: float | None = None
@@ -111,14 +118,16 @@ async def _hang_up(request: Request, gone: threading.Event) -> None:
 
 
 def _decide(
-    inspector: Inspector, metrics: Metrics, frame: Frame, overlay: bool, caller_has_gone: Callable[[], bool]
+    line: Line, metrics: Metrics, product: str, frame: Frame, overlay: bool, caller_has_gone: Callable[[], bool]
 ) -> Response:
     started = time.perf_counter()
     drawn = io.BytesIO()
-    if frame.content is not None and not caller_has_gone():
+    inspector = line.inspectors.get(product)
+    if inspector and frame.content is not None and not caller_has_gone():
         decoded = Frame.decoded(frame.source, frame.content, inspector.model.current.detector)
-        frame = replace(decoded, serial=frame.serial)
-    found = inspector.inspect(frame, caller_has_gone=caller_has_gone)
+        frame = replace(decoded, serial=frame.serial, part=frame.part)
+    outcome = line.inspect(product, frame, caller_has_gone=caller_has_gone)
+    found = outcome.inspection
     decision = found.decision
     prediction = found.prediction
     if overlay and prediction and frame.picture:
@@ -126,8 +135,9 @@ def _decide(
     boxes = prediction.boxes if prediction else []
     in_millimetres = map(prediction.in_millimetres, boxes) if prediction else ()
     reply = Reply(
-        decision=decision.decision,
-        error=decision.error,
+        decision=outcome.verdict,
+        view_decision=decision.decision if decision.view_of else None,
+        error=decision.error or outcome.error,
         id=found.number,
         score=decision.score,
         threshold=decision.threshold,
@@ -135,12 +145,12 @@ def _decide(
         boxes_mm=[BoxInMillimetres(**box._asdict()) for box in in_millimetres if box],
         rejected_by=prediction.rejected_by if prediction else None,
         kind=prediction.kind if prediction else None,
-        model_version=decision.model,
-        drift=[drift.text for drift in inspector.monitor.drift],
-        defect_run=inspector.monitor.defect_run or None,
+        model_version=decision.model or None,
+        drift=[drift.text for drift in inspector.monitor.drift] if inspector else [],
+        defect_run=(inspector and inspector.monitor.defect_run) or None,
         overlay=base64.b64encode(drawn.getvalue()).decode() or None,
     )
-    metrics.count(decision, time.perf_counter() - started)
+    metrics.seconds.observe(time.perf_counter() - started)
     return _json(reply, _STATUS[found.fault])
 
 
@@ -171,10 +181,27 @@ class _Queue:
             self._arrivals.remove(arrival)
 
 
-def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
+def _health(line: Line, queue: _Queue) -> Health:
+    def by_product(texts: Mapping[str, list[str]]) -> list[str]:
+        return [f"{product}: {text}" if product else text for product, each in texts.items() for text in each if text]
+
+    inspectors = line.inspectors.items()
+    error = line.trouble or queue.trouble or None
+    return Health(
+        status="error" if error else "ok",
+        error=error,
+        model_version="; ".join(by_product({name: [each.model.current.version] for name, each in inspectors})),
+        model_refused="; ".join(by_product({name: [each.model.refused] for name, each in inspectors})) or None,
+        drift=by_product({name: [drift.text for drift in each.monitor.drift] for name, each in inspectors}),
+    )
+
+
+def make_app(line: Line, limits: Limits, decides: bool = True) -> FastAPI:
+    """Without `decides` it takes no frames, as another thread gives them to the line."""
     # FastAPI's own pages for browsing the description load their scripts from outside hosts.
     app = FastAPI(title="fedrobust", version=__version__, docs_url=None, redoc_url=None)
-    metrics = Metrics(inspector)
+    metrics = Metrics(line)
+    line.listeners.append(metrics)
     scoring = ThreadPoolExecutor(1, "scoring")
     queue = _Queue(limits.most_waiting)
 
@@ -188,9 +215,9 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
             headers = error.headers
         elif isinstance(error, RequestValidationError):
             status = HTTPStatus.UNPROCESSABLE_ENTITY
-            text = "{loc[1]}: {msg}".format(**error.errors()[0])
+            text = f"{error.errors()[0]['loc'][-1]}: {error.errors()[0]['msg']}"
         elif isinstance(error, FedRobustError | ClientDisconnect):
-            status = _STATUS[Fault.RECORD] if isinstance(error, RecordError) else HTTPStatus.BAD_REQUEST
+            status = _STATUS_OF_ERRORS.get(type(error), HTTPStatus.BAD_REQUEST)
         metrics.refused.labels(int(status)).inc()
         return _json(Reply(decision=ERROR, error=text), status, headers)
 
@@ -200,9 +227,8 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
     refused: dict[int | str, Any] = {"default": {"model": Reply, "description": "The decision is 'error'"}}
     takes_image = {"responses": refused, "openapi_extra": {"requestBody": {"content": _IMAGE_BODY}}}
 
-    @app.post("/predict", response_model=Reply, **takes_image)  # type: ignore[arg-type]
-    async def predict(request: Request, overlay: bool = False, source: str = "") -> Response:
-        """Decide on one image. `source` names it in the record, as a part's serial number would."""
+    async def predict(request: Request, overlay: bool = False, source: str = "", product: str = "") -> Response:
+        """Decide on one image. `source` names it in the record, as a serial number would. `product` picks the model."""
         gone = threading.Event()
         with queue.place():
             try:
@@ -212,37 +238,36 @@ def make_app(inspector: Inspector, limits: Limits) -> FastAPI:
                 content = None
                 gone.set()
             caller = request.client.host if request.client else ""
-            frame = Frame((source or name or caller)[:_LONGEST_SOURCE], content, serial=source)
+            frame = Frame(
+                (source or name or caller)[:_LONGEST_SOURCE], content, serial=source, part=source[:_LONGEST_SOURCE]
+            )
             listening = None if gone.is_set() else asyncio.create_task(_hang_up(request, gone))
             try:
                 return await asyncio.wrap_future(
-                    scoring.submit(_decide, inspector, metrics, frame, overlay, gone.is_set)
+                    scoring.submit(_decide, line, metrics, product[:_LONGEST_SOURCE], frame, overlay, gone.is_set)
                 )
             finally:
                 if listening:
                     listening.cancel()
 
+    if decides:
+        app.post("/predict", response_model=Reply, **takes_image)(predict)  # type: ignore[arg-type]
+
     @app.post("/feedback/{id}", **takes_image)  # type: ignore[arg-type]
-    async def feedback(request: Request, id: int, verdict: Literal["right", "wrong"]) -> Marked:
+    async def feedback(
+        request: Request, id: int, verdict: Literal["right", "wrong"], kind: Name = "", by: Name = ""
+    ) -> Marked:
         """Mark a decision. Send the image again if the decision was a clear pass, and wrong."""
         with queue.place():
             _, content = await _image(request)
-            label = await asyncio.to_thread(mark, inspector.record, id, verdict == "right", content or None)
+            label = await asyncio.to_thread(mark, line.record, id, verdict == "right", content or None, kind, by)
         return Marked(id=id, label=label)
 
     @app.get("/health", response_model=Health)
     async def health() -> Response:
         """503 while no part can pass."""
-        loaded = inspector.model.current
-        error = inspector.trouble or queue.trouble or None
-        found = Health(
-            status="error" if error else "ok",
-            error=error,
-            model_version=loaded.version,
-            model_refused=inspector.model.refused or None,
-            drift=[drift.text for drift in inspector.monitor.drift],
-        )
-        return _json(found, HTTPStatus.SERVICE_UNAVAILABLE if error else HTTPStatus.OK)
+        found = _health(line, queue)
+        return _json(found, HTTPStatus.SERVICE_UNAVAILABLE if found.error else HTTPStatus.OK)
 
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:

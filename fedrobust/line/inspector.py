@@ -1,6 +1,7 @@
 """From a frame's bytes to a recorded decision. Whatever goes wrong on the way is an error, and never a pass."""
 
 import hashlib
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,30 +19,35 @@ from fedrobust.data.images import picture_of, pixel_digest
 from fedrobust.detector.detector import Detector, View
 from fedrobust.line.drift import Drift, DriftMonitor
 from fedrobust.line.frozen import REMEMBERED, FrozenCamera
+from fedrobust.line.history import BORDERLINE
 from fedrobust.line.live_model import NO_THRESHOLD, LiveModel, Loaded
 from fedrobust.line.record import (
     DEFECTIVE,
     ERROR,
     GOOD,
     MODELS,
+    PLACES,
     Decision,
     KeptImage,
     Record,
     RecordError,
     Stamp,
     storable,
+    timestamp,
 )
 from fedrobust.scoring.prediction import Prediction
 
-BORDERLINE = 0.9  # of the threshold
+_MOST_BOXES = 20  # of one frame, in the record
 _BLANK = 2.0  # grey levels of structure
 _ERRORS_IN_A_ROW = 20  # after which the line is no longer called healthy
+_SEARCHED = 200  # decisions, for this product's last frames before a restart
 _FROZEN = "is the very picture of an earlier frame, so the camera is frozen"
 _HUNG_UP = "its caller hung up before it was answered"
 
 
 class Fault(Enum):
     FRAME = auto()
+    PRODUCT = auto()
     MODEL = auto()
     RECORD = auto()
 
@@ -56,6 +62,7 @@ class Frame:
     suffix: str = ".bin"
     error: str = ""
     serial: str = ""  # where the source names one part
+    part: str = ""  # the name that all views of that part have in common
 
     @classmethod
     def decoded(cls, source: str, content: bytes, model: Detector | None = None) -> "Frame":
@@ -95,10 +102,38 @@ def fit_view(frame: Frame, model: Detector) -> tuple[View, np.ndarray]:
     return view, measures
 
 
-class Inspector:
-    """One thread at a time may call `inspect`."""
+def _with_findings(decision: Decision, prediction: Prediction) -> Decision:
+    """The decision with the model's score, and where and why it rejects."""
+    height, width = prediction.anomaly_map.shape
+    decision = replace(decision, decision=GOOD, score=prediction.score, width=width, height=height)
+    if not prediction.is_defective:
+        return decision
+    boxes = prediction.boxes[:_MOST_BOXES]
+    row = PLACES * (boxes[0].top + boxes[0].bottom) // (2 * height)
+    column = PLACES * (boxes[0].left + boxes[0].right) // (2 * width)
+    return replace(
+        decision,
+        decision=DEFECTIVE,
+        boxes=json.dumps([box._asdict() for box in boxes]),
+        place=row * PLACES + column,
+        rejected_by=prediction.rejected_by,
+        kind=prediction.kind,
+    )
 
-    def __init__(self, model: LiveModel, record: Record, kept_bytes: int) -> None:
+
+class Inspector:
+    """Decides on the frames of one product. One thread at a time may call `inspect`.
+
+    Args:
+        kept_bytes: The room for images that nobody has marked.
+        sampled_share: The share of clear passes whose image is kept, for review.
+    """
+
+    def __init__(
+        self, model: LiveModel, record: Record, kept_bytes: int, product: str = "", sampled_share: float = 0.0
+    ) -> None:
+        self._product = product
+        self._sampled_share = sampled_share
         self.model = model
         self.record = record
         self._kept_bytes = kept_bytes
@@ -108,8 +143,9 @@ class Inspector:
         self._unrecorded = ""  # why the last decision could not be recorded
         self._errors = 0  # in a row
         self._last_error = ""
-        self._is_frozen = False
-        earlier = [(row["sha256"], row["source"]) for row in reversed(record.latest(REMEMBERED)) if row["sha256"]]
+        self.is_frozen = False
+        latest = [row for row in reversed(record.latest(_SEARCHED)) if row["sha256"] and row["product"] == product]
+        earlier = [(row["sha256"], row["source"]) for row in latest[-REMEMBERED:]]
         self._camera = FrozenCamera(earlier)
 
     @property
@@ -120,7 +156,7 @@ class Inspector:
         unrecorded = self._unrecorded or self.record.loss
         if unrecorded:
             return unrecorded
-        if self._is_frozen:
+        if self.is_frozen:
             return "the camera is frozen: it sends the same picture again"
         if self._errors >= _ERRORS_IN_A_ROW:
             return f"the last {self._errors} frames were all errors, the latest as {self._last_error}"
@@ -128,14 +164,18 @@ class Inspector:
 
     def _check_fresh(self, frame: Frame, sha256: str | None) -> None:
         assert frame.picture and sha256
-        was_frozen = self._is_frozen
-        self._is_frozen = self._camera.is_stale(frozenset([sha256, pixel_digest(frame.picture)]), frame.serial)
-        if self._is_frozen and not was_frozen:
+        was_frozen = self.is_frozen
+        self.is_frozen = self._camera.is_stale(frozenset([sha256, pixel_digest(frame.picture)]), frame.serial)
+        if self.is_frozen and not was_frozen:
             log.error("%s: %s", frame.source, _FROZEN)
-        require(not self._is_frozen, f"{frame.source}: {_FROZEN}")
+        require(not self.is_frozen, f"{frame.source}: {_FROZEN}")
 
     def inspect(
-        self, frame: Frame, stamp: Stamp | None = None, caller_has_gone: Callable[[], bool] = lambda: False
+        self,
+        frame: Frame,
+        stamp: Stamp | None = None,
+        caller_has_gone: Callable[[], bool] = lambda: False,
+        view_of: str | None = None,
     ) -> Inspection:
         """Decide on a frame, and record that. A decision that its caller can no longer hear is an error."""
         now = datetime.now(UTC)
@@ -159,18 +199,19 @@ class Inspector:
             error = storable(str(failure) or type(failure).__name__)
         self._errors, self._last_error = (self._errors + 1, error) if error else (0, "")
         decision = Decision(
-            now.isoformat(timespec="milliseconds"),
-            storable(frame.source),
-            sha256,
-            ERROR if not prediction else DEFECTIVE if prediction.is_defective else GOOD,
-            prediction.score if prediction else None,
-            loaded.detector.threshold,
-            loaded.version,
-            error,
-            "; ".join(drift.text for drift in self.monitor.drift),
+            time=timestamp(now),
+            source=storable(frame.source),
+            sha256=sha256,
+            decision=ERROR,
+            threshold=loaded.detector.threshold,
+            model=loaded.version,
+            error=error,
+            drift="; ".join(drift.text for drift in self.monitor.drift),
+            product=self._product,
+            view_of=view_of,
         )
-        clear_pass = prediction and prediction.score < BORDERLINE * (prediction.threshold or 0)
-        image = KeptImage(frame.content, frame.suffix) if frame.content and not clear_pass else None
+        decision = _with_findings(decision, prediction) if prediction else decision
+        image = KeptImage(frame.content, frame.suffix) if frame.content and self._is_worth_keeping(decision) else None
         try:
             number = self.record.add(decision, image, self._kept_bytes, stamp)
         except RecordError as failure:
@@ -182,6 +223,12 @@ class Inspector:
             log.info("decisions are being recorded again")
         self._unrecorded = ""
         return Inspection(decision, number, None if prediction else fault, prediction)
+
+    def _is_worth_keeping(self, decision: Decision) -> bool:
+        """Clear passes are sampled by their hash, which has nothing to do with what they show."""
+        if decision.score is None or decision.score >= BORDERLINE * (decision.threshold or 0):
+            return True
+        return int((decision.sha256 or "")[:8], 16) < self._sampled_share * 16**8
 
     def _watch(self, loaded: Loaded, now: datetime, measures: np.ndarray, prediction: Prediction) -> None:
         before: list[Drift] = self.monitor.drift

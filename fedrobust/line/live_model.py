@@ -43,6 +43,10 @@ class LiveModel:
         if self._archive and not (self._archive / loaded.version / MODEL_FILE).exists():
             loaded.detector.save(self._archive / loaded.version)
 
+    def version_in_folder(self) -> str:
+        """It is ahead of the model in use for a moment after each change."""
+        return model_version(self._folder) if (self._folder / MODEL_FILE).is_file() else ""
+
     def _stamps(self) -> list[tuple[int, ...]]:
         found = list[tuple[int, ...]]()
         for name in (*FILES, "."):
@@ -54,7 +58,7 @@ class LiveModel:
         return found
 
     def _load(self) -> Loaded:
-        version = (self._folder / MODEL_FILE).is_file() and model_version(self._folder)
+        version = self.version_in_folder()
         detector = self._open()
         require(version == model_version(self._folder), f"{self._folder}: changed while it was being read")
         if not detector.reference:
@@ -63,7 +67,7 @@ class LiveModel:
                 "'fedrobust calibrate --keep_threshold' adds one",
                 self._folder,
             )
-        return Loaded(detector, str(version))
+        return Loaded(detector, version)
 
     def refresh(self) -> None:
         """Take up the folder's model if it has changed. A broken one is named once, and the old one stays."""

@@ -4,17 +4,17 @@ import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from threading import RLock
 from typing import Any, Literal, NamedTuple
 
 from fedrobust.core.errors import FedRobustError, require
-from fedrobust.core.files import atomic, flush, write_csv
+from fedrobust.core.files import atomic, flush
 from fedrobust.core.progress import log
+from fedrobust.line.tables import FORMAT_VERSION, RECORD_FILE, upgrade, version_of
 
-FORMAT_VERSION = 1
-RECORD_FILE = "decisions.sqlite"
 KEPT = "kept"  # the folder of images
 MODELS = "models"  # that of every model which has judged a part
 Verdict = Literal["good", "defective", "error"]
@@ -22,41 +22,66 @@ GOOD: Verdict = "good"
 DEFECTIVE: Verdict = "defective"
 ERROR: Verdict = "error"
 
+PLACES = 16  # cells along each side of a frame, by which defects are counted
+
 _ERROR_SHARE = 0.1  # of the room for images, which is all that error frames may take
 _UNMARKED = "image IS NOT NULL AND label IS NULL"
-_TABLES = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS decisions (
-    id INTEGER PRIMARY KEY, time TEXT NOT NULL, source TEXT NOT NULL, sha256 TEXT, decision TEXT NOT NULL,
-    score REAL, threshold REAL, model TEXT NOT NULL, error TEXT, drift TEXT NOT NULL,
-    label TEXT, image TEXT, image_bytes INTEGER);
-CREATE INDEX IF NOT EXISTS evictable ON decisions (id, image_bytes) WHERE image IS NOT NULL AND label IS NULL;
-CREATE TABLE IF NOT EXISTS files (path TEXT PRIMARY KEY, size INTEGER, modified INTEGER, id INTEGER NOT NULL);
-CREATE TABLE IF NOT EXISTS kept (bytes INTEGER NOT NULL);
-INSERT INTO kept SELECT 0 WHERE NOT EXISTS (SELECT * FROM kept);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 
 
 class RecordError(FedRobustError):
     """The record cannot be read or written, as when the disk is full."""
 
 
-@dataclass(frozen=True)
+class MarkConflict(FedRobustError):
+    """Somebody else has marked a decision since it was shown."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decision:
+    """A row of the table `decisions`, as it is first written.
+
+    Attributes:
+        view_of: The product of which this frame is one view. Its part gets a decision of its own.
+        boxes: As JSON, the worst first.
+        place: The cell in which the worst box has its centre, counted row by row.
+    """
+
     time: str
     source: str
-    sha256: str | None
+    sha256: str | None = None
     decision: Verdict
-    score: float | None
-    threshold: float | None
-    model: str
-    error: str | None
-    drift: str
+    score: float | None = None
+    threshold: float | None = None
+    model: str = ""
+    error: str | None = None
+    drift: str = ""
+    product: str = ""
+    view_of: str | None = None
+    width: int | None = None
+    height: int | None = None
+    boxes: str | None = None
+    place: int | None = None
+    rejected_by: str | None = None
+    kind: str | None = None
 
 
-COLUMNS = ("id", *(field.name for field in fields(Decision)), "label", "image")
+class Marking(NamedTuple):
+    """What somebody says that a part was. With no `label`, it is unmarked again."""
+
+    label: Verdict | None
+    kind: str | None = None
+    who: str | None = None
+
+
+COLUMNS = (
+    *("id", "time", "source", "sha256", "decision", "score", "threshold", "model", "error", "drift", "label", "image"),
+    *("product", "view_of", "boxes", "rejected_by", "kind", "label_kind", "marked_by", "marked_at"),
+)
+
+
+def timestamp(time: datetime) -> str:
+    """A time as the record has it, which sorts as text."""
+    return time.astimezone(UTC).isoformat(timespec="milliseconds")
 
 
 class Stamp(NamedTuple):
@@ -93,15 +118,10 @@ class Record:
         with self._errors_named():
             self._db = sqlite3.connect(self.path, timeout=30, check_same_thread=False, isolation_level=None)
             self._db.row_factory = sqlite3.Row
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            empty = not self._db.execute("SELECT * FROM sqlite_master").fetchall()
-            require(version or (create and empty), f"{self.path}: has no format version, so fedrobust did not write it")
-            require(
-                version <= FORMAT_VERSION,
-                f"{self.path}: has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-                "upgrade fedrobust",
-            )
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;" + _TABLES * empty)
+            version = version_of(self._db, self.path, may_be_new=create)
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            if version < FORMAT_VERSION:
+                upgrade(self._db)
             self._db.execute("SELECT * FROM kept").fetchall()  # which opens the write-ahead log
             flush(folder)
             self._files = {path: path.stat().st_ino for path in (self.path, Path(f"{self.path}-wal")) if path.exists()}
@@ -213,26 +233,87 @@ class Record:
         require(rows, f"{self.path}: has no decision {number}")
         return dict(rows[0])
 
-    def label(self, number: int, label: Verdict, image: KeptImage | None) -> None:
-        """What the part really was. Its image is kept from now on, and no longer counts against the limit."""
+    def label(self, number: int, marking: Marking, image: KeptImage | None, last_seen: int | None = None) -> None:
+        """What the part really was. Its image is kept from now on, and no longer counts against the limit.
+
+        `last_seen` is the number of the decision's latest mark that the marker knew of, or 0 for none. With None, the
+        mark replaces any.
+        """
         with self._writing():
-            before = self.get(number)
-            if before["image"] and not before["label"]:
-                self._db.execute("UPDATE kept SET bytes = bytes - ?", (before["image_bytes"],))
-            self._db.execute("UPDATE decisions SET label = ? WHERE id = ?", (label, number))
+            before = self._unchanged_since(number, last_seen)
+            self._set_mark(before, marking, marking.who, timestamp(datetime.now(UTC)))
             if image:
                 self._keep(number, image)
 
-    def labelled(self) -> list[dict[str, Any]]:
-        return [dict(row) for row in self._rows("SELECT * FROM decisions WHERE label IS NOT NULL ORDER BY id")]
+    def undo_mark(self, number: int, last_seen: int, who: str) -> None:
+        """Put back what was said of the decision before its latest mark."""
+        with self._writing():
+            before = self._unchanged_since(number, last_seen)
+            marks = self._rows("SELECT * FROM marks WHERE decision = ? ORDER BY id", number)
+            undone = {mark["undoes"] for mark in marks}
+            standing = [mark for mark in marks if mark["id"] not in undone and mark["undoes"] is None]
+            require(standing, f"decision {number} has no mark to undo")
+            *earlier, last = standing
+            learned = self._rows("SELECT 1 FROM learned WHERE product = ? AND mark >= ?", before["product"], last["id"])
+            require(
+                earlier or not learned, "a model may have learned from this mark; mark the part the other way instead"
+            )
+            restored = (
+                Marking(earlier[-1]["label"], earlier[-1]["kind"], earlier[-1]["who"]) if earlier else Marking(None)
+            )
+            self._set_mark(before, restored, who, earlier[-1]["time"] if earlier else None, undoes=last["id"])
+
+    def _unchanged_since(self, number: int, last_seen: int | None) -> dict[str, Any]:
+        row = self.get(number)
+        if last_seen is not None and last_seen != (row["mark"] or 0):
+            raise MarkConflict(f"decision {number} has been marked by somebody else meanwhile")
+        return row
+
+    def _set_mark(
+        self,
+        before: dict[str, Any],
+        marking: Marking,
+        who: str | None,
+        marked_at: str | None,
+        undoes: int | None = None,
+    ) -> None:
+        """`who` makes this change, and `marking.who` has said what the part is."""
+        if before["image"]:
+            counted = (marking.label is None) - (before["label"] is None)
+            self._db.execute("UPDATE kept SET bytes = bytes + ?", (counted * before["image_bytes"],))
+        values = before["id"], marking.label, marking.kind, who, timestamp(datetime.now(UTC)), undoes
+        insert = "INSERT INTO marks (decision, label, kind, who, time, undoes) VALUES (?, ?, ?, ?, ?, ?)"
+        mark = self._db.execute(insert, values).lastrowid
+        self._db.execute(
+            "UPDATE decisions SET label = ?, label_kind = ?, marked_by = ?, marked_at = ?, mark = ? WHERE id = ?",
+            (*marking, marked_at, mark, before["id"]),
+        )
+
+    def marked_products(self) -> list[str]:
+        return [product for (product,) in self._rows("SELECT DISTINCT product FROM decisions WHERE label IS NOT NULL")]
+
+    def take_labelled(self, product: str) -> list[dict[str, Any]]:
+        """The product's marked decisions, to be learned from. None of them can be unmarked afterwards."""
+        with self._writing():
+            self._db.execute("REPLACE INTO learned SELECT ?, coalesce(max(id), 0) FROM marks", (product,))
+            query = "SELECT * FROM decisions WHERE label IS NOT NULL AND product = ? ORDER BY id"
+            return [dict(row) for row in self._rows(query, product)]
+
+    def note_alarm(
+        self, number: int | None, product: str, cause: str, text: str, started: str, ended: str | None
+    ) -> int | None:
+        """Write a new alarm, or the one of that number again. Returns its number."""
+        with self._writing():
+            values = number, product, cause, text, started, ended
+            return self._db.execute("REPLACE INTO alarms VALUES (?, ?, ?, ?, ?, ?)", values).lastrowid
+
+    def end_alarms(self) -> None:
+        """No alarm outlasts the process that raised it."""
+        with self._writing():
+            self._db.execute("UPDATE alarms SET ended = ? WHERE ended IS NULL", (timestamp(datetime.now(UTC)),))
 
     def latest(self, count: int) -> list[dict[str, Any]]:
         return [dict(row) for row in self._rows("SELECT * FROM decisions ORDER BY id DESC LIMIT ?", count)]
-
-    def unmarked(self, count: int) -> list[dict[str, Any]]:
-        """The latest decisions whose image is kept, and that nobody has marked."""
-        query = "SELECT * FROM decisions WHERE image IS NOT NULL AND label IS NULL AND decision != ? ORDER BY id DESC"
-        return [dict(row) for row in self._rows(f"{query} LIMIT ?", ERROR, count)]
 
     def stamps(self) -> dict[str, Stamp]:
         return {path: Stamp(*stamp) for path, *stamp in self._rows("SELECT path, size, modified FROM files")}
@@ -251,11 +332,3 @@ class Record:
             self._db.execute(
                 "UPDATE decisions SET sha256 = ? WHERE id = (SELECT id FROM files WHERE path = ?)", (sha256, path)
             )
-
-    def export(self, path: Path) -> int:
-        """Returns the number of decisions."""
-        ((last,),) = self._rows("SELECT count(*) FROM decisions")
-        with self._errors_named():
-            query = f"SELECT {', '.join(COLUMNS)} FROM decisions ORDER BY id LIMIT ?"
-            write_csv(path, COLUMNS, self._db.execute(query, (last,)))
-        return int(last)

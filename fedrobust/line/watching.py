@@ -13,7 +13,8 @@ from fedrobust.core.errors import require
 from fedrobust.core.limits import MAX_FRAME_BYTES
 from fedrobust.core.progress import log
 from fedrobust.data.decoding import IMAGE_SUFFIXES
-from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
+from fedrobust.line.inspector import Fault, Frame, Inspection
+from fedrobust.line.line import ONLY_PRODUCT, Line
 from fedrobust.line.record import ERROR, RecordError, Stamp, storable
 
 _LEAST_PAUSE = 0.1
@@ -64,12 +65,12 @@ class _Waiting:
 class Watcher:
     """A file is read once it has not changed for `settle` seconds. If it is broken, it has `patience` to be mended."""
 
-    def __init__(self, folder: Path, inspector: Inspector, settle: float, patience: float) -> None:
+    def __init__(self, folder: Path, line: Line, settle: float, patience: float) -> None:
         self._folder = folder.resolve()
-        self._inspector = inspector
+        self._line = line
         self._settle = settle
         self._patience = patience
-        self._done = inspector.record.stamps()
+        self._done = line.record.stamps()
         self._waiting = dict[str, _Waiting]()
         self._said = set[str]()
         self._unlisted = set[str]()
@@ -81,7 +82,7 @@ class Watcher:
             log.warning("%s", text)
 
     def _files(self) -> Iterator[str]:
-        entered = {self._inspector.record.folder.resolve(), self._folder}
+        entered = {self._line.record.folder.resolve(), self._folder}
         failed = list[OSError]()
 
         def is_new(folder: Path) -> bool:
@@ -139,15 +140,29 @@ class Watcher:
             return Frame(path, None, error=f"{path}: is over the limit of {MAX_FRAME_BYTES:,} bytes")
         try:
             content = Path(path).read_bytes()
-            return replace(Frame.decoded(path, content, self._inspector.model.current.detector), serial=path)
         except OSError as error:
             return Frame(path, None, error=f"{path}: {error.strerror}")
+        inspector = self._line.inspectors.get(self._product_of(path))
+        return Frame.decoded(path, content, inspector.model.current.detector if inspector else None)
+
+    def _product_of(self, path: str) -> str:
+        """The product whose name is that of the file's folder, or of one above it, from the watched one down."""
+        if ONLY_PRODUCT in self._line.inspectors:
+            return ONLY_PRODUCT
+        folder = Path(path).relative_to(self._folder).parent
+        names = [each.as_posix() for each in (folder, *folder.parents)]
+        return next((name for name in names if name in self._line.inspectors), "".join(folder.parts[:1]))
+
+    def _inspect(self, frame: Frame, stamp: Stamp | None = None) -> Inspection:
+        """The views of one part are the files that have one name, each in its own folder."""
+        named = replace(frame, serial=frame.source, part=Path(frame.source).stem)
+        return self._line.inspect(self._product_of(frame.source), named, stamp).inspection
 
     def _decided_before(self, name: str, content: bytes | None) -> bool:
         """A file that was only touched, or that got its last bytes after all of its pixels, is the same frame."""
         if name not in self._done or content is None:
             return False
-        earlier = self._inspector.record.decision_on(name)
+        earlier = self._line.record.decision_on(name)
         size = self._done[name].size
         same_start = hashlib.sha256(content[:size]).hexdigest() == earlier["sha256"]
         return same_start and (earlier["decision"] != ERROR or size == len(content))
@@ -164,17 +179,15 @@ class Watcher:
             return None
         if self._decided_before(name, frame.content):
             with suppress(RecordError):  # the next start will find it again
-                self._inspector.record.restamp(
-                    name, waiting.status.stamp, hashlib.sha256(frame.content or b"").hexdigest()
-                )
-        elif (found := self._inspector.inspect(frame, waiting.status.stamp)).fault is Fault.RECORD:
+                self._line.record.restamp(name, waiting.status.stamp, hashlib.sha256(frame.content or b"").hexdigest())
+        elif (found := self._inspect(frame, waiting.status.stamp)).fault is Fault.RECORD:
             return found
         self._done[name] = self._waiting.pop(path).status.stamp
         return found
 
     def _inspections(self, due: list[str]) -> Iterator[Inspection]:
         while self._lost:
-            found = self._inspector.inspect(self._lost[0])
+            found = self._inspect(self._lost[0])
             if found.fault is not Fault.RECORD:
                 del self._lost[0]
             yield found
@@ -191,7 +204,7 @@ class Watcher:
                 yield found
                 if found.fault is Fault.RECORD:
                     require(not once, f"{found.decision.source}: {found.decision.error}")
-                    require(not self._inspector.record.loss, self._inspector.record.loss)
+                    require(not self._line.record.loss, self._line.record.loss)
                     pause = _PAUSE_WHEN_FULL
                     break
             if once and not self._waiting:

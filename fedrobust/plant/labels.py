@@ -49,7 +49,7 @@ class MarkReader:
     def _photo(self, mark: Mark) -> Photo:
         photo, _ = self.intake.read(mark.kept_image(), self._group(Path(mark.source)))
         require(photo.sha256 == mark.sha256, f"{mark.path}: is not the image of decision {mark.decision}")
-        return photo
+        return replace(photo, kind=mark.kind)
 
     def _group(self, source: Path) -> str:
         """The group in a frame's name, or else in that of its folder. Higher folders name no lot."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,10 @@ class Prediction:
     @property
     def boxes(self) -> list[Box]:
         """One round each 8-connected region above the threshold, the worst first."""
+        return list(self._boxes)
+
+    @cached_property
+    def _boxes(self) -> list[Box]:
         if not self.is_defective:
             return []
         from scipy import ndimage

@@ -12,7 +12,7 @@ from fedrobust.config.keys import Config
 from fedrobust.core.errors import require
 from fedrobust.core.schema import Record
 from fedrobust.core.stored import Stored
-from fedrobust.line.record import RECORD_FILE
+from fedrobust.line.tables import RECORD_FILE
 from fedrobust.plant.folder import ModelFolder
 from fedrobust.plant.gate import GateResult
 from fedrobust.plant.source import Source

@@ -82,8 +82,13 @@ class SiteRounds:
 
     @cached_property
     def store(self) -> FeatureStore:
+        spec = feature_spec(self.config, self._category, [])
+        return open_store(self.config, spec, ArrayCache(self.folder.path / "cache"))
+
+    @property
+    def _category(self) -> str:
         (category,) = self.config.data.categories or [DEFAULT_CATEGORY]
-        return open_store(self.config, feature_spec(self.config, category, []), ArrayCache(self.folder.path / "cache"))
+        return category
 
     @property
     def _work(self) -> Path:
@@ -129,7 +134,8 @@ class SiteRounds:
             return []
         intake = Intake(must_not_fail=True)
         with closing(Record(self.membership.record)) as record:
-            marks = read_marks(record, intake)
+            product = self._category if self._category in record.marked_products() else ""
+            marks = read_marks(record, intake, product)
         for note in intake.notes:
             log.warning("%s", note)
         return marks

@@ -5,14 +5,13 @@ import re
 import shutil
 import socket
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from urllib.parse import urlencode
 
 import httpx
 import psutil
 import pytest
-from helpers import FIXTURES, browser_page, exposures, free_port, inspector, recorded, started, wait_for
+from helpers import FIXTURES, browser_page, free_port, inspector, started, wait_for
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -71,23 +70,15 @@ def open_page(page, name):
 
 @pytest.mark.slow
 def test_every_page_works_wide_and_on_a_phone(dashboard):
-    page, own = dashboard
+    page, _ = dashboard
     frame = page.frame_locator("iframe")
     expect(frame.get_by_text("Should we federate?")).to_be_visible()  # it opens on what the folders hold
-    for width, number in ((1400, 5), (380, 4)):
+    for width in (1400, 380):
         page.set_viewport_size({"width": width, "height": 1700})
         open_page(page, "Runs")
         frame.get_by_label("Times its threshold").fill("1e12")
         expect(frame.locator("[name=escapes]").first).to_have_text("12 of 12 (100.0%)")
         shoot(page, "runs")
-
-        open_page(page, "Line")
-        expect(page.get_by_text(f"<b>n{number - 2}.png").first).to_be_visible()
-        assert_is_drawn_for(page.get_by_role("img", name="Share of the frames"), width)
-        shoot(page, "line")
-        page.get_by_role("button", name="Wrong", exact=True).first.click()
-        expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
-        assert recorded(own / "line")[number - 1]["label"] == "good"
 
         open_page(page, "Audits")
         open_page(page, "Shifted images")
@@ -158,55 +149,6 @@ def test_the_lab_opens_a_lines_model_gives_a_refused_frame_no_verdict_and_return
     choose(page, "Image", "decision")
     expect(verdict).to_have_count(2)
     shoot(page, "lab_of_a_line")
-
-
-def labels(line):
-    return {row["id"]: row["label"] for row in recorded(line) if row["label"]}
-
-
-@pytest.fixture
-def busy_line(dashboard, plant_run):
-    """The page of a line with sixty more rejects, none of them marked, and that line's folder."""
-    page, own = dashboard
-    line, stain = inspector(own / "model", own / "line"), (plant_run / "plants/a/NG/n0.png").read_bytes()
-    for frame in islice(exposures(stain), 60):
-        line.inspect(Frame.decoded("camera", frame))
-    page.set_viewport_size({"width": 1400, "height": 1700})
-    page.reload()
-    open_page(page, "Line")
-    expect(page.get_by_role("button", name="Wrong", exact=True)).to_have_count(6)
-    return page, own / "line"
-
-
-@pytest.mark.slow
-def test_a_number_that_is_typed_just_before_the_click_is_the_one_that_is_marked(busy_line):
-    page, line = busy_line
-    expected = labels(line)
-    page.get_by_text("Mark any other decision").click()
-    for number in (53, 12, 47, 8):
-        page.get_by_label("Its number").select_text()
-        page.keyboard.type(str(number))
-        page.get_by_role("button", name="It was wrong").click()
-        expect(page.get_by_text(f"Decision {number}: the part was good")).to_be_visible()
-        expected[number] = "good"
-        assert labels(line) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("pause", [0, 250, 1500])
-def test_a_double_click_marks_one_part(busy_line, pause):
-    page, line = busy_line
-    before, newest = labels(line), recorded(line)[-1]["id"]
-    button = page.get_by_role("button", name="Wrong", exact=True).first
-    button.hover()
-    for _ in range(2):
-        page.mouse.down()
-        page.mouse.up()
-        page.wait_for_timeout(pause)
-    expect(page.get_by_text(f"Decision {newest}: the part was good")).to_be_visible()
-    page.get_by_role("button", name="Show the next ones").click()
-    expect(page.get_by_text("Not marked yet.")).to_have_count(6)
-    assert labels(line) == before | {newest: "good"}
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from fedrobust.audit.subject import as_tensor
 from fedrobust.cli import main
 from fedrobust.compat import onnx_runtime
 from fedrobust.line.http_api import Limits, make_app
+from fedrobust.line.line import Line
 from fedrobust.planning.assignment import make_plans
 from fedrobust.report.run_page import run_page
 from fedrobust.results.headlines import headlines
@@ -94,7 +95,7 @@ def test_a_frame_with_no_part_is_an_error_everywhere(root, model, rng, tmp_path,
     assert float(box["right_mm"]) == int(box["right"]) / 4
 
     line = inspector(root / "out/default/sites/plant", tmp_path / "line")
-    client = TestClient(make_app(line, Limits(None, 10**7, 4)), "http://127.0.0.1")
+    client = TestClient(make_app(Line({"": line}), Limits(None, 10**7, 4)), "http://127.0.0.1")
     refused, rejected = (client.post("/predict", content=encoded(each)).json() for each in (empty, specked))
     assert refused["decision"] == "error" and "no part" in refused["error"]
     assert rejected["decision"] == "defective" and rejected["boxes_mm"][0]["right_mm"] == float(box["right_mm"])

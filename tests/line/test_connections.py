@@ -13,6 +13,7 @@ from fedrobust.compat import http_server
 from fedrobust.line import http_guards
 from fedrobust.line.http_api import make_app
 from fedrobust.line.http_guards import Limits
+from fedrobust.line.line import Line
 
 START = b"POST /predict HTTP/1.1\r\nHost: 127.0.0.1\r\n"
 
@@ -30,7 +31,7 @@ def frames(lesson_run):
 @pytest.fixture
 def connect(line):
     """Opens a connection to a server whose queue has two places."""
-    server = http_server.limited_server(make_app(line, Limits(None, 10**6, 2)), log_level="critical")
+    server = http_server.limited_server(make_app(Line({"": line}), Limits(None, 10**6, 2)), log_level="critical")
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as connections:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

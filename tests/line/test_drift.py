@@ -69,7 +69,7 @@ def test_a_change_is_named_with_its_size_and_its_start_and_ends():
     stream.run(100)
     assert stream.run(40, {BRIGHTNESS: np.log(0.8), NOISE: -0.3}) == {"brightness"}
     (drift,) = stream.monitor.drift
-    starts = [f"since {(START + timedelta(minutes=m)).astimezone():%H:%M}" for m in range(96, 104)]
+    starts = [f"since {(START + timedelta(minutes=m)).astimezone():%Y-%m-%d %H:%M}" for m in range(96, 104)]
     assert drift.ratio == pytest.approx(0.8, abs=0.04) and drift.text.endswith(tuple(starts))
     stream.run(30)
     assert not stream.run(100)

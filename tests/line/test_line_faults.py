@@ -14,6 +14,7 @@ from PIL import Image
 from fedrobust.cli import main
 from fedrobust.line.frozen import FrozenCamera
 from fedrobust.line.inspector import Frame
+from fedrobust.line.line import Line
 from fedrobust.line.marks import mark
 from fedrobust.line.watching import Watcher
 
@@ -68,7 +69,7 @@ def test_a_watched_camera_that_saves_one_picture_under_new_names_passes_one_part
     (tmp_path / "camera").mkdir()
     for number in range(5):
         (tmp_path / f"camera/{number}.png").write_bytes(good)
-    found = Watcher(tmp_path / "camera", line, 0, 0).decisions(once=True)
+    found = Watcher(tmp_path / "camera", Line({"": line}), 0, 0).decisions(once=True)
     assert [each.decision.decision for each in found] == ["good"] + ["error"] * 4
 
 

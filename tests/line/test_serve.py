@@ -36,6 +36,7 @@ from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.line.http_api import make_app
 from fedrobust.line.http_guards import Limits
+from fedrobust.line.line import Line
 from fedrobust.line.record import Record
 from fedrobust.models.base import Judgement
 
@@ -48,7 +49,7 @@ def line(line_model, tmp_path):
 
 
 def client_of(line, token=None, most_bytes=10**6, most_waiting=4):
-    return TestClient(make_app(line, Limits(token, most_bytes, most_waiting)), "http://127.0.0.1")
+    return TestClient(make_app(Line({"": line}), Limits(token, most_bytes, most_waiting)), "http://127.0.0.1")
 
 
 @pytest.fixture
@@ -156,7 +157,7 @@ def test_requests_past_a_limit_or_without_the_token_are_refused(line, good, monk
     for body in (good + b" ", iter([good, b" "])):  # the second has no stated length
         assert open_client.post("/predict", content=body).status_code == 413
     busy, go_on, inspect = threading.Event(), threading.Event(), line.inspect
-    monkeypatch.setattr(line, "inspect", lambda frame, **_: (busy.set(), go_on.wait(60), inspect(frame))[-1])
+    monkeypatch.setattr(line, "inspect", lambda frame, *_: (busy.set(), go_on.wait(60), inspect(frame))[-1])
     with ThreadPoolExecutor() as pool:
         first = pool.submit(open_client.post, "/predict", content=good)
         busy.wait(60)
@@ -189,7 +190,10 @@ def test_a_dimmer_lamp_is_named_in_the_reply_the_metrics_the_log_and_the_record(
     client = client_of(line)
     for path in sorted(lesson_run.glob("plants/a/OK/*")):
         reply = client.post("/predict", content=encoded(ImageEnhance.Brightness(Image.open(path)).enhance(0.8))).json()
-    assert re.fullmatch(r"(19|20|21)% darker since \d\d:\d\d", reply["drift"][0]) and not reply["defect_run"]
+    assert (
+        re.fullmatch(r"(19|20|21)% darker since \d{4}-\d\d-\d\d \d\d:\d\d", reply["drift"][0])
+        and not reply["defect_run"]
+    )
     assert "darker" in recorded(tmp_path / "line")[-1]["drift"] and caplog.text.count("darker") == 1
     assert metrics(client)["fedrobust_drift_ratio", "brightness"] == pytest.approx(0.8, abs=0.02)
     assert metrics(client)["fedrobust_drift", "noise"] == 0
@@ -201,7 +205,7 @@ def test_records_of_this_format_open_and_later_or_foreign_ones_are_refused(tmp_p
     main(["decisions", "--output_dir", str(tmp_path)])
     rows = table(tmp_path / "decisions.csv")
     assert [(row["decision"], row["label"]) for row in rows] == [("good", "good"), ("defective", "good"), ("error", "")]
-    for version, cause in ((2, "upgrade fedrobust"), (0, "did not write it")):
+    for version, cause in ((3, "upgrade fedrobust"), (0, "did not write it")):
         sqlite3.connect(tmp_path / "decisions.sqlite").execute(f"PRAGMA user_version = {version}").connection.close()
         with pytest.raises(FedRobustError, match=cause):
             Record(tmp_path, create=True)

@@ -17,6 +17,7 @@ from PIL import Image
 from fedrobust import FedRobustError, load_model
 from fedrobust.cli import main
 from fedrobust.line.inspector import Frame
+from fedrobust.line.line import Line
 from fedrobust.line.watching import Watcher
 
 
@@ -29,7 +30,7 @@ def camera(tmp_path):
 @pytest.fixture
 def catch_up(line_model, camera, tmp_path):
     """Starts a new watcher, as after a restart, and returns its decisions."""
-    line = inspector(line_model, tmp_path / "line")
+    line = Line({"": inspector(line_model, tmp_path / "line")})
     return lambda: [found.decision.decision for found in Watcher(camera, line, 0, 0).decisions(once=True)]
 
 
@@ -62,7 +63,7 @@ def test_a_half_written_file_is_waited_for(line_model, lesson_run, camera, tmp_p
 
     (camera / "a.png").touch()
     monkeypatch.setattr("fedrobust.line.watching.time.sleep", write_on)
-    (found,) = Watcher(camera, inspector(line_model, tmp_path / "line"), 0, 600).decisions(once=True)
+    (found,) = Watcher(camera, Line({"": inspector(line_model, tmp_path / "line")}), 0, 600).decisions(once=True)
     assert found.decision.decision == "good" and len(pauses) == 3
 
 
@@ -77,7 +78,7 @@ def test_frames_that_are_lost_before_they_settle_are_recorded_errors(line_model,
         ]
     )
     monkeypatch.setattr("fedrobust.line.watching.time.sleep", lambda _: next(steps)())
-    list(Watcher(camera, inspector(line_model, tmp_path / "line"), 600, 600).decisions(once=True))
+    list(Watcher(camera, Line({"": inspector(line_model, tmp_path / "line")}), 600, 600).decisions(once=True))
     rows = recorded(tmp_path / "line")
     assert [row["decision"] for row in rows] == ["error", "error"]
     assert "a.png: was written over" in rows[0]["error"] and "b.png: went away" in rows[1]["error"]
@@ -121,7 +122,7 @@ def test_a_file_is_a_new_frame_only_if_its_picture_can_have_changed(catch_up, le
 
 def test_a_file_that_could_not_be_recorded_is_scored_later(line_model, lesson_run, camera, tmp_path):
     shutil.copytree(lesson_run / "plants/a/NG", camera, dirs_exist_ok=True)
-    line = inspector(line_model, tmp_path / "line")
+    line = Line({"": inspector(line_model, tmp_path / "line")})
     (tmp_path / "line/kept").touch()  # where its folder should be
     decisions = Watcher(camera, line, 0, 0).decisions(once=True)
     assert next(decisions).decision.decision == "error" and not recorded(tmp_path / "line")
