@@ -124,7 +124,7 @@ def test_a_run_with_only_loopback_tries_no_outside_address(start, run, tmp_path)
     assert addresses and all(ipaddress.ip_address(a.removeprefix("::ffff:")).is_loopback for a in addresses), addresses
     assert "htons(53)" not in calls
 
-    assert "all images pooled" in printed and "search on faiss-cpu" in printed
+    assert "How many defects pass?" in printed and "search on faiss-cpu" in progress
     assert "plate: sites are training: started" in progress and "plate: sites are training: done" in progress
     assert not re.search(r"[\x00-\x09\x0b-\x1f]|INFO|DEPRECATED|Warning", printed + progress)
     run(output__dir=tmp_path / "local", federated__num_rounds=2)
