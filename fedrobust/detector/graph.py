@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedrobust.data.ignore import BLANK, at_size, watched_patches
-from fedrobust.detector.detector import Detector
-from fedrobust.detector.part_module import PartFinder
 from fedrobust.detector.speck_module import SpeckContrasts, straight_through
 from fedrobust.evaluation.heatmap import lifted, map_axis
 from fedrobust.features.int8 import Int8Linear
 from fedrobust.features.spec import Size
+
+if TYPE_CHECKING:  # benchmarks/gpu.py runs this module with torch and timm alone
+    from fedrobust.detector.detector import Detector
 
 _HALF_BITS = 2.0**11
 
@@ -52,7 +53,7 @@ class DetectorGraph(nn.Module):
     Pillow rounds to whole grey levels after resizing each axis. So does this, with a straight-through gradient.
     """
 
-    def __init__(self, detector: Detector, frame_size: Size) -> None:
+    def __init__(self, detector: "Detector", frame_size: Size) -> None:
         super().__init__()
         network = detector.embedder.network
         spec = detector.features
@@ -73,7 +74,11 @@ class DetectorGraph(nn.Module):
             return nn.Buffer(torch.tensor(np.array(values, np.float32)))
 
         self.mean, self.std = (buffer(np.reshape(values, (3, 1, 1))) for values in (spec.mean, spec.std))
-        self.finder = PartFinder(template, frame_size) if template else None
+        self.finder = None
+        if template:
+            from fedrobust.detector.part_module import PartFinder  # which needs SciPy
+
+            self.finder = PartFinder(template, frame_size)
         self.specks = SpeckContrasts(view_size, grid, model.speck_steps) if model.speck_steps else None
         self.across, self.down = map(_Resize, view_size, spec.size)
         self.map_across = buffer(map_axis(grid[1], spec.size[0], view_size[0]))

@@ -7,6 +7,7 @@ import tempfile
 import unittest
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import timm
@@ -19,7 +20,6 @@ from fedrobust.bank.search import Search
 from fedrobust.core.devices import memory_for
 from fedrobust.core.errors import FedRobustError
 from fedrobust.core.precision import full_precision
-from fedrobust.detector.detector import Detector
 from fedrobust.detector.graph import DetectorGraph
 from fedrobust.evaluation.heatmap import heat_map
 from fedrobust.features.embedder import Embedder
@@ -81,8 +81,7 @@ class TorchOnTheCpu(unittest.TestCase):
         )
         model = WithOwnBank(shared, shared.own_bank(expected[1, 0], 0))
         grid = model.scorer(Search("torch-cpu"))(expected[0])
-        detector = Detector("", SPEC, model, None)
-        vars(detector)["embedder"] = ours
+        detector = SimpleNamespace(embedder=ours, features=SPEC, model=model, ignore=None, part_finder=None)
         frame = torch.tensor(np.array(images[0]), device=self.device).permute(2, 0, 1)[None] / 255
         with torch.no_grad(), full_precision(self.device):
             drawn = DetectorGraph(detector, (110, 300))(frame)[0].cpu().numpy()
