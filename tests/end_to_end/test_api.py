@@ -55,7 +55,8 @@ def test_a_run_gives_its_summary_its_metrics_and_each_sites_model(weights, remem
     assert list(metrics.columns[:3]) == ["category", "site", "arm"] and set(metrics.site) == {"b", "c"}
     for arm, rows in metrics.groupby("arm"):
         assert rows.escape_rate.mean() == pytest.approx(category[arm]["escape_rate"])
-    assert metrics["auc_spro_0.3"].isna().all() and metrics["auc_spro_0.3"].dtype == float and len(metrics) == 6
+    assert metrics["auc_spro_0.3"].isna().all() and metrics["auc_spro_0.3"].dtype == float
+    assert len(metrics) == 8 and set(metrics.arm) == {"federated", "local", "centralized", "no_attack"}
     assert run.model("default", "b").threshold == run.model("default", 1).threshold == metrics.threshold[0]
     assert run.model("default", "b").own and not run.model("default").own
     for arguments, message in ((["defualt"], "did you mean 'default'"), (["default", 7], "unknown site 7.*a, b, c")):

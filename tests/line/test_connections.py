@@ -102,9 +102,9 @@ def test_too_many_connections_push_out_the_silent_ones_and_not_the_controller(co
 def test_a_frame_whose_caller_hangs_up_is_a_recorded_error(connect, line, frames, tmp_path, monkeypatch):
     inspect = line.inspect
 
-    def once_it_has_gone(frame, caller_has_gone):
+    def once_it_has_gone(frame, stamp, caller_has_gone, view_of):
         wait_for(caller_has_gone, lambda: "the hang-up was not noticed", 30)
-        return inspect(frame, caller_has_gone=caller_has_gone)
+        return inspect(frame, stamp, caller_has_gone, view_of)
 
     monkeypatch.setattr(line, "inspect", once_it_has_gone)
     frame = next(frames)

@@ -339,7 +339,7 @@ def test_recommended_trains_a_head_unless_it_is_private_or_to_share_rows():
     assert (
         private.detector == "private_lesson" and not private.method.trains_weights and not private.method.shares_scores
     )
-    assert "so the private model is a lessons one" in next(substitutions(private))
+    assert not list(substitutions(private))  # it is the head's own private form
     assert load_config("recommended", {"model.lessons_only": False}).method.sends_rows
     assert not load_config("recommended", {"model.detector": "lessons"}).method.sends_rows
     assert not small_config(model__detector="head").method.shares_scores

@@ -92,10 +92,10 @@ WIDTHS = pytest.mark.parametrize("width", [1400, 380])
 
 @pytest.fixture(scope="module")
 def attacked(weights, tmp_path_factory):
-    """Plants with unequal numbers of defects of two kinds, and a threshold at which many are wrong. Plant a lies."""
+    """Plants with unequal numbers of defects of several kinds, and a threshold at which many are wrong. Plant a lies."""
     root = tmp_path_factory.mktemp("attacked")
     plants = write_plants_with_kinds(root / "plants")
-    draw_frames(plants / "b/NG/dot", 8, 14, dot=True)
+    draw_frames(plants / "b/NG/hidden", 8, 14)  # nothing shows, so some pass
     settings = SMALL | {"preprocessing.size": [48, 48], "training.ray_workers": 0, "data.check_labels": False}
     settings |= {"inference.false_alarm_rate": 0.4, "attack.type": "noise", "attack.malicious_fraction": 0.34}
     return run_simulation({}, output_dir=root / "out", data_root=plants, overrides=settings)
