@@ -70,18 +70,11 @@ class Station:
 def station(line_model, lesson_run, tmp_path):
     port = free_port()
     (tmp_path / "token").write_text(TOKEN)
-    draw_frames(tmp_path / "samples/OK", 11, 14)
-    draw_frames(tmp_path / "samples/NG", 12, 4, dot=True)
-    flags = [
-        "--model",
-        line_model,
-        "--output_dir",
-        tmp_path / "line",
-        "--port",
-        port,
-        "--token_file",
-        tmp_path / "token",
-    ]
+    draw_frames(tmp_path / "samples/OK", 10, 14)
+    draw_frames(tmp_path / "samples/OK", 31, 4, variant=2)
+    draw_frames(tmp_path / "samples/NG", 11, 6, dot=True)
+    flags = ["--model", line_model, "--output_dir", tmp_path / "line"]
+    flags += ["--port", port, "--token_file", tmp_path / "token"]
     flags += ["--idle_seconds", 3, "--sample_passes", 1, "--samples", tmp_path / "samples", "--shifts", "00:00"]
     with started("serve", *flags) as process, browser_page() as page:
         station = Station(port, lesson_run / "plants/a", page)
@@ -197,16 +190,18 @@ def test_the_engineer_learns_sees_the_gate_and_rolls_back(station, tmp_path):
     page.get_by_role("button", name="Learn from the marks").click()
     expect(page.locator("pre")).to_contain_text("no decision is marked wrong")
 
-    for path in draw_frames(tmp_path / "dots", 13, 3, dot=True):
+    for path in draw_frames(tmp_path / "new variant", 30, 8, variant=2):
         number = station.send(path.read_bytes(), path.name)["id"]
         page.goto(f"{station.address}/#/review/any/{number}")
         expect(page.locator(".source")).to_have_text(path.name)
-        page.keyboard.press("d")
-        expect(page.locator(".result")).to_contain_text("Marked defective")
+        expect(page.locator(".verdict")).to_have_text("REJECT")
+        page.keyboard.press("g")
+        expect(page.locator(".result")).to_contain_text("Marked good")
     page.get_by_role("link", name="Models").click()
     with station.parts_arriving():
         page.get_by_role("button", name="Learn from the marks").click()
-        expect(page.locator("pre")).to_contain_text(f"has replaced {old}")
+        expect(page.locator("pre")).to_contain_text("8 false alarms join")
+    assert f"has replaced {old}" in page.inner_text("pre")
     expect(page.locator("pre")).to_contain_text("defects passed")
     expect(page.locator("main h2")).not_to_contain_text(old)
     look(page, "models")
@@ -217,18 +212,8 @@ def test_the_engineer_learns_sees_the_gate_and_rolls_back(station, tmp_path):
 def test_watch_shows_the_screen_and_takes_no_frames_over_http(line_model, lesson_run, tmp_path):
     port = free_port()
     (tmp_path / "camera").mkdir()
-    flags = [
-        tmp_path / "camera",
-        "--model",
-        line_model,
-        "--output_dir",
-        tmp_path / "line",
-        "--port",
-        port,
-        "--settle",
-        0,
-    ]
-    with started("watch", *flags) as process, browser_page() as page:
+    flags = ["--model", line_model, "--output_dir", tmp_path / "line", "--port", port, "--settle", 0]
+    with started("watch", tmp_path / "camera", *flags) as process, browser_page() as page:
         station = Station(port, lesson_run / "plants/a", page)
         wait_for(station.is_up, lambda: "it never answered")
         page.goto(station.address)
