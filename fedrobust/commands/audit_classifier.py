@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config, sources = auditing.prepare(arguments)
+    config, sources = auditing.prepare(arguments, has_logits=True)
 
     from fedrobust.audit.classifier.inputs import open_audit, training_examples
     from fedrobust.audit.classifier.measures import measures

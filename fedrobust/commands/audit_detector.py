@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config, sources = auditing.prepare(arguments)
+    config, sources = auditing.prepare(arguments, has_logits=False)
 
     from fedrobust.audit.detector.duration import announce
     from fedrobust.audit.detector.inputs import open_audit

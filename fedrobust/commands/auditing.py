@@ -37,7 +37,7 @@ def add_audit_arguments(parser: ArgumentParser, model_help: str, parts: Sequence
     add_output_arguments(parser)
 
 
-def prepare(arguments: Namespace) -> tuple["AuditConfig", list["Source"]]:
+def prepare(arguments: Namespace, has_logits: bool) -> tuple["AuditConfig", list["Source"]]:
     """Checks all that needs no model and no image."""
     require_extra("audit", *MODULES)
     from fedrobust.audit.naming import name_sources
@@ -56,7 +56,7 @@ def prepare(arguments: Namespace) -> tuple["AuditConfig", list["Source"]]:
     from fedrobust.audit.runner import check_attacks, refuse_to_replace
 
     refuse_to_replace(arguments.output_dir, arguments.overwrite)
-    check_attacks(config, logits=arguments.kind == "classifier")
+    check_attacks(config, logits=has_logits)
     sys.path.append("")  # last, so that a module:function may lie in the working folder and still shadows nothing
     return config, sources
 

@@ -92,7 +92,7 @@ WIDTHS = pytest.mark.parametrize("width", [1400, 380])
 
 @pytest.fixture(scope="module")
 def attacked(weights, tmp_path_factory):
-    """Plants with unequal numbers of defects of several kinds, and a threshold at which many are wrong. Plant a lies."""
+    """Plants with unequal numbers and kinds of defects, and a threshold at which many are wrong. Plant a lies."""
     root = tmp_path_factory.mktemp("attacked")
     plants = write_plants_with_kinds(root / "plants")
     draw_frames(plants / "b/NG/hidden", 8, 14)  # nothing shows, so some pass
