@@ -41,7 +41,7 @@ class Metric:
         return ".1%" if self.is_rate else ".3f"
 
     def change(self, difference: float) -> str:
-        return f"{100 * difference:+.0f} points" if self.is_rate else f"{difference:+.3f}"
+        return f"{100 * difference:+z.0f} points" if self.is_rate else f"{difference:+.3f}"
 
     def of(self, figures: Mapping[str, Any] | None) -> float:
         if not figures:  # not every kind of model has every arm
