@@ -36,7 +36,10 @@ def test_autovi_study_runs_through_to_its_reports(weights, tmp_path):
     run_command("comparison_report", [*study, "--format", "csv"])
     means = {row["Method"]: float(row["AUC-sPRO (mean)"]) for row in table(tmp_path / "trade_off_table.csv")}
     compared = [row for row in table(tmp_path / "comparison_table.csv") if row["object"] in objects]
-    assert len(means) == 10 and len(compared) == 6
+    attacked = {
+        f"{rule}, under {attack}" for rule in ("federated_coreset", "robust") for attack in ("scaling", "plant_defects")
+    }
+    assert {"Centralized", "alone", *attacked} < means.keys() and len(means) == 14 and len(compared) == 6
     assert np.mean([float(row["federated_iid"]) for row in compared]) == pytest.approx(
         means["Federated (IID)"], abs=1e-3
     )
