@@ -2,17 +2,15 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from federations import QUICK, ROUND, THREE
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from helpers import FIXTURES, free_port, write_plants
+from helpers import FIXTURES, free_port, recorded, write_plants
 
 from fedrobust import load_model
 from fedrobust.core.hashing import digest, file_digest
-from fedrobust.line.record import Record
 from fedrobust.plant.folder import ModelFolder
 from fedrobust.service import keys
 
@@ -64,8 +62,7 @@ def test_a_federation_of_version_0_2_goes_on_with_a_site_that_was_offline_meanwh
     said = federation.run(ROUND[0])
     assert "version 3 holds north, south, west" in said and "west: is offline, and its last upload" in said
     assert "on the line is version 3" in federation.run("fedrobust site status north")
-    with closing(Record(tmp_path / "line")) as record:
-        marked = {row["sha256"] for row in record.labelled()}
+    marked = {row["sha256"] for row in recorded(tmp_path / "line") if row["label"]}
     assert len(marked) == 2 and marked <= set(load_model(north.path, weights=BACKBONE).taught_by)
     for name, model in earlier.items():
         assert north.load(name, BACKBONE).model.key == model.model.key
