@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 import numpy as np
@@ -44,6 +44,11 @@ class FeatureSpec:
     precision: Precision = "float32"
     bit_depth: int = 16  # of the values in a 16-bit image
     center_crop: Size | None = None
+
+    def __repr__(self) -> str:
+        """Stored uploads and caches are named by a digest of this text, so a field that is None stays out of it."""
+        given = (f"{name}={value!r}" for name, value in asdict(self).items() if value is not None)
+        return f"FeatureSpec({', '.join(given)})"
 
     def __post_init__(self) -> None:
         require(
