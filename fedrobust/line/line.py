@@ -1,6 +1,5 @@
 """A running line: a model for each product, one record, and the alarms that stand."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Literal, Protocol
 
 from fedrobust.core.errors import unknown
+from fedrobust.core.parallel import repeating
 from fedrobust.core.progress import log
 from fedrobust.line.inspector import Fault, Frame, Inspection, Inspector
 from fedrobust.line.record import DEFECTIVE, ERROR, Decision, Record, RecordError, Stamp, Verdict, storable, timestamp
@@ -191,19 +191,10 @@ class Line:
     @contextmanager
     def checked(self) -> Iterator[None]:
         """Another thread calls `check` meanwhile. At the end no part is left waiting."""
-        stop = threading.Event()
-
-        def keep_checking() -> None:
-            while not stop.wait(_SECONDS_BETWEEN_CHECKS):
-                self.check()
-
-        thread = threading.Thread(target=keep_checking, name="alarms")
-        thread.start()
         try:
-            yield
+            with repeating(self.check, _SECONDS_BETWEEN_CHECKS, "alarms"):
+                yield
         finally:
-            stop.set()
-            thread.join()
             self._close_late_parts(all_of_them=True)
             self.check()
             with suppress(RecordError):

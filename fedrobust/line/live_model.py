@@ -1,12 +1,12 @@
 """The model in a folder, loaded again whenever the folder gets a new one."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedrobust.core.errors import require
+from fedrobust.core.parallel import repeating
 from fedrobust.core.progress import log
 from fedrobust.detector.detector import Detector
 from fedrobust.detector.storage import FILES, MODEL_FILE, model_version
@@ -91,19 +91,6 @@ class LiveModel:
         if not same:
             log.info("model %s has replaced %s", loaded.version, before)
 
-    @contextmanager
-    def followed(self) -> Iterator[None]:
+    def followed(self) -> AbstractContextManager[None]:
         """Frames go on being scored by the old model while another thread loads the new."""
-        stop = threading.Event()
-
-        def follow() -> None:
-            while not stop.wait(_SECONDS_BETWEEN_LOOKS):
-                self.refresh()
-
-        thread = threading.Thread(target=follow, name="model")
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        return repeating(self.refresh, _SECONDS_BETWEEN_LOOKS, "model")

@@ -2,14 +2,15 @@
 
 import os
 import shutil
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import pytest
 from helpers import browser_page, draw_frames, exposures, free_port, recorded, started, table, wait_for
 from playwright.sync_api import expect
+
+from fedrobust.core.parallel import repeating
 
 pytestmark = pytest.mark.slow
 SHOTS = os.environ.get("SCREENSHOTS")  # a folder, to look at the pages
@@ -49,21 +50,8 @@ class Station:
         expect(page.locator("#account")).to_have_text(f"Sign out {name}")
         return page
 
-    @contextmanager
     def parts_arriving(self):
-        stop = threading.Event()
-
-        def keep_sending():
-            while not stop.wait(0.3):
-                self.send("defective", "meanwhile")
-
-        thread = threading.Thread(target=keep_sending)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+        return repeating(lambda: self.send("defective", "meanwhile"), 0.3, "camera")
 
 
 @pytest.fixture
